@@ -1,0 +1,34 @@
+"""What one request came back with, from a server or from the in-process engine."""
+
+from typing import Literal
+
+import msgspec
+
+Api = Literal["completions", "chat"]
+Fault = Literal[
+    "refused",  # the server turned this request down (a 4xx other than 408 and 429); it would again
+    "server",  # a 408, 429 or 5xx, as a status or inside a stream
+    "timeout",
+    "cut",  # the stream ended early or the connection was reset
+    "unreachable",  # no connection could be made
+    "client",  # our side ran out of something, such as open files
+]
+
+
+class Reply(msgspec.Struct, gc=False):
+    """Times are `time.perf_counter()` readings. What was not measured or not reported is None."""
+
+    error: str | None = None
+    fault: Fault | None = None
+    http_status: int | None = None
+    sent_at: float | None = None
+    first_token_at: float | None = None
+    last_token_at: float | None = None
+    ended_at: float | None = None
+    gaps_s: list[float] = []  # between the chunks that carried tokens
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    finish_reason: str | None = None
+    text: str | None = None
+    reasoning: str | None = None

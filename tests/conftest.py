@@ -1,0 +1,30 @@
+"""Fixtures that several test folders share."""
+
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the tests away from the user's own cache and trace files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DATASYS_TRACE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("DATASYS_TRACE_DIR", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return ROOT / "data"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real public traces and wire captures, which is not part of the project."""
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the real public traces in ../shared")
+    return folder
