@@ -1,0 +1,163 @@
+"""The served model's tokenizer: safe ids for made-up prompts, and token counts for real ones.
+
+The ids come from reading `tokenizer.json` alone, because importing `transformers` takes longer than
+the rest of a replay's start. `transformers` is loaded on the first count.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from traceio.errors import TraceError
+
+# Common vocabularies have 30,000 entries or more, with their control and byte tokens below 1,000 or on top.
+FALLBACK_IDS = range(1_000, 20_000)
+_FEWEST_IDS = 16
+_HUB_TIMEOUT_S = 3.0
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# ASCII letters after at most one space mark (byte-level BPE's or SentencePiece's). Every tokenizer family
+# spells these as themselves, so none is half a UTF-8 character, a `<0x0A>` byte or an `[unused1]` slot.
+_is_plain = re.compile(r"[Ġ▁]?[A-Za-z]+").fullmatch
+
+
+class _Added(msgspec.Struct):
+    id: int
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]  # a Unigram model lists (token, score) in id order
+
+
+class _File(msgspec.Struct):
+    model: _Model
+    added_tokens: list[_Added] = []
+
+
+@dataclass(eq=False)
+class Tokenizer:
+    """`safe_ids` always works. The rest needs a real tokenizer, which `problem` says is missing."""
+
+    name: str
+    safe_ids: np.ndarray  # sorted; no special or added token, and each decodes to whole characters
+    problem: str | None = None  # a note for the user, when `safe_ids` is only the fallback range
+    trust_remote_code: bool = False
+    plain_tokens: dict[int, str] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def pretrained(self) -> Any:
+        """The `transformers` tokenizer. Raises TraceError where there is none."""
+        if self.problem:
+            raise TraceError(
+                f"Text needs the model's tokenizer, and {self.name!r} is not one that can be loaded. "
+                "Give --tokenizer a Hub name or a local folder."
+            )
+        return _from_pretrained(self.name, self.trust_remote_code)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        ids: list[int] = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return ids
+
+    def render_chat(self, messages: list[dict[str, Any]], **template_options: Any) -> str:
+        """The prompt as the chat template writes it. A template ignores the options it does not know."""
+        options = {"add_generation_prompt": True, **template_options, "tokenize": False}
+        text: str = self.pretrained.apply_chat_template(messages, **options)
+        return text
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Tokenizer:
+    """Look in a local path, then the Hub's cache, then the Hub. Never raises: see `Tokenizer.problem`."""
+    name = os.fspath(name_or_path)
+    try:
+        if (local := Path(name).expanduser()).exists():
+            name = str(local)
+            file = local / "tokenizer.json" if local.is_dir() else local
+        else:
+            file = _hub_file(name)
+        tokens = _read_plain_tokens(file) if file and file.is_file() else None
+        if tokens is None:
+            tokens = _ask_for_plain_tokens(_from_pretrained(name, trust_remote_code))
+        if len(tokens) < _FEWEST_IDS:
+            raise ValueError(f"only {len(tokens)} of its tokens are plain letters")
+    except Exception as error:  # the Hub client and transformers have no common error type
+        problem = (
+            f"No tokenizer could be loaded for {name!r} ({_first_line(error)}). Made-up prompts use ids "
+            f"{FALLBACK_IDS.start:,} to {FALLBACK_IDS.stop - 1:,}; --tokenizer takes a Hub name or a folder."
+        )
+        return Tokenizer(name, np.arange(FALLBACK_IDS.start, FALLBACK_IDS.stop), problem)
+    ids = np.sort(np.fromiter(tokens, np.int64, len(tokens)))
+    return Tokenizer(name, ids, None, trust_remote_code, tokens)
+
+
+def _hub_file(name: str) -> Path | None:
+    """A Hub model's `tokenizer.json`, or None where the model keeps its tokenizer in another form."""
+    if not _HUB_NAME.fullmatch(name):
+        raise FileNotFoundError("no such file or folder")
+    if cached := _cached_file(name):
+        return cached
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        # One short try first: a download retries for a long time on a machine with no network.
+        get_hf_file_metadata(hf_hub_url(name, "tokenizer.json"), timeout=_HUB_TIMEOUT_S)
+    except EntryNotFoundError:
+        return None
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        answer = f"answers {status}" if status else "cannot be reached"
+        raise FileNotFoundError(f"it is no local path, and the Hub {answer}") from error
+    return Path(hf_hub_download(name, "tokenizer.json"))
+
+
+def _cached_file(name: str) -> Path | None:
+    """Follow the documented layout of the Hub's cache; the client's own look-up imports its HTTP stack."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    if not (ref := folder / "refs" / "main").is_file():
+        return None
+    file = folder / "snapshots" / ref.read_text().strip() / "tokenizer.json"
+    return file if file.is_file() else None
+
+
+def _read_plain_tokens(file: Path) -> dict[int, str]:
+    parsed = msgspec.json.decode(file.read_bytes(), type=_File)
+    vocab = parsed.model.vocab
+    pairs = vocab.items() if isinstance(vocab, dict) else ((entry[0], i) for i, entry in enumerate(vocab))
+    added = {token.id for token in parsed.added_tokens}
+    return {i: token for token, i in pairs if _is_plain(token) and i not in added}
+
+
+def _ask_for_plain_tokens(pretrained: Any) -> dict[int, str]:
+    added = {*pretrained.all_special_ids, *getattr(pretrained, "added_tokens_decoder", ())}
+    vocab = pretrained.get_vocab().items()
+    return {i: token for token, i in vocab if isinstance(token, str) and _is_plain(token) and i not in added}
+
+
+def _from_pretrained(name: str, trust_remote_code: bool) -> Any:
+    path = Path(name)
+    if path.is_dir() and not any(path.glob("*token*")) and not any(path.glob("*vocab*")):
+        raise TraceError(f"the folder {name} holds no tokenizer files")
+    # Otherwise it warns that PyTorch is missing, which a tokenizer does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        if path.is_file() and not path.with_name("tokenizer_config.json").exists():
+            return PreTrainedTokenizerFast(tokenizer_file=name)
+        source = str(path.parent) if path.is_file() else name
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise TraceError(f"transformers cannot load the tokenizer {name!r}: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
