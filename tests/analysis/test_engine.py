@@ -1,0 +1,110 @@
+"""The engine model against recordings of a real vLLM, and against the rules it states."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from analysis.engine import EngineCache, Observed, predict_observed
+from traceio.errors import TraceError
+
+RECORDINGS = Path(__file__).parent / "recordings"
+
+
+def recording(name):
+    return [json.loads(line) for line in (RECORDINGS / name).read_text().splitlines()]
+
+
+def tokens_of(block_ids, length, block_size=16):
+    return np.repeat(np.array(block_ids, dtype=np.int64), block_size)[:length]
+
+
+@pytest.mark.parametrize(
+    ("name", "num_blocks"), [("eviction_12blocks_heavy.jsonl", 12), ("eviction_40blocks_seed1.jsonl", 40)]
+)
+def test_matches_every_row_of_vllm_0_35_on_a_cpu(name, num_blocks):
+    rows = recording(name)
+    cache = EngineCache(16, num_blocks)
+    assert len(rows) == 150
+    assert [cache.request(r["prompt"], r["output"], salt=r["salt"]) for r in rows] == [
+        r["cached"] for r in rows
+    ]
+    assert cache.overdrawn_blocks == 0
+
+
+def test_matches_every_row_of_vllm_0_26_on_a_gpu():
+    rows = recording("eviction_2000blocks.jsonl")
+    cache = EngineCache(16, 2000)
+    assert len(rows) == 220
+    got = [cache.request(tokens_of(r["bucket_ids"], r["token_count"]), r["output"]) for r in rows]
+    assert got == [r["cached"] for r in rows]
+
+
+@pytest.mark.parametrize(("length", "cached"), [(0, 0), (16, 0), (17, 16), (40, 32), (48, 32)])
+def test_a_repeat_leaves_its_last_token_to_compute(length, cached):
+    cache = EngineCache(16)
+    assert [cache.request(range(length)) for _ in range(2)] == [0, cached]
+
+
+@pytest.mark.parametrize(("generated", "cached"), [(12, 16), (13, 32)])
+def test_output_is_cached_except_its_last_token(generated, cached):
+    cache = EngineCache(16, 100)
+    cache.request(range(20), range(20, 20 + generated))
+    assert cache.request(range(60)) == cached
+
+
+def test_running_requests_share_blocks_and_keep_them_from_eviction():
+    cache = EngineCache(16, 12)
+    together = [cache.start(range(100)) for _ in range(4)]
+    assert [r.cached_tokens for r in together] == [0, 96, 96, 96]
+    for running in together[:3]:
+        cache.finish(running)
+        cache.finish(running)
+    for other in range(1, 20):
+        cache.request([other] * 64)
+    assert cache.request(range(100)) == 96
+    assert cache.overdrawn_blocks == 0
+
+
+def test_a_request_larger_than_the_pool_is_counted_and_leaves_only_what_fits():
+    cache = EngineCache(4, 6)
+    cache.request(range(40))
+    assert cache.overdrawn_blocks == 5
+    assert cache.request(range(40)) == 20
+
+
+def test_memory_is_bounded_by_the_pool():
+    cache, rng = EngineCache(2, 30), random.Random(0)
+    for _ in range(3000):
+        cache.request([rng.randrange(3) for _ in range(rng.randrange(1, 20))], rng.randrange(1, 9))
+        assert len(cache._queue) + cache._blank == 29
+        assert len(cache._prefixes) < 60
+
+
+def test_observed_requests_that_never_overlap_equal_one_at_a_time():
+    rows = recording("eviction_2000blocks.jsonl")
+    random.Random(0).shuffle(order := list(range(len(rows))))
+    observed = [Observed(i, i + 0.1, i + 0.9, rows[i]["output"]) for i in order]
+    prompts = [tokens_of(rows[i]["bucket_ids"], rows[i]["token_count"]) for i in order]
+    got = predict_observed(EngineCache(16, 2000), observed, prompts.__getitem__)
+    assert got == [rows[i]["cached"] for i in order]
+
+
+@pytest.mark.parametrize(("probe_s", "cached"), [(2.5, 16), (7.5, 12), (9.5, 4)])
+def test_output_evicts_as_it_grows(probe_s, cached):
+    # Ten usable blocks. The first request leaves four cached, and the second grows by one a second.
+    prompts = [list(range(17)), [99], list(range(17))]
+    observed = [Observed(0, 0, 0.5, 1), Observed(1, 1, 11, 41), Observed(probe_s, probe_s, probe_s, 1)]
+    assert predict_observed(EngineCache(4, 11), observed, prompts.__getitem__) == [0, 0, cached]
+
+
+def test_no_requests():
+    assert predict_observed(EngineCache(16), [], list) == []
+
+
+@pytest.mark.parametrize("pool", [(0, 10), (16, 1)])
+def test_an_impossible_pool_is_refused(pool):
+    with pytest.raises(TraceError, match="at least"):
+        EngineCache(*pool)
