@@ -1,0 +1,147 @@
+"""One self-contained HTML page from sections of sentences, tables and figures. All text is escaped."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from analysis import words
+from analysis.table import Table
+from traceio.errors import TraceError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MAX_ROWS = 250
+_OPEN_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Figure:
+    """The whole figure that holds `axes`. Neighbouring figures stand side by side."""
+
+    axes: Axes
+    name: str  # the file's stem when figures are saved
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Titled:
+    """A plain polars frame with a title and a line under it. A `Table` brings its own."""
+
+    frame: pl.DataFrame
+    title: str
+    note: str = ""
+
+
+# A string is a paragraph, and a list of strings is a bulleted list.
+Block = str | list[str] | pl.DataFrame | Titled | Figure
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+
+
+def write_page(path: str | Path, title: str, sections: Iterable[Section], *, subtitle: str = "") -> Path:
+    sections = list(sections)
+    links = "".join(f'<a href="#s{i}">{_text(s.title)}</a>' for i, s in enumerate(sections))
+    body = "\n".join(
+        f'<section id="s{i}"><h2>{_text(s.title)}</h2>\n{"".join(map(_block, s.blocks))}</section>'
+        for i, s in enumerate(sections)
+    )
+    page = (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">\n"
+        f"<title>{_text(title)}</title><style>{_CSS}</style></head>\n"
+        f'<body><h1>{_text(title)}</h1><p class="note">{_text(subtitle)}</p><nav>{links}</nav>\n'
+        f"{body}</body></html>\n"
+    )
+    path = Path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise TraceError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    return path
+
+
+def _text(text: str) -> str:
+    return escape(words.printable(text))
+
+
+def _block(block: Block) -> str:
+    if isinstance(block, str):
+        return f"<p>{_text(block)}</p>\n"
+    if isinstance(block, list):
+        return f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in block)}</ul>\n"
+    if isinstance(block, Figure):
+        return _figure(block)
+    if isinstance(block, Titled):
+        return _table(block.frame, block.title, block.note)
+    if isinstance(block, Table):
+        return _table(block, block.title, block.account)
+    return _table(block, "", "")
+
+
+def _figure(figure: Figure) -> str:
+    from analysis.plots import style
+
+    svg = io.BytesIO()
+    style.write(figure.axes, svg, "svg")
+    source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    label = _text(figure.axes.get_title(loc="left") or figure.name)
+    caption = f'<figcaption class="note">{_text(figure.caption)}</figcaption>'
+    return f'<figure><img alt="{label}" src="{source}">{caption}</figure>'
+
+
+def _table(frame: pl.DataFrame, title: str, note: str) -> str:
+    heading = f"<h3>{_text(title)}</h3>" if title else ""
+    if frame.height > MAX_ROWS:
+        note = f"The first {MAX_ROWS} of {frame.height:,} lines. {note}"
+    footer = f'<p class="note">{_text(note)}</p>\n'
+    if frame.is_empty():
+        return heading + footer
+    body = _grid(frame.head(_OPEN_ROWS))
+    if frame.height > _OPEN_ROWS:
+        rest = frame.head(MAX_ROWS)[_OPEN_ROWS:]
+        body += f"<details><summary>{rest.height:,} more</summary>{_grid(rest)}</details>"
+    return heading + body + footer
+
+
+def _grid(frame: pl.DataFrame) -> str:
+    kinds = ["" if dtype.is_numeric() else ' class="t"' for dtype in frame.dtypes]
+    head = "".join(f"<th{kind}>{_text(name)}</th>" for kind, name in zip(kinds, frame.columns, strict=True))
+    rows = "\n".join(
+        "<tr>"
+        + "".join(f"<td{kind}>{escape(words.cell(v))}</td>" for kind, v in zip(kinds, row, strict=True))
+        + "</tr>"
+        for row in frame.iter_rows()
+    )
+    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></div>'
+
+
+_CSS = """
+body{font:15px/1.5 system-ui,sans-serif;color:#1b1f24;background:#fff;max-width:1180px;margin:2rem auto;
+padding:0 1rem;overflow-wrap:anywhere}
+h1{font-size:1.7rem;margin:0}h2{margin:2.2rem 0 .8rem;border-bottom:2px solid #0072b2}
+h3{font-size:1rem;margin:1.4rem 0 .3rem}li{margin:.25rem 0}
+nav a{margin-right:1.2rem;color:#0072b2;white-space:nowrap;display:inline-block}
+.note{color:#57606a;font-size:.82rem;margin:.3rem 0}
+figure{display:inline-block;vertical-align:top;box-sizing:border-box;width:50%;margin:.8rem 0;padding-right:1rem}
+img{width:100%}@media(max-width:800px){figure{width:100%}}
+.scroll{overflow-x:auto}summary{cursor:pointer;color:#0072b2;font-size:.85rem}
+table{border-collapse:collapse;font-size:.85rem;font-variant-numeric:tabular-nums;overflow-wrap:normal}
+th,td{padding:.2rem .6rem;text-align:right;border-bottom:1px solid #e1e4e8;white-space:nowrap}
+th{border-bottom-color:#57606a}.t{text-align:left}td.t:last-child{white-space:normal}
+"""

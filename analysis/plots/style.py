@@ -1,0 +1,138 @@
+"""What all figures share. Nothing here changes matplotlib's global settings."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import IO, Any, Literal, cast
+
+import matplotlib as mpl
+from matplotlib import dates, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from analysis import words
+from traceio.errors import TraceError
+
+SIZE = (6.4, 3.8)
+FORMATS = ("png", "svg", "pdf")
+# Okabe and Ito's colours, less the yellow that fades on white. Dashes tell lines apart in greyscale too.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 2)))
+COLOUR_MAP = "viridis"
+
+
+def blank(size: tuple[float, float] = SIZE) -> Axes:
+    """Axes on a figure that pyplot does not track: for pages and files, with no display and no leak."""
+    return Figure(figsize=size, layout="constrained").add_subplot()
+
+
+def axes(ax: Axes | None = None, *, title: str = "", x: str = "", y: str = "") -> Axes:
+    """`ax`, or new pyplot axes (which a notebook shows), titled and labelled in the common style."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=SIZE, layout="constrained")[1]
+    ax.set_title(title, loc="left", fontsize=11)
+    ax.set_xlabel(x)
+    ax.set_ylabel(y)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(True, color="#e6e6e6", linewidth=0.6)
+    ax.set_axisbelow(True)
+    ax.tick_params(labelsize=9)
+    return ax
+
+
+def line(index: int) -> dict[str, Any]:
+    """Keyword arguments of `ax.plot` for the series with this index."""
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.5}
+
+
+def label(text: object, width: int = 38) -> str:
+    """Trace text made safe for a figure: no mathtext, no control characters, not hidden from the legend."""
+    shown = words.printable("(unknown)" if text is None else words.cell(text), width).replace("$", r"\$")
+    return f" {shown}" if shown.startswith("_") else shown
+
+
+def legend(ax: Axes) -> None:
+    """A legend under the axes, where it covers no data."""
+    handles, labels = ax.get_legend_handles_labels()
+    if handles:
+        columns = 4 if max(map(len, labels)) < 16 else 2
+        below = ax.transAxes + mpl.transforms.ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
+        ax.legend(
+            loc="upper center",
+            bbox_to_anchor=(0.5, 0),
+            bbox_transform=below,
+            ncols=columns,
+            fontsize=8,
+            frameon=False,
+        )
+
+
+def log_axis(ax: Axes, which: Literal["x", "y"], *, zero: bool = False) -> None:
+    """A log scale with plain numbers (10, 1k, 1M). With `zero`, the stretch from 0 to 1 is linear."""
+    scale = ax.set_xscale if which == "x" else ax.set_yscale
+    if zero:
+        scale("symlog", linthresh=1, linscale=0.4)
+    else:
+        scale("log")
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: short(value)))
+
+    def minor(value: float, _: int) -> str:
+        low, high = sorted(axis.get_view_interval())
+        wanted = high < low * 4 or (high < low * 40 and f"{value:e}"[0] in "25")
+        return short(value) if wanted else ""
+
+    axis.set_minor_formatter(ticker.FuncFormatter(minor))
+    axis.set_tick_params(which="minor", labelsize=9)
+
+
+def short(value: float) -> str:
+    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(value) >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
+
+
+def percent_axis(ax: Axes, which: Literal["x", "y"] = "y") -> None:
+    """Shares from 0 to 1, shown as percentages."""
+    (ax.xaxis if which == "x" else ax.yaxis).set_major_formatter(ticker.PercentFormatter(1.0))
+
+
+def date_axis(ax: Axes) -> None:
+    locator = dates.AutoDateLocator(tz="UTC", minticks=3, maxticks=9)
+    ax.xaxis.set_major_locator(locator)
+    ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, tz="UTC"))
+    ax.set_xlabel("Arrival time (UTC)")
+
+
+def empty(ax: Axes, reason: str) -> Axes:
+    """Say on the axes why there is nothing to draw."""
+    ax.text(0.5, 0.5, label(reason, 200), ha="center", va="center", wrap=True, transform=ax.transAxes)
+    ax.set(xticks=[], yticks=[])
+    return ax
+
+
+def write(ax: Axes, target: Path | IO[bytes], kind: str) -> None:
+    # Publishers refuse Type 3 fonts. With a fixed salt and no date, the same figure gives the same bytes.
+    settings: Any = {"pdf.fonttype": 42, "svg.hashsalt": "datasys-trace"}
+    metadata = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    with mpl.rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # model names come in any script
+        cast(Figure, ax.figure.figure).savefig(target, format=kind, dpi=200, metadata=metadata)
+
+
+def save(ax: Axes, path: str | Path) -> Path:
+    """Write the figure that holds `ax` as PNG, SVG or PDF, by the path's suffix."""
+    path = Path(path)
+    kind = path.suffix.lower().lstrip(".")
+    if kind not in FORMATS:
+        raise TraceError(f"Cannot save a figure as {path.name!r}. End the name in .png, .svg or .pdf.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(ax, path, kind)
+    except OSError as error:
+        raise TraceError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    return path
