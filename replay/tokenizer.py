@@ -47,7 +47,7 @@ class Tokenizer:
 
     name: str
     safe_ids: np.ndarray  # sorted; no special or added token, and each decodes to whole characters
-    problem: str | None = None  # a note for the user, when `safe_ids` is only the fallback range
+    problem: str | None = None  # a note for the user, when there is no real tokenizer
     trust_remote_code: bool = False
     plain_tokens: dict[int, str] = field(default_factory=dict, repr=False)
 
@@ -59,7 +59,11 @@ class Tokenizer:
                 f"Text needs the model's tokenizer, and {self.name!r} is not one that can be loaded. "
                 "Give --tokenizer a Hub name or a local folder."
             )
-        return _from_pretrained(self.name, self.trust_remote_code)
+        try:
+            return _from_pretrained(self.name, self.trust_remote_code)
+        except TraceError as error:
+            self.problem = str(error)  # so that every row does not try again
+            raise
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         ids: list[int] = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
