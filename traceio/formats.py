@@ -1,0 +1,308 @@
+"""The known formats: how each is recognised, and which of its columns plays which role."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from traceio import coerce
+from traceio.display import mask_model
+from traceio.errors import TraceError
+
+COUNTS = ("input_tokens", "output_tokens", "token_count", "reused_buckets", "total_buckets", "block_size")
+DURATIONS = ("latency_s", "latency_ms")
+TIMES = ("arrival", "end")
+PROMPTS = ("messages", "prompt")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `read` that change its result."""
+
+    format: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    time_unit: str | None = None
+    block_size: int | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    keep_duplicates: bool = False
+    skip_bad: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {
+            "format": FORMATS,
+            "time_unit": tuple(coerce.NS_PER_UNIT),
+            "decimal": (".", ","),
+            "date_order": ("dmy", "mdy"),
+        }
+        for name, known in choices.items():
+            if (value := getattr(self, name)) not in (None, *known):
+                raise TraceError(f"Unknown {name} {value!r}. Choose from: {' '.join(known)}")
+        size = self.block_size
+        if size is not None and (type(size) is not int or not 1 <= size <= coerce.MAX_COUNT):
+            raise TraceError(f"The block size is {size!r}. Give a whole number of tokens, 1 or more.")
+        for role in self.columns:
+            if role not in ROLES:
+                raise TraceError(f"Unknown column role {role!r}. The roles are: {', '.join(ROLES)}.")
+
+
+@dataclass(frozen=True)
+class _Format:
+    marks: tuple[str, ...]  # a file is of this format if it has all the columns of any one entry
+    columns: Mapping[str, str]  # role -> folded names, the likeliest first
+    time_unit: str | None = None
+    block_size: int | None = None
+
+
+_PARAMETERS = {name: f"{name} model_parameters.{name}" for name in coerce.PARAMETERS}
+_MOONCAKE = {
+    "arrival": "timestamp",
+    "input_tokens": "input_length",
+    "output_tokens": "output_length",
+    "block_ids": "hash_ids",
+    "block_size": "block_size",
+}
+_OWN = {
+    "id": "id custom_id request_id",
+    "arrival": "arrival timestamp created_at arrival_s arrival_ms timestamp_s timestamp_ms",
+    "end": "end finished_at",
+    "latency_s": "latency_s",
+    "latency_ms": "latency_ms",
+    "model": "model",
+    "ok": "ok status",
+    "input_tokens": "input_tokens prompt_tokens input_length reported_token_input usage.prompt_tokens",
+    "output_tokens": (
+        "output_tokens completion_tokens output_length reported_token_output usage.completion_tokens"
+    ),
+    "token_count": "token_count",
+    "block_ids": "block_ids",
+    "block_size": "block_size",
+    "reused_buckets": "reused_buckets",
+    "parameters": "model_parameters",
+    "messages": "messages",
+    "prompt": "prompt prompt_token_ids",
+    "body": "body",
+    **_PARAMETERS,
+    "max_tokens": "max_tokens max_completion_tokens",
+}
+
+# In the order of detection: Bailian has all of Mooncake's keys.
+_FORMATS = {
+    "swissai-reuse": _Format(
+        ("created_at bucket_ids reused_buckets",),
+        {
+            "id": "id",
+            "arrival": "created_at",
+            "block_ids": "bucket_ids",
+            "total_buckets": "total_buckets",
+            "reused_buckets": "reused_buckets",
+        },
+        block_size=16,
+    ),
+    "swissai": _Format(
+        ("created_at reported_token_input", "created_at bucket_ids", "created_at model_parameters"),
+        {
+            "id": "id",
+            "arrival": "created_at",
+            "end": "finished_at",
+            "model": "model",
+            "ok": "status",
+            "input_tokens": "reported_token_input",
+            "output_tokens": "reported_token_output",
+            "token_count": "token_count",
+            "block_ids": "bucket_ids",
+            "parameters": "model_parameters",
+            **_PARAMETERS,
+        },
+        block_size=16,
+    ),
+    "bailian": _Format(("chat_id timestamp input_length",), {"id": "chat_id", **_MOONCAKE}, "s", 16),
+    "mooncake": _Format(
+        ("timestamp input_length output_length", "input_length hash_ids"),
+        {**_MOONCAKE, "model": "model"},
+        "ms",
+        512,
+    ),
+    "azure": _Format(
+        ("timestamp contexttokens generatedtokens",),
+        {"arrival": "timestamp", "input_tokens": "contexttokens", "output_tokens": "generatedtokens"},
+    ),
+    "burstgpt": _Format(
+        ("timestamp request_tokens response_tokens",),
+        {
+            "arrival": "timestamp",
+            "latency_s": "elapsed_time",
+            "model": "model",
+            "input_tokens": "request_tokens",
+            "output_tokens": "response_tokens",
+        },
+        "s",
+    ),
+    "vidur": _Format(
+        ("arrived_at num_prefill_tokens num_decode_tokens",),
+        {"arrival": "arrived_at", "input_tokens": "num_prefill_tokens", "output_tokens": "num_decode_tokens"},
+        "s",
+    ),
+    "chat": _Format(("messages", "prompt", "prompt_token_ids", "custom_id body"), _OWN),
+    "table": _Format(
+        (
+            "arrival",
+            *(
+                f"{time} {tokens}"
+                for time in _OWN["arrival"].split()
+                for tokens in ("input_tokens", "prompt_tokens", "usage.prompt_tokens")
+            ),
+        ),
+        _OWN,
+    ),
+}
+FORMATS = tuple(_FORMATS)
+ROLES = tuple(role for role in _OWN if role not in ("block_size", "reused_buckets"))
+
+# The reuse files name their model only in the file's name.
+_REUSE_MODELS = {
+    "qwen3_32b_": "Qwen/Qwen3-32B",
+    "llama3_70b_": "meta-llama/Llama-3.3-70B-Instruct",
+    "qwen380b_thinking_": "Qwen/Qwen3-Next-80B-A3B-Thinking",
+    "qwen380b_instruct_": "Qwen/Qwen3-Next-80B-A3B-Instruct",
+    "apertus_70b_": "swissai/Apertus-70B-Instruct",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read one file."""
+
+    format: str
+    columns: Mapping[str, str]  # role -> folded name; a dot reaches into an object
+    present: frozenset[str] = frozenset()  # the roles seen in the first rows
+    time_unit: str | None = None  # None where times are dates
+    unit_assumed: bool = False  # the unit is the format's, and the user has confirmed neither
+    block_size: int | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    model: str | None = None
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.format == "chat" or not self.present.isdisjoint((*PROMPTS, "body"))
+
+
+def flatten(row: Mapping[str, Any], depth: int = 4) -> dict[str, Any]:
+    """A row's values by folded name, with those of inner objects under dotted names too."""
+    flat = {}
+    for key, value in row.items():
+        name = coerce.fold(str(key))
+        flat[name] = value
+        if depth and isinstance(value, dict):
+            flat |= {f"{name}.{inner}": item for inner, item in flatten(value, depth - 1).items()}
+    return flat
+
+
+def recognise(names: Sequence[str], options: Options) -> str | None:
+    """The format that has these folded column names."""
+    for format, known in _FORMATS.items():
+        if any(set(mark.split()) <= set(names) for mark in known.marks):
+            return format
+    mapped = {coerce.fold(name) for name in options.columns.values()}
+    return "table" if mapped & set(names) else None
+
+
+def choose_layout(name: str, head: Sequence[Mapping[str, Any]], options: Options) -> Layout:
+    """Decide from a file's first rows, as `flatten` gives them, how to read all of it."""
+    names = list(dict.fromkeys(key for row in head for key in row))
+    listed = ", ".join(mask_model(key)[:40] for key in names[:20]) + (", ..." if len(names) > 20 else "")
+    format = options.format or recognise(names, options)
+    if format is None and not options.columns:
+        raise TraceError(
+            f"{name}: no known format has the columns {listed}. Map your own with --column arrival=NAME "
+            "--column input_tokens=NAME --column output_tokens=NAME."
+        )
+    format = format or "table"
+    known = _FORMATS[format]
+    columns = _choose_columns(known, names, options)
+    present = frozenset(role for role, column in columns.items() if column in names)
+    if format == "table" and present & {*PROMPTS} and not options.format:
+        format = "chat"
+    may_lack_times = format == "chat" or (format == "mooncake" and "input_tokens" in present)
+    needed = [*options.columns, *([] if may_lack_times else ["arrival"])]
+    if known.columns is not _OWN and not format.startswith("swissai"):
+        needed.append("input_tokens")
+    for role in needed:
+        if role not in present:
+            wanted = options.columns.get(role) or columns.get(role, role)
+            raise TraceError(
+                f"{name} has no column {wanted!r}, only {listed}. Name the right one with --column {role}=NAME."
+            )
+
+    def values(*roles: str) -> list[Any]:
+        cells = (row.get(columns[role]) for role in roles if role in present for row in head)
+        return [cell for cell in cells if not coerce.is_missing(cell)]
+
+    marks = {
+        coerce.decimal_mark(value, whole)
+        for whole, roles in ((True, COUNTS), (False, TIMES + DURATIONS))
+        for value in values(*roles)
+        if isinstance(value, str)
+    } - {None}
+    unit = None
+    if numbers := _numeric_times(values("arrival")):
+        suffix = re.search(r"_(s|ms|us|ns)$", columns["arrival"])
+        unit = options.time_unit or (suffix[1] if suffix else known.time_unit)
+        if unit is None:
+            guess = coerce.epoch_unit(numbers[0])
+            raise TraceError(
+                f"{name}: {columns['arrival']} holds numbers such as {numbers[0]:.15g}, in no stated unit. "
+                + (f"As a Unix time, --time-unit {guess} fits." if guess else "Give --time-unit s, ms, us or ns.")
+            )
+    elif not values("arrival"):
+        unit = options.time_unit or known.time_unit
+    sizes = Counter(size for size in map(coerce.integer, values("block_size")) if size and size > 0)
+    models = (model for start, model in _REUSE_MODELS.items() if coerce.fold(name).startswith(start))
+    return Layout(
+        format,
+        columns,
+        present,
+        time_unit=unit,
+        unit_assumed=bool(unit and known.time_unit and not options.time_unit and not options.format),
+        block_size=options.block_size or (sizes.most_common(1)[0][0] if sizes else known.block_size),
+        decimal=options.decimal or (marks.pop() if len(marks) == 1 else None),
+        date_order=options.date_order,
+        model=next(models, None) if format == "swissai-reuse" else None,
+    )
+
+
+def _choose_columns(known: _Format, names: Sequence[str], options: Options) -> dict[str, str]:
+    mapped = {role: coerce.fold(column) for role, column in options.columns.items()}
+    candidates = {role: _OWN[role] for role in PROMPTS} | dict(known.columns)
+    batch_file = "custom_id" in names and "body" in names
+    columns = {}
+    for role, spellings in candidates.items():
+        choices = spellings.split()
+        if batch_file and role in ("model", *coerce.PARAMETERS):
+            choices += [f"body.{choice}" for choice in choices]
+        column = next((choice for choice in choices if choice in names), choices[0])
+        if column not in mapped.values():
+            columns[role] = column
+    # A log's own `body` may be anything, so it counts only beside the marks of a request.
+    if not (batch_file or {"body.messages", "body.prompt"} & set(names) or "source_row" in names):
+        columns.pop("body", None)
+    if "parameters" in columns and columns["parameters"] in names:
+        columns = {role: column for role, column in columns.items() if role not in coerce.PARAMETERS}
+    if not mapped.keys().isdisjoint(("end", *DURATIONS)):
+        columns = {role: column for role, column in columns.items() if role not in ("end", *DURATIONS)}
+    return columns | mapped
+
+
+def _numeric_times(times: Sequence[Any]) -> list[float]:
+    """The times as numbers, if most of them are. One odd value must not decide for the file."""
+    numbers = []
+    for value in times:
+        try:
+            numbers.append(float(coerce.quantity(value, ".") or 0))
+        except ValueError:
+            continue
+    return numbers if 2 * len(numbers) >= len(times) else []
