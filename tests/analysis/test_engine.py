@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from analysis.engine import EngineCache, Observed, predict_observed
+from analysis.engine import EngineCache, Observed, Timeline, admission_times
 from traceio.errors import TraceError
 
 RECORDINGS = Path(__file__).parent / "recordings"
@@ -19,6 +19,12 @@ def recording(name):
 
 def tokens_of(block_ids, length, block_size=16):
     return np.repeat(np.array(block_ids, dtype=np.int64), block_size)[:length]
+
+
+def predict(cache, observed, prompts):
+    timeline = Timeline(cache)
+    admitted = admission_times([request.first_token_s for request in observed])
+    return [timeline.admit(*request) for request in zip(admitted, observed, prompts, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -85,11 +91,9 @@ def test_memory_is_bounded_by_the_pool():
 
 def test_observed_requests_that_never_overlap_equal_one_at_a_time():
     rows = recording("eviction_2000blocks.jsonl")
-    random.Random(0).shuffle(order := list(range(len(rows))))
-    observed = [Observed(i, i + 0.1, i + 0.9, rows[i]["output"]) for i in order]
-    prompts = [tokens_of(rows[i]["bucket_ids"], rows[i]["token_count"]) for i in order]
-    got = predict_observed(EngineCache(16, 2000), observed, prompts.__getitem__)
-    assert got == [rows[i]["cached"] for i in order]
+    observed = [Observed(i, i + 0.1, i + 0.9, row["output"]) for i, row in enumerate(rows)]
+    prompts = [tokens_of(row["bucket_ids"], row["token_count"]) for row in rows]
+    assert predict(EngineCache(16, 2000), observed, prompts) == [row["cached"] for row in rows]
 
 
 @pytest.mark.parametrize(("probe_s", "cached"), [(2.5, 16), (7.5, 12), (9.5, 4)])
@@ -97,11 +101,12 @@ def test_output_evicts_as_it_grows(probe_s, cached):
     # Ten usable blocks. The first request leaves four cached, and the second grows by one a second.
     prompts = [list(range(17)), [99], list(range(17))]
     observed = [Observed(0, 0, 0.5, 1), Observed(1, 1, 11, 41), Observed(probe_s, probe_s, probe_s, 1)]
-    assert predict_observed(EngineCache(4, 11), observed, prompts.__getitem__) == [0, 0, cached]
+    assert predict(EngineCache(4, 11), observed, prompts) == [0, 0, cached]
 
 
-def test_no_requests():
-    assert predict_observed(EngineCache(16), [], list) == []
+def test_requests_are_admitted_in_the_order_sent():
+    assert admission_times([1, 4, 3, 5]).tolist() == [1, 3, 3, 5]
+    assert admission_times([]).tolist() == []
 
 
 @pytest.mark.parametrize("pool", [(0, 10), (16, 1)])
