@@ -1,0 +1,32 @@
+"""The `datasys-trace` command: the verbs of all three packages, each imported when it is asked for."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import click
+
+_GROUPS = {
+    "traceio.cli": ["download", "check", "convert", "export", "synth"],
+    "analysis.cli": ["summary", "latency", "tokens", "arrivals", "reuse", "report"],
+}
+_COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.cli"}
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*(verb for verbs in _GROUPS.values() for verb in verbs), *_COMMANDS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module, verbs in _GROUPS.items():
+            if cmd_name in verbs:
+                return importlib.import_module(module).main.get_command(ctx, cmd_name)
+        return importlib.import_module(_COMMANDS[cmd_name]).main if cmd_name in _COMMANDS else None
+
+
+def main() -> None:
+    # Ours come first, even where PYTHONPATH holds a user's own analysis.py or replay.py.
+    sys.path.insert(0, str(Path(__file__).parent))
+    from traceio.commandline import run_command
+
+    run_command(_Verbs("datasys-trace", help="Load, analyse and replay LLM serving traces."))
