@@ -1,0 +1,191 @@
+"""Send requests to an OpenAI-style server. A request's fault is a `Reply`, never an exception."""
+
+import asyncio
+import errno
+import os
+import socket
+import ssl
+import sys
+from time import perf_counter
+from typing import Any, Self
+
+import msgspec
+
+from replay.connection import Connection
+from replay.endpoint import Address, request_headers
+from replay.reply import Api, Reply
+from replay.stream import StreamParser, one_line
+from traceio.errors import TraceError
+
+STREAMING: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
+DEFAULT_TIMEOUT_S = 3600.0
+
+_PATHS: dict[Api, str] = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
+_CONNECT_TIMEOUT_S = 30.0
+_MAX_IDLE_S = 4.0  # vLLM closes an idle connection after 5 s; stay clear of that moment
+_SPARE_FILES = 32  # left for the journal and the results when sockets have taken the rest
+_OUT_OF_FILES = (
+    "the client ran out of open files (limit {limit}), so this request was not sent; "
+    "raise the hard limit (ulimit -Hn), or lower --speed or --concurrency"
+)
+
+
+def raise_open_file_limit() -> int:
+    """Lift the soft limit on open files as far as the system allows, and return it."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return sys.maxsize
+    # macOS reports no hard limit, yet refuses anything above a ceiling of its own.
+    for wanted in (1 << 20, 1 << 16, 10240) if hard == resource.RLIM_INFINITY else (hard,):
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        except (ValueError, OSError):
+            continue
+        return max(soft, wanted)
+    return soft
+
+
+class Client:
+    """Opens as many connections as there are requests in flight, and reuses them.
+
+    `timeout_s` bounds a request from its sending to its last byte; None means no bound.
+    Redirects and proxy variables are not followed. Nothing is retried, except a request that crossed
+    the server's closing of an idle connection.
+    """
+
+    def __init__(self, url: str, api_key: str | None = None, timeout_s: float | None = DEFAULT_TIMEOUT_S):
+        if timeout_s is not None and not 0 < timeout_s < 1e9:
+            raise TraceError(f"--timeout must be a number of seconds above 0, not {timeout_s}")
+        self._address = address = Address.parse(url)
+        self._api_key, self._timeout_s = api_key, timeout_s
+        headers = request_headers(address, api_key) | {"Content-Type": "application/json"}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        self._heads = {
+            api: f"POST {address.prefix}{path} HTTP/1.1\r\n{lines}Content-Length: ".encode()
+            for api, path in _PATHS.items()
+        }
+        self._tls = ssl.create_default_context() if address.tls else None
+        self._peer: str | None = None  # the IP address that answered, so that a name is looked up once
+        self._idle: dict[Connection, None] = {}  # newest last
+        self._connections: set[Connection] = set()
+        self._connecting = 0
+
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        self._file_limit = raise_open_file_limit()
+        self._max_connections = max(1, self._file_limit - _open_files() - _SPARE_FILES)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for connection in list(self._connections):
+            connection.drop()
+        await asyncio.sleep(0)  # sockets close on the loop's next turn
+
+    async def connect(self, count: int = 1) -> None:
+        """Open spare connections, so that the first requests do not wait for theirs. No request is sent."""
+        opened = await asyncio.gather(*(self._open(Reply()) for _ in range(count - len(self._idle))))
+        for connection in opened:
+            if connection is not None and not connection.transport.is_closing():
+                connection.idle_since = perf_counter()
+                self._idle[connection] = None
+
+    async def send(self, api: Api, body: dict[str, Any] | bytes, keep_text: bool = False) -> Reply:
+        """Send one request, whose body already holds the `STREAMING` fields, and wait for all of its reply.
+
+        `sent_at` is when the request was written, so the wait for a connection is lag and not TTFT.
+        """
+        reply = Reply()
+        try:
+            encoded = body if isinstance(body, bytes) else msgspec.json.encode(body)
+        except (TypeError, ValueError, OverflowError) as error:
+            reply.sent_at = reply.ended_at = perf_counter()
+            reply.fault, reply.error = "refused", one_line(f"the request cannot be written as JSON: {error}")
+            return reply
+        request = b"%b%d\r\n\r\n%b" % (self._heads[api], len(encoded), encoded)
+        stream = StreamParser(reply, keep_text)
+        connection = self._take_idle()
+        if connection is None or not await self._exchange(connection, request, stream):
+            connection = await self._open(reply)
+            if connection is not None:
+                await self._exchange(connection, request, stream)
+        if reply.error is not None:
+            reply.error = one_line(reply.error, self._api_key)
+        return reply
+
+    def _take_idle(self) -> Connection | None:
+        while self._idle:
+            connection, _ = self._idle.popitem()
+            if perf_counter() - connection.idle_since < _MAX_IDLE_S and not connection.transport.is_closing():
+                return connection
+            connection.drop()
+        return None
+
+    async def _exchange(self, connection: Connection, request: bytes, stream: StreamParser) -> bool:
+        if connection.transport.is_closing():
+            stream.reply.sent_at = perf_counter()
+            stream.finish(stream.reply.sent_at, "the server closed the connection")
+            return True
+        waiter: asyncio.Future[bool] = self._loop.create_future()
+        connection.start(request, stream, waiter)
+        seconds = self._timeout_s
+        timer = self._loop.call_later(seconds, connection.time_out, seconds) if seconds else None
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            if waiter.cancelled():  # otherwise the connection may already carry another request
+                connection.drop()
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    async def _open(self, reply: Reply) -> Connection | None:
+        """A new connection, or None with the reason written in `reply`."""
+        address, started = self._address, perf_counter()
+        self._connecting += 1
+        try:
+            if len(self._connections) + self._connecting > self._max_connections:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            async with asyncio.timeout(min(self._timeout_s or _CONNECT_TIMEOUT_S, _CONNECT_TIMEOUT_S)):
+                transport, connection = await self._loop.create_connection(
+                    lambda: Connection(self._idle, self._connections),
+                    self._peer or address.host,
+                    address.port,
+                    ssl=self._tls,
+                    server_hostname=address.host if self._tls else None,
+                )
+        except OSError as error:
+            self._explain(error, reply)
+            reply.sent_at, reply.ended_at = started, perf_counter()
+            return None
+        finally:
+            self._connecting -= 1
+        if self._peer is None and (peer := transport.get_extra_info("peername")):
+            self._peer = peer[0]
+        return connection
+
+    def _explain(self, error: OSError, reply: Reply) -> None:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            reply.fault, reply.error = "client", _OUT_OF_FILES.format(limit=self._file_limit)
+        elif error.errno in (errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM) and self._connections:
+            reply.fault = "client"
+            reply.error = (
+                f"the client ran out of ports or memory at {len(self._connections)} connections; "
+                "widen net.ipv4.ip_local_port_range, or lower --speed or --concurrency"
+            )
+        else:
+            self._peer = None
+            plain = error.errno and not isinstance(error, ssl.SSLError | socket.gaierror)
+            reason = os.strerror(error.errno or 0) if plain else str(error) or "no answer in time"
+            reply.fault, reply.error = "unreachable", f"cannot connect to {self._address.url}: {reason}"
+
+
+def _open_files() -> int:
+    try:
+        return len(os.listdir("/dev/fd"))  # noqa: PTH208
+    except OSError:
+        return 0
