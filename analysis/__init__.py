@@ -1,4 +1,4 @@
-"""Table in, tables and figures out: latency, tokens, arrivals and reuse."""
+"""Table in, tables and figures out: latency, tokens, arrivals and reuse. Figures are in `analysis.plots`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from analysis.arrival_tables import arrivals
+    from analysis.cache.study import Reuse, reuse
+    from analysis.engine import EngineCache
+    from analysis.latency_tables import latency
     from analysis.overview import summary
+    from analysis.report_page import report
     from analysis.table import Table
+    from analysis.token_tables import tokens
 
-__all__ = ["Table", "summary"]
+__all__ = ["EngineCache", "Reuse", "Table", "arrivals", "latency", "report", "reuse", "summary", "tokens"]
 
 # Names load on first use, so that a command pays only for what it runs.
-_HOMES = {"Table": "table", "summary": "overview"}
+_HOMES = {
+    "EngineCache": "engine",
+    "Reuse": "cache.study",
+    "Table": "table",
+    "arrivals": "arrival_tables",
+    "latency": "latency_tables",
+    "report": "report_page",
+    "reuse": "cache.study",
+    "summary": "overview",
+    "tokens": "token_tables",
+}
 
 
 def __getattr__(name: str) -> Any:

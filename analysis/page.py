@@ -14,7 +14,8 @@ import polars as pl
 
 from analysis import words
 from analysis.table import Table
-from traceio.errors import TraceError
+from traceio.display import printable
+from traceio.output import replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,17 +68,13 @@ def write_page(path: str | Path, title: str, sections: Iterable[Section], *, sub
         f'<body><h1>{_text(title)}</h1><p class="note">{_text(subtitle)}</p><nav>{links}</nav>\n'
         f"{body}</body></html>\n"
     )
-    path = Path(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise TraceError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
-    return path
+    with replacing(path) as temporary:
+        temporary.write_text(page, encoding="utf-8")
+    return Path(path)
 
 
 def _text(text: str) -> str:
-    return escape(words.printable(text))
+    return escape(printable(text))
 
 
 def _block(block: Block) -> str:

@@ -25,7 +25,8 @@ class Table(pl.DataFrame):
     used: int | None = None
     left_out: Mapping[str, int] = {}
     note: str = ""
-    by: Sequence[str] = ()
+    _series: Sequence[str] = ()  # the columns that tell the lines of a figure apart
+    _period: str = ""
 
     @classmethod
     def of(
@@ -37,10 +38,9 @@ class Table(pl.DataFrame):
         used: int,
         left_out: Mapping[str, int] | None = None,
         note: str = "",
-        by: Sequence[str] = (),
     ) -> Table:
         table = cls(frame.get_columns())
-        table.name, table.title, table.used, table.note, table.by = name, title, used, note, tuple(by)
+        table.name, table.title, table.used, table.note = name, title, used, note
         table.left_out = {reason: rows for reason, rows in (left_out or {}).items() if rows}
         return table
 

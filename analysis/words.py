@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from datetime import datetime, timedelta
 from typing import Any
 
+from traceio.display import format_cell
 
-def printable(text: str, width: int | None = None) -> str:
-    """Control and invisible characters spelled out, and the middle cut to fit `width`."""
-    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    if width and len(text) > width:
-        head = (width - 1) // 3
-        return f"{text[:head]}…{text[head + 1 - width :]}"
-    return text
+
+def shorten(text: str, width: int) -> str:
+    """The middle cut out to fit `width`. Model names differ most at their ends."""
+    head = (width - 1) // 3
+    return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
 
 
 def number(value: float) -> str:
-    """Four significant digits, but never fewer than the whole part has."""
-    if not math.isfinite(value):
-        return str(value)
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return format_cell(value)
 
 
 def duration(seconds: float) -> str:
@@ -32,16 +27,12 @@ def duration(seconds: float) -> str:
 
 def cell(value: Any) -> str:
     """One table value as text."""
-    if value is None:
-        return "-"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int):
-        return f"{value:,}"
-    if isinstance(value, float):
-        return number(value)
     if isinstance(value, datetime):
         return value.strftime("%Y-%m-%d %H:%M:%S").removesuffix(" 00:00:00")
     if isinstance(value, timedelta):
         return str(value - timedelta(microseconds=value.microseconds))
-    return printable(str(value), 300)
+    return shorten(format_cell(value), 2000)
+
+
+def plural(size: int, noun: str) -> str:
+    return f"{size:,} {noun}{'' if size == 1 else 's'}"

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from analysis import words
 from traceio.errors import TraceError
+from traceio.output import replacing
 
 SIZE = (6.4, 3.8)
 FORMATS = ("png", "svg", "pdf")
@@ -45,12 +46,16 @@ def axes(ax: Axes | None = None, *, title: str = "", x: str = "", y: str = "") -
 
 def line(index: int) -> dict[str, Any]:
     """Keyword arguments of `ax.plot` for the series with this index."""
-    return {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.5}
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "linestyle": DASHES[index % len(DASHES)],
+        "linewidth": 1.5,
+    }
 
 
 def label(text: object, width: int = 38) -> str:
     """Trace text made safe for a figure: no mathtext, no control characters, not hidden from the legend."""
-    shown = words.printable("(unknown)" if text is None else words.cell(text), width).replace("$", r"\$")
+    shown = words.shorten("(unknown)" if text is None else words.cell(text), width).replace("$", r"\$")
     return f" {shown}" if shown.startswith("_") else shown
 
 
@@ -130,9 +135,6 @@ def save(ax: Axes, path: str | Path) -> Path:
     kind = path.suffix.lower().lstrip(".")
     if kind not in FORMATS:
         raise TraceError(f"Cannot save a figure as {path.name!r}. End the name in .png, .svg or .pdf.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write(ax, path, kind)
-    except OSError as error:
-        raise TraceError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    with replacing(path) as temporary:
+        write(ax, temporary, kind)
     return path

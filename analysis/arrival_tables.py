@@ -1,0 +1,293 @@
+"""When requests arrive. Bins in which nothing arrived count as zeros, without ever being built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from analysis import timeline, windows
+from analysis.distribution import cdf
+from analysis.rows import (
+    ARRIVAL,
+    ENDED,
+    NS,
+    PERIODS,
+    By,
+    Groups,
+    Kept,
+    Rows,
+    aggregate,
+    choose,
+    count,
+    percentiles,
+    ratio,
+    total,
+)
+from analysis.table import Table
+from analysis.timeline import END, Ints, beside, spans
+from traceio.trace import Trace
+
+_WEEKDAYS = pl.Enum(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"])
+_IDLE_S = 60
+# Each window is a multiple of the one before, so its counts come from that one's.
+_WINDOWS_S = (0.1, 0.5, 1, 5, 10, 30, 60, 300, 600, 1800, 3600, 21600, 86400, 604800)
+_FEWEST_WINDOWS = 10
+
+_INPUT = pl.when("ok").then("input_tokens").alias("input_tokens")
+_OUTPUT = pl.when("ok").then("output_tokens").alias("output_tokens")
+_TOKENS = (_INPUT.cast(pl.Float64).fill_null(0) + _OUTPUT.fill_null(0)).alias("tokens")
+_COUNTED = {"no token counts": pl.col("input_tokens").is_not_null() | pl.col("output_tokens").is_not_null()}
+_TOKEN_NOTE = "Tokens are the known counts of successful requests, booked at arrival."
+
+
+def arrivals(
+    trace: Trace,
+    by: By = None,
+    *,
+    table: str = "rates",
+    groups: Groups | None = None,
+    window_s: float = windows.WINDOW_S,
+    top: int = windows.TOP,
+) -> Table:
+    """One table on arrivals, failed requests included.
+
+    by, groups: as for `latency`.
+    table: "rates", "over_time", "gaps", "gap_cdf", "burstiness", "peaks", "published_peaks", "heatmap",
+        "in_flight", "errors", "idle" or "busiest".
+    window_s: the length of the windows of "busiest".
+    top: how many lines "busiest" and "idle" give for each group.
+    """
+    tables = {
+        **TABLES,
+        "idle": partial(windows.idle, top=top),
+        "busiest": partial(windows.busiest, window_s=window_s, top=top),
+    }
+    return choose(tables, table)(Rows.of(trace, by, groups))
+
+
+def _rates(rows: Rows) -> Table:
+    kept = rows.keep(rows.timed)
+    span, parts = spans(kept), []
+    duration_s = (pl.col("stop") - pl.col("start")) / NS
+    requests, tokens = pl.col("requests"), pl.col("tokens")
+    bins = kept.frame.select(*rows.keys, _TOKENS, requests=pl.lit(1, pl.Int64), start=ARRIVAL)
+    has_tokens = rows.keep(_COUNTED).used > 0
+    for unit in ("second", "minute", "hour"):
+        size = PERIODS[unit]
+        start = pl.col("start") // (size * NS) * (size * NS)
+        bins = bins.group_by(*rows.keys, start).agg(requests.sum(), tokens.sum()).collect().lazy()
+        sums = aggregate(
+            bins,
+            rows.keys,
+            requests.sum(),
+            tokens.sum(),
+            count("active_bins"),
+            requests.max().alias("peak_requests"),
+            tokens.max().alias("peak_tokens"),
+        )
+        units = pl.when(duration_s >= size).then(duration_s / size)
+        parts.append(
+            beside(span, sums, rows.keys)
+            .filter((duration_s >= size) | (unit == "second"))
+            .with_columns(pl.col("requests", "tokens", "active_bins", "^peak_.*$").fill_null(0))
+            .select(
+                *rows.keys,
+                pl.lit(unit).alias("per"),
+                requests,
+                duration_s.alias("duration_s"),
+                (pl.col("last") // (size * NS) - pl.col("start") // (size * NS) + 1).alias("bins"),
+                "active_bins",
+                (requests / units).alias("mean_requests"),
+                "peak_requests",
+                pl.when(has_tokens).then(tokens / units).alias("mean_tokens"),
+                pl.when(has_tokens).then("peak_tokens").cast(pl.Int64, strict=False),
+            )
+            .collect()
+        )
+    note = f"Means run from first to last arrival, idle time included. {_TOKEN_NOTE}"
+    return kept.table(pl.concat(parts), "arrivals.rates", "Arrival rates", note)
+
+
+def _every_period(kept: Kept, *sums: pl.Expr) -> pl.LazyFrame:
+    keys = kept.rows.keys
+    return beside(spans(kept).select(keys), kept.aggregate(*sums), keys)
+
+
+def _over_time(rows: Rows) -> Table:
+    kept = rows.over_time().keep()
+    # A period without requests has no tokens. One whose requests all lack counts has an unknown number.
+    sums = [pl.when(side.count() > 0).then(total(side)) for side in (_INPUT, _OUTPUT)]
+    result = _every_period(kept, count(), *sums).with_columns(
+        pl.when(pl.col("requests").is_null()).then(0).otherwise(name).cast(pl.Int64).alias(name)
+        for name in ("requests", "input_tokens", "output_tokens")
+    )
+    return kept.table(result, "arrivals.over_time", "Requests and tokens", _TOKEN_NOTE)
+
+
+def _errors(rows: Rows) -> Table:
+    kept = rows.over_time().keep()
+    result = (
+        _every_period(kept, count(), (~pl.col("ok")).sum().cast(pl.Int64).alias("failed"))
+        .with_columns(pl.col("requests", "failed").fill_null(0))
+        .with_columns(error_rate=ratio(pl.col("failed"), pl.col("requests")))
+        .collect()
+    )
+    note = (
+        "" if result["failed"].sum() else "No request is marked as failed; not every format records failures."
+    )
+    return kept.table(result, "arrivals.errors", "Error rate", note)
+
+
+def _with_gaps(rows: Rows) -> Kept:
+    """A request's gap is the time since the one before it in its series, which may lie in an earlier period."""
+    gap = ARRIVAL.diff().over(rows.series) if rows.series else ARRIVAL.diff()
+    frame = rows.frame.select(*rows.keys, "arrival", gap_s=gap / NS).collect().lazy()
+    return replace(rows, frame=frame).keep(rows.timed, {"first of its series": pl.col("gap_s").is_not_null()})
+
+
+def _gaps(rows: Rows) -> Table:
+    kept, gap = _with_gaps(rows), pl.col("gap_s")
+    result = kept.aggregate(
+        *percentiles(gap, "_s"),
+        ratio(gap.std(ddof=0), gap.mean()).alias("cv"),
+        (gap == 0).mean().alias("zero_share"),
+        ratio((gap * (gap > _IDLE_S)).sum(), gap.sum()).alias("idle_share"),
+    )
+    note = f"Poisson arrivals have a cv of 1. idle_share is the time that lies in gaps over {_IDLE_S} s."
+    return kept.table(result, "arrivals.gaps", "Gaps between arrivals", note)
+
+
+def _gap_cdf(rows: Rows) -> Table:
+    kept = _with_gaps(rows)
+    return kept.table(cdf(kept, "gap_s"), "arrivals.gap_cdf", "Gaps between arrivals")
+
+
+def _burstiness(rows: Rows) -> Table:
+    kept = rows.keep(rows.timed)
+    span = {line[:-2]: line[-2:] for line in spans(kept).select(*rows.keys, "start", "stop").iter_rows()}
+    schema = {
+        "window_s": pl.Float64,
+        "windows": pl.Int64,
+        **dict.fromkeys(("mean_requests", "cv", "dispersion", "peak_over_mean"), pl.Float64),
+    }
+    parts = []
+    for key, (times,) in kept.each(rows.keys, ARRIVAL):
+        start, stop = span[key.row(0) if rows.keys else ()]
+        parts.append((key, pl.DataFrame(_scales(times - start, stop - start), schema=schema, orient="row")))
+    note = (
+        "Requests per window, over whole windows, empty ones included. Dispersion is variance over mean, "
+        f"and 1 for Poisson arrivals. A scale needs {_FEWEST_WINDOWS} windows."
+    )
+    return kept.table(kept.stack(parts, rows.keys, schema), "arrivals.burstiness", "Burstiness", note)
+
+
+def _scales(offsets: Ints, length: int) -> list[tuple[float, ...]]:
+    lines: list[tuple[float, ...]] = []
+    counts = np.ones(len(offsets), dtype=np.int64)
+    for window_s in _WINDOWS_S:
+        step = round(window_s * NS)
+        if (number := length // step) < _FEWEST_WINDOWS:
+            break
+        firsts = np.flatnonzero(np.diff(offsets // step, prepend=-1))
+        offsets, counts = offsets[firsts], np.add.reduceat(counts, firsts)
+        whole = counts[: np.searchsorted(offsets, number * step)]
+        if requests := int(whole.sum()):
+            mean = requests / number
+            variance = (int(whole @ whole) * number - requests**2) / number**2
+            lines.append((window_s, number, mean, variance**0.5 / mean, variance / mean, whole.max() / mean))
+    return lines
+
+
+def _peaks(rows: Rows, published: bool = False) -> Table:
+    if published:
+        kept = rows.keep(rows.timed, rows.succeeded, ENDED)
+        value = pl.col("input_tokens").cast(pl.Float64).fill_null(-1) + pl.col("output_tokens").fill_null(-1)
+        note = "By the SwissAI authors' method: rows need an end time, and an unknown count adds -1."
+    else:
+        kept = rows.keep(rows.timed, rows.succeeded, _COUNTED)
+        value = pl.sum_horizontal(pl.col("input_tokens", "output_tokens").cast(pl.Float64))
+        note = "A minute is active if it holds a token, booked at arrival."
+    tokens = pl.col("tokens")
+    minutes = kept.aggregate(value.sum().alias("tokens"), also=[ARRIVAL // (60 * NS)]).filter(tokens >= 1)
+    result = aggregate(
+        minutes,
+        rows.keys,
+        count("active_minutes"),
+        tokens.sum().cast(pl.Int64, strict=False),
+        tokens.mean().alias("mean_tokens"),
+        tokens.max().cast(pl.Int64, strict=False).alias("peak_tokens"),
+        (tokens.max() / tokens.mean()).alias("peak_over_mean"),
+    )
+    name = "arrivals.published_peaks" if published else "arrivals.peaks"
+    return kept.table(result, name, "Peak over mean tokens per active minute", note)
+
+
+def _heatmap(rows: Rows) -> Table:
+    dated = pl.lit(not rows.trace.relative_clock) & pl.col("arrival").is_not_null()
+    kept = rows.keep(rows.timed, {"no calendar date": dated})
+
+    def cell(hour: pl.Expr) -> list[pl.Expr]:
+        weekday = ((hour // 24 + 3) % 7).cast(pl.UInt8)  # 1970 began on a Thursday
+        return [weekday.alias("weekday"), (hour % 24).alias("hour")]
+
+    step = 3600 * NS
+    hours = (
+        spans(kept)
+        .select(*rows.keys, at=pl.int_ranges(pl.col("start") // step, pl.col("last") // step + 1))
+        .explode("at")
+        .group_by(*rows.keys, *cell(pl.col("at")))
+        .agg(count("hours"))
+    )
+    result = (
+        beside(hours, kept.aggregate(count(), also=cell(ARRIVAL // step)), [*rows.keys, "weekday", "hour"])
+        .with_columns(pl.col("requests").fill_null(0))
+        .sort("weekday", "hour")
+        .with_columns(
+            pl.col("weekday").replace_strict(dict(enumerate(_WEEKDAYS.categories)), return_dtype=_WEEKDAYS),
+            mean_requests=pl.col("requests") / pl.col("hours"),
+        )
+    )
+    note = "The mean is over every such clock hour (UTC) between first and last arrival."
+    return kept.table(result, "arrivals.heatmap", "Requests by hour and weekday", note)
+
+
+def _in_flight(rows: Rows) -> Table:
+    rows = rows.over_time()
+    kept = rows.keep(ENDED)
+    grid = spans(kept).with_columns(end=rows.period_end())
+    grids = grid.partition_by(rows.series, as_dict=True) if rows.series else {(): grid}
+    schema = {"period": grid.schema["period"], "mean": pl.Float64, "peak": pl.Int64}
+    parts = []
+    for key, (starts, ends) in kept.each(rows.series, ARRIVAL, END):
+        own, ends = grids[key.row(0) if rows.series else ()], np.sort(ends)
+        edges = np.append(own["start"].to_numpy(), min(own["end"][-1], ends[-1]))
+        peaks = timeline.in_flight(starts, ends, edges[:-1])
+        periods = np.searchsorted(edges[:-1], starts, "right") - 1
+        np.maximum.at(peaks, periods, timeline.in_flight(starts, ends, starts))
+        busy = np.diff(timeline.busy_microseconds(starts, ends, edges))
+        means = busy / np.maximum(np.diff(edges // 1000), 1)
+        parts.append((key, pl.DataFrame({"period": own["period"], "mean": means, "peak": peaks})))
+    note = "The mean is over time. Failed requests count until they end."
+    return kept.table(
+        kept.stack(parts, rows.series, schema), "arrivals.in_flight", "Requests in flight", note
+    )
+
+
+TABLES: dict[str, Callable[[Rows], Table]] = {
+    "rates": _rates,
+    "over_time": _over_time,
+    "gaps": _gaps,
+    "gap_cdf": _gap_cdf,
+    "burstiness": _burstiness,
+    "peaks": _peaks,
+    "published_peaks": partial(_peaks, published=True),
+    "heatmap": _heatmap,
+    "in_flight": _in_flight,
+    "errors": _errors,
+    "idle": windows.idle,
+    "busiest": windows.busiest,
+}

@@ -1,0 +1,62 @@
+"""The report's sentences, each read off one of its tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from analysis.table import Table
+from analysis.words import duration, number, plural, shorten
+from traceio.trace import Trace
+
+
+def quality(trace: Trace) -> list[str]:
+    remarks = [
+        "The counts below are after cleaning. `python -m traceio check` lists every value that was coerced."
+    ]
+    if trace.relative_clock and trace.timed:
+        remarks.append("The clock is relative, so the trace has no dates or weekdays.")
+    return remarks
+
+
+def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator[str]:
+    def lines(name: str) -> list[dict[str, Any]]:
+        return tables[name].to_dicts() if name in tables else []
+
+    latency, inputs, outputs = facts["latency_s"], facts["input_tokens"], facts["output_tokens"]
+    if latency["count"]:
+        yield (
+            f"Half of the successful requests end within {number(latency['p50'])} s, "
+            f"90% within {number(latency['p90'])} s and 99% within {number(latency['p99'])} s."
+        )
+    if inputs["count"] and outputs["count"]:
+        yield (
+            f"The median input is {number(inputs['p50'])} tokens and the median output {number(outputs['p50'])} "
+            f"(p99: {number(inputs['p99'])} and {number(outputs['p99'])}). "
+            f"In all there are {inputs['sum']:,} input and {outputs['sum']:,} output tokens."
+        )
+    if models := [line for line in lines("tokens.totals.model") if line["model"] and line["share"]]:
+        top = max(models, key=lambda line: line["share"])
+        yield (
+            f"{shorten(top['model'], 80)} carries {top['share']:.1%} of the tokens, "
+            f"the most of the {plural(len(models), 'model')} that served any."
+        )
+    rates = {line["per"]: line for line in lines("arrivals.rates")}
+    if "second" in rates and rates["second"]["mean_requests"]:
+        second = rates["second"]
+        minute = f" and {rates['minute']['peak_requests']:,} in one minute" if "minute" in rates else ""
+        yield (
+            f"Requests arrive at {number(second['mean_requests'])} a second on average, "
+            f"and peak at {second['peak_requests']:,} in one second{minute}."
+        )
+    for gaps in lines("arrivals.gaps"):
+        if gaps["cv"] is not None and gaps["count"] > 1:
+            yield (
+                f"The gaps between arrivals have a coefficient of variation of {number(gaps['cv'])} "
+                f"(Poisson arrivals have 1), and the longest lasts {duration(gaps['max_s'])}."
+            )
+    if load := lines("arrivals.in_flight"):
+        yield f"The number of requests in flight peaks at {max(line['peak'] for line in load):,}."
+    for window in lines("arrivals.busiest")[:1]:
+        replay = f" To replay them: python -m replay TRACE {window['options']}" if window["options"] else ""
+        yield f"The busiest five minutes hold {plural(window['requests'], 'request')}.{replay}"

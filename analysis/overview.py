@@ -1,0 +1,89 @@
+"""The first look at a trace. It reads five columns and imports nothing heavy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import polars as pl
+
+from analysis import words
+from analysis.rows import ARRIVAL, NS, By, Groups, Rows, aggregate, count, percentiles
+from analysis.table import FORMAT_VERSION, Table, records
+from traceio.trace import Trace
+
+_MEASURES = ("latency_s", "input_tokens", "output_tokens")
+
+
+def summary(trace: Trace, by: By = None, *, groups: Groups | None = None) -> Table:
+    """Count, sum, mean and percentiles of latency and of both token counts, over successful requests."""
+    return describe(Rows.of(trace, by, groups), _MEASURES, "summary", "Latency and tokens")
+
+
+def describe(rows: Rows, measures: tuple[str, ...], name: str, title: str) -> Table:
+    kept = rows.keep(rows.succeeded)
+    parts = []
+    for measure in measures:  # one column in memory at a time
+        values = pl.col(measure).cast(pl.Float64)
+        known, *statistics = percentiles(values)
+        unknown = values.null_count().cast(pl.Int64).alias("unknown")
+        data = kept.frame.select(*rows.keys, values).collect().lazy()
+        part = aggregate(data, rows.keys, known, unknown, values.sum().alias("sum"), *statistics)
+        parts.append(part.select(pl.lit(measure).alias("measure"), pl.all()).collect())
+    frame = pl.concat(parts)
+    absent = [part["measure"][0] for part in parts if part.height and not part["count"].sum()]
+    note = f"The trace has no {' and no '.join(absent)} for these rows." if absent else ""
+    return kept.table(frame, name, title, note)
+
+
+def overview(trace: Trace, statistics: Table) -> dict[str, Any]:
+    """The object that `summary --json` prints. `statistics` is the ungrouped summary."""
+    selected, failed, first, last = (
+        trace.requests.select(
+            count(), (~pl.col("ok")).sum(), ARRIVAL.min().alias("first"), ARRIVAL.max().alias("last")
+        )
+        .collect()
+        .row(0)
+    )
+    quality = trace.quality
+    facts: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "trace": {"name": trace.name, "format": trace.format, "synthetic": trace.synthetic},
+        "rows": {
+            "read": quality.read,
+            "used": quality.used,
+            "duplicates": quality.duplicates,
+            "skipped": quality.skipped,
+            "selected": selected,
+            "failed": failed,
+        },
+        "duration_s": (last - first) / NS if selected and trace.timed else None,
+    }
+    lines = {line.pop("measure"): line for line in records(statistics)}
+    for measure in _MEASURES:
+        nothing = {**dict.fromkeys(statistics.columns[1:]), "count": 0, "unknown": 0, "sum": 0}
+        line = facts[measure] = lines.get(measure, nothing)
+        if measure != "latency_s":
+            line.update({key: int(line[key]) for key in ("sum", "max") if line[key] is not None})
+    return facts
+
+
+def row_sentences(trace: Trace, facts: dict[str, Any]) -> list[str]:
+    rows, seconds = facts["rows"], facts["duration_s"]
+    lasting = "" if seconds is None else f" over {words.duration(seconds)}"
+    failed = (
+        f", of which {rows['failed']:,} failed ({rows['failed'] / rows['selected']:.1%})"
+        if rows["failed"]
+        else ""
+    )
+    reasons = "".join(f"; {reason}: {n:,}" for reason, n in trace.quality.skip_reasons.items())
+    chosen = (
+        f" The selection ({', '.join(trace.selection)}) keeps {rows['selected']:,}."
+        if trace.selection
+        else ""
+    )
+    return [
+        f"{trace.name} ({'synthetic, ' * trace.synthetic}{trace.format} format) has "
+        f"{words.plural(rows['selected'], 'request')}{lasting}{failed}.",
+        f"Rows read: {rows['read']:,} = {rows['used']:,} used + {rows['duplicates']:,} duplicates + "
+        f"{rows['skipped']:,} skipped{reasons}.{chosen}",
+    ]

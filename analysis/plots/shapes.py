@@ -1,0 +1,239 @@
+"""The few kinds of figure that the tables are drawn as. Each copes with any number of groups."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import polars as pl
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+
+from analysis import words
+from analysis.plots import style
+from analysis.rows import PERIODS
+from analysis.table import Table
+from traceio.errors import TraceError
+
+MOST_LINES = 6
+MOST_BARS = 20
+_MOST_POINTS = 50_000
+_MARKERS = "osD^vP"
+
+Columns = Mapping[str, str]  # column -> its name in the legend
+
+
+def keys(table: Table) -> list[str]:
+    return [*table._series, *["period"] * bool(table._period)]
+
+
+def _name(values: Sequence[object], width: int = 38) -> str:
+    return ", ".join(style.label(value, width) for value in values)
+
+
+def _say_cut(ax: Axes, shown: int, of: int) -> None:
+    if shown < of:
+        ax.set_title(f"{ax.get_title(loc='left')} ({shown} of {of:,})", loc="left", fontsize=11)
+
+
+def _series(
+    ax: Axes, table: Table, by: Sequence[str], columns: Columns
+) -> list[tuple[str, pl.DataFrame, str]]:
+    """(label, rows, column) of each line: every column of a lone group, else the first of the busiest groups."""
+    parts = table.partition_by(by, as_dict=True) if by else {(): table}
+    if len(parts) == 1 and len(columns) > 1:
+        return [(name, table, column) for column, name in columns.items()]
+    _say_cut(ax, MOST_LINES, len(parts))
+    column, name = next(iter(columns.items()))
+    if len(columns) > 1:
+        ax.set_ylabel(f"{ax.get_ylabel()}, {name}")
+    return [(_name(key) if any(key) else "", part, column) for key, part in list(parts.items())[:MOST_LINES]]
+
+
+def _scale(ax: Axes, which: str, values: np.ndarray, kind: str) -> None:
+    """`kind` is "log", "count" (log, but with room for 0), "share" or "linear"."""
+    axis = "x" if which == "x" else "y"
+    limit = ax.set_xlim if axis == "x" else ax.set_ylim
+    positive = values[values > 0]
+    if kind in ("log", "count") and len(positive) and positive.max() > 3 * positive.min():
+        zero = kind == "count" and bool((values == 0).any())
+        style.log_axis(ax, axis, zero=zero)
+        if zero:
+            limit(0, positive.max() * 1.5)
+        return
+    if kind == "share":
+        style.percent_axis(ax, axis)
+    else:
+        (ax.xaxis if axis == "x" else ax.yaxis).set_major_formatter(lambda value, _: style.short(value))
+    if not (values < 0).any():
+        limit(0, positive.max() * 1.06 if len(positive) else 1)
+
+
+def _floats(frame: pl.DataFrame, column: str) -> np.ndarray:
+    return frame[column].cast(pl.Float64).to_numpy()
+
+
+def _drawn(ax: Axes, which: str) -> np.ndarray:
+    return np.concatenate([np.asarray(line.get_data()["xy".index(which)], float) for line in ax.lines])
+
+
+def cdf(table: Table, ax: Axes, column: str, label: str, scale: str = "log") -> None:
+    ax.set(xlabel=label, ylabel="Share of requests (CDF)", ylim=(0, 1.02))
+    for index, (name, part, _) in enumerate(_series(ax, table, keys(table), {"share": ""})):
+        x, y = _floats(part, column), _floats(part, "share")
+        ax.step(np.r_[x[0], x], np.r_[0, y], where="post", label=name, **style.line(index))
+    _scale(ax, "x", _drawn(ax, "x"), scale)
+    style.percent_axis(ax)
+    style.legend(ax)
+
+
+def curves(
+    table: Table, ax: Axes, x: str, columns: Columns, labels: tuple[str, str], scale: str = "log"
+) -> None:
+    ax.set(xlabel=labels[0], ylabel=labels[1])
+    for index, (name, part, column) in enumerate(_series(ax, table, keys(table), columns)):
+        xs = _floats(part, x)
+        if x.endswith("_from"):  # a bin of whole numbers is drawn at its middle
+            xs = np.sqrt(xs * (_floats(part, x.replace("_from", "_below")) - 1))
+        marks = {"marker": _MARKERS[index], "markersize": 3.5}
+        ax.plot(xs, _floats(part, column), label=name, **marks, **style.line(index))
+    _scale(ax, "x", _drawn(ax, "x"), "count" if x.endswith("_from") else "log")
+    _scale(ax, "y", _drawn(ax, "y"), scale)
+    style.legend(ax)
+
+
+def over_time(table: Table, ax: Axes, columns: Columns, label: str, scale: str = "log") -> None:
+    ax.set_ylabel(label)
+    dated = table.schema["period"] == pl.Datetime
+    span_s = int(np.ptp(table["period"].cast(pl.Int64).to_numpy())) / 1e9
+    unit, size = next(
+        u for u in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1)) if span_s >= 3 * u[1] - 3
+    )
+    for index, (name, part, column) in enumerate(_series(ax, table, table._series, columns)):
+        if part.height > _MOST_POINTS:
+            raise TraceError(f"{part.height:,} periods are too many for one line. Group by a longer period.")
+        ns, y = part["period"].cast(pl.Int64).to_numpy(), _floats(part, column)
+        # A line must not bridge periods that have no value, and so a lone period needs a marker.
+        breaks = np.flatnonzero(np.diff(ns) > 1.5e9 * PERIODS[table._period]) + 1
+        ns, y = np.insert(ns, breaks, ns[breaks]), np.insert(y, breaks, np.nan)
+        if scale == "log" and (y > 0).any():
+            y = np.where(y > 0, y, np.nan)
+        absent = np.isnan(np.r_[np.nan, y, np.nan])
+        lone = (absent[:-2] & absent[2:]).tolist()
+        look = {**style.line(index), "linewidth": 1.1, "marker": _MARKERS[index], "markersize": 2.2}
+        ax.plot(
+            ns.astype("datetime64[ns]") if dated else ns / 1e9 / size, y, label=name, markevery=lone, **look
+        )
+    if dated:
+        if not span_s:
+            middle, margin = np.datetime64(int(ns[0]), "ns"), np.timedelta64(3 * PERIODS[table._period], "s")
+            ax.set_xlim(middle - margin, middle + margin)
+        style.date_axis(ax)
+    else:
+        ax.set_xlabel(f"Time on the trace's clock ({unit})")
+    _scale(ax, "y", _drawn(ax, "y"), scale)
+    style.legend(ax)
+
+
+def _categories(table: Table, ax: Axes, also: Sequence[str], order: str = "") -> pl.DataFrame:
+    """The busiest lines of the table, as labels on the y axis from the top down."""
+    shown = pl.DataFrame(table.get_columns()).head(MOST_BARS)
+    _say_cut(ax, shown.height, table.height)
+    if order:
+        shown = shown.sort(order, descending=True, nulls_last=True, maintain_order=True)
+    names = [*keys(table), *also]
+    width = 34 if len(names) < 2 else 24
+    labels = [_name(line, width) for line in shown.select(names).iter_rows()] if names else ["all"]
+    ax.set_yticks(range(shown.height), labels, fontsize=7.5 if shown.height > 12 else 9)
+    ax.set_ylim(max(shown.height, 3) - 0.4, -0.6)
+    ax.grid(False, axis="y")
+    return shown
+
+
+def bars(
+    table: Table,
+    ax: Axes,
+    column: str,
+    label: str,
+    scale: str = "linear",
+    also: Sequence[str] = (),
+    error: str = "",
+) -> None:
+    if table._period and not also:
+        return over_time(table, ax, {column: ""}, label, scale)
+    shown = _categories(table, ax, also, order=column)
+    values = _floats(shown, column)
+    errors = np.nan_to_num(_floats(shown, error)) if error else None
+    ax.barh(range(shown.height), values, 0.7, xerr=errors, color=style.COLOURS[0], error_kw={"linewidth": 1})
+    ax.set_xlabel(label)
+    _scale(ax, "x", values if errors is None else np.r_[values, values + errors], scale)
+
+
+def dots(
+    table: Table, ax: Axes, columns: Columns, label: str, also: Sequence[str] = (), order: str = ""
+) -> None:
+    """Values that span orders of magnitude, which bars cannot show fairly."""
+    if table._period and not also:
+        return over_time(table, ax, columns, label)
+    shown = _categories(table, ax, also, order)
+    for index, (column, name) in enumerate(columns.items()):
+        look = {"color": style.COLOURS[index], "markersize": 4.5, "label": name, "clip_on": False}
+        ax.plot(_floats(shown, column), range(shown.height), _MARKERS[index], **look)
+    ax.set_xlabel(label)
+    ax.grid(True, axis="y")
+    _scale(ax, "x", _drawn(ax, "x"), "count")
+    style.legend(ax)
+
+
+def _first_group(table: Table, ax: Axes) -> pl.DataFrame:
+    """A map has room for one group: the busiest."""
+    if not keys(table):
+        return table
+    key, part = next(iter(table.partition_by(keys(table), as_dict=True).items()))
+    ax.set_title(f"{ax.get_title(loc='left')}\n{_name(key)}", loc="left", fontsize=11)
+    return part
+
+
+def _mesh(ax: Axes, x: np.ndarray, y: np.ndarray, cells: np.ndarray, norm: Normalize, label: str) -> None:
+    mesh = ax.pcolormesh(x, y, cells, norm=norm, cmap=style.COLOUR_MAP, rasterized=True)
+    ax.grid(False)
+    numbers = ticker.FuncFormatter(lambda value, _: style.short(value))
+    bar = ax.figure.colorbar(mesh, ax=ax, label=label, format=numbers, pad=0.02)
+    bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+    bar.ax.tick_params(labelsize=9)
+
+
+def joint(table: Table, ax: Axes) -> None:
+    part = _first_group(table, ax)
+    x, y = (np.union1d(part[f"{side}_from"], part[f"{side}_below"]) for side in ("input", "output"))
+    cells = np.full((len(y) - 1, len(x) - 1), np.nan)
+    cells[np.searchsorted(y, part["output_from"]), np.searchsorted(x, part["input_from"])] = part["requests"]
+    _mesh(ax, x, y, cells, LogNorm(1, max(np.nanmax(cells), 10)), "Requests per cell")
+    style.log_axis(ax, "x", zero=x[0] == 0)
+    style.log_axis(ax, "y", zero=y[0] == 0)
+    ax.set(xlabel="Input length (tokens)", ylabel="Output length (tokens)")
+
+
+def week(table: Table, ax: Axes) -> None:
+    part = _first_group(table, ax)
+    cells = np.full((7, 24), np.nan)
+    cells[part["weekday"].to_physical().to_numpy(), part["hour"].to_numpy()] = part["mean_requests"]
+    _mesh(ax, np.arange(25), np.arange(8), cells, Normalize(0), "Mean requests per hour")
+    ax.set_yticks(np.arange(7) + 0.5, part["weekday"].dtype.categories)  # type: ignore[attr-defined]
+    ax.set(xticks=range(0, 25, 3), xlabel="Hour of day (UTC)", ylim=(7, 0))
+
+
+def burstiness(table: Table, ax: Axes) -> None:
+    curves(table, ax, "window_s", {"dispersion": ""}, ("Window", "Variance / mean of requests per window"))
+    ax.axhline(1, color="grey", linewidth=1, linestyle=":", label="Poisson")
+    low, high = ax.get_ylim()
+    ax.set_ylim(min(low, 0.7), max(high, 1.3))
+    if ax.get_xscale() == "log":
+        first, last = ax.get_xlim()
+        ticks = [s for s in (0.1, 1, 10, 60, 600, 3600, 21600, 86400, 604800) if first <= s <= last]
+        ax.set_xticks(ticks, [words.duration(s) for s in ticks])
+        ax.set_xticks([], minor=True)
+    else:
+        ax.set_xlabel("Window (s)")
+    style.legend(ax)

@@ -1,0 +1,121 @@
+"""Which figure shows which table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from matplotlib.axes import Axes
+
+import analysis
+from analysis.plots import shapes, style
+from analysis.plots.shapes import bars, cdf, curves, dots, over_time
+from analysis.rows import By
+from analysis.table import Table
+from traceio.errors import TraceError
+from traceio.trace import Trace
+
+_LATENCY = "Latency (s)"
+_SECONDS = {"p50_s": "median", "p90_s": "p90", "p99_s": "p99"}
+_PLAIN = {"p50": "median", "p90": "p90", "p99": "p99"}
+_TOKENS = {"input_tokens": "input", "output_tokens": "output"}
+_PEAKS = partial(bars, column="peak_over_mean", label="Peak / mean tokens per active minute")
+
+_FIGURES: dict[str, Callable[[Table, Axes], None]] = {
+    "summary": partial(dots, columns=_PLAIN, label="Seconds or tokens", also=["measure"]),
+    "latency.percentiles": partial(dots, columns=_SECONDS, label=_LATENCY),
+    "latency.cdf": partial(cdf, column="latency_s", label=_LATENCY),
+    "latency.over_time": partial(over_time, columns=_SECONDS, label=_LATENCY),
+    "latency.by_input": partial(
+        curves, x="input_from", columns=_SECONDS, labels=("Input length (tokens)", _LATENCY)
+    ),
+    "latency.by_output": partial(
+        curves, x="output_from", columns=_SECONDS, labels=("Output length (tokens)", _LATENCY)
+    ),
+    "latency.per_token": partial(dots, columns=_SECONDS, label="Latency / output tokens (s)"),
+    "latency.fit": partial(
+        bars, column="s_per_output_token", label="Seconds per output token ± s.e.", error="output_stderr_s"
+    ),
+    "latency.concurrency": partial(
+        curves, x="in_flight_from", columns=_SECONDS, labels=("Requests of the model in flight", _LATENCY)
+    ),
+    "latency.within": partial(
+        curves, x="limit_s", columns={"share": ""}, labels=("Limit (s)", "Share of requests"), scale="share"
+    ),
+    "tokens.percentiles": partial(dots, columns=_PLAIN, label="Length (tokens)", also=["measure"]),
+    "tokens.input_cdf": partial(cdf, column="input_tokens", label="Input length (tokens)", scale="count"),
+    "tokens.output_cdf": partial(cdf, column="output_tokens", label="Output length (tokens)", scale="count"),
+    "tokens.joint": shapes.joint,
+    "tokens.totals": partial(dots, columns=_TOKENS, label="Tokens", order="tokens"),
+    "tokens.output_share": partial(
+        over_time, columns={"output_share": ""}, label="Output / all tokens", scale="share"
+    ),
+    "tokens.offset": partial(bars, column="share", label="Share of requests", scale="share", also=["offset"]),
+    "tokens.max_tokens": partial(bars, column="share", label="Share of requests with a limit", scale="share"),
+    "tokens.unknown": partial(
+        dots,
+        columns={"requests": "all", "no_input": "no input", "no_output": "no output", "no_latency": "no end"},
+        label="Requests",
+    ),
+    "tokens.parameters": partial(
+        bars, column="share", label="Share of requests that set it", scale="share", also=["parameter"]
+    ),
+    "arrivals.rates": partial(
+        dots, columns={"mean_requests": "mean", "peak_requests": "peak"}, label="Requests", also=["per"]
+    ),
+    "arrivals.over_time": lambda table, ax: over_time(
+        table,
+        ax,
+        {"requests": "requests", "input_tokens": "input tokens", "output_tokens": "output tokens"},
+        f"Number per {table._period}",
+    ),
+    "arrivals.gaps": partial(bars, column="cv", label="Coefficient of variation of the gaps"),
+    "arrivals.gap_cdf": partial(cdf, column="gap_s", label="Gap to the previous arrival (s)"),
+    "arrivals.burstiness": shapes.burstiness,
+    "arrivals.peaks": _PEAKS,
+    "arrivals.published_peaks": _PEAKS,
+    "arrivals.heatmap": shapes.week,
+    "arrivals.in_flight": partial(over_time, columns={"peak": "peak", "mean": "mean"}, label="Requests"),
+    "arrivals.errors": partial(over_time, columns={"error_rate": ""}, label="Failed requests", scale="share"),
+    "arrivals.idle": partial(bars, column="idle_s", label="Time without an arrival (s)", also=["start"]),
+    "arrivals.busiest": partial(bars, column="requests_per_s", label="Requests per second", also=["start"]),
+}
+
+
+def draw(table: Table, ax: Axes | None = None) -> Axes:
+    """The figure of a table from `summary`, `latency`, `tokens` or `arrivals`.
+
+    It shows the 6 busiest groups as lines, or the 20 busiest as bars, and its title says when there are more.
+    """
+    if getattr(table, "name", None) not in _FIGURES:
+        raise TraceError(
+            "draw takes a table just as summary, latency, tokens or arrivals gave it. "
+            "To draw fewer rows, select them from the trace first."
+        )
+    ax = style.axes(ax, title=table.title)
+    if table.is_empty():
+        return style.empty(ax, "Too few rows to draw." if table.used else table.note)
+    _FIGURES[table.name](table, ax)
+    return ax
+
+
+def latency(
+    trace: Trace, by: By = None, *, table: str = "cdf", ax: Axes | None = None, **options: Any
+) -> Axes:
+    """The figure of `analysis.latency` with the same arguments."""
+    return draw(analysis.latency(trace, by, table=table, **options), ax)
+
+
+def tokens(
+    trace: Trace, by: By = None, *, table: str = "input_cdf", ax: Axes | None = None, **options: Any
+) -> Axes:
+    """The figure of `analysis.tokens` with the same arguments."""
+    return draw(analysis.tokens(trace, by, table=table, **options), ax)
+
+
+def arrivals(
+    trace: Trace, by: By = None, *, table: str = "over_time", ax: Axes | None = None, **options: Any
+) -> Axes:
+    """The figure of `analysis.arrivals` with the same arguments."""
+    return draw(analysis.arrivals(trace, by, table=table, **options), ax)

@@ -1,0 +1,169 @@
+"""The report: every analysis of one trace on one page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from analysis import findings, plots
+from analysis.arrival_tables import arrivals
+from analysis.latency_tables import latency
+from analysis.overview import overview, row_sentences, summary
+from analysis.page import Block, Figure, Section, write_page
+from analysis.plots import style
+from analysis.rows import Groups, Rows
+from analysis.table import Table
+from analysis.token_tables import tokens
+from traceio.display import progress
+from traceio.errors import TraceError
+from traceio.trace import Trace
+
+_REASONING = {"reasoning": ["*thinking*", "*reason*", "*-r1", "*-r1-*", "*qwq*", "*gpt-oss*", "*magistral*"]}
+_HOT_COLUMNS = ("arrival", "latency_s", "model", "ok", "input_tokens", "output_tokens")
+_STEPS = 45
+
+
+def report(
+    trace: Trace,
+    path: str | Path = "report.html",
+    *,
+    groups: Groups | None = None,
+    figures: str | Path | None = None,
+    figure_format: str = "pdf",
+) -> Path:
+    """Write one self-contained HTML page, and with `figures` every figure as a file in that folder.
+
+    `groups` names the sets of models to compare. By default, reasoning models are guessed from their names.
+    """
+    Rows.of(trace)
+    if figure_format not in style.FORMATS:
+        raise TraceError(f"Cannot save figures as {figure_format!r}. Choose from {', '.join(style.FORMATS)}.")
+    with progress("Analysing", _STEPS, "tables") as advance:
+        sections = _sections(trace, groups, advance)
+        sections = _with_reuse(trace, sections)
+    if figures is not None:
+        for block in (block for section in sections for block in section.blocks):
+            if isinstance(block, Figure):
+                plots.save(block.axes, Path(figures, f"{block.name}.{figure_format}"))
+    span = f"It has {trace.describe_span()}."
+    subtitle = f"Synthetic data: these figures describe no real service. {span}" if trace.synthetic else span
+    return write_page(path, f"Trace report: {trace.name}", sections, subtitle=subtitle)
+
+
+def _with_reuse(trace: Trace, sections: list[Section]) -> list[Section]:
+    from analysis.reuse_section import reuse_section
+
+    reuse = reuse_section(trace)
+    if reuse is None:
+        return [*sections, Section("Bucket reuse", ["Left out: the trace has no block ids."])]
+    (headlines, *others), first = sections[0].blocks, reuse.blocks[0]
+    if isinstance(headlines, list) and isinstance(first, list):
+        headlines = headlines + first[:1]
+    return [Section(sections[0].title, [headlines, *others]), *sections[1:], reuse]
+
+
+class _Tables:
+    """Makes each table once, and keeps it by name for the sentences."""
+
+    def __init__(self, trace: Trace, advance: Callable[[float], None]) -> None:
+        # Most tables need only these columns. They are read once, with each model's name held once.
+        hot = trace.requests.select(_HOT_COLUMNS).with_columns(pl.col("model").cast(pl.Categorical)).collect()
+        self.whole, self.hot = trace, replace(trace, requests=hot.lazy())
+        self.by_model = "model" if hot["model"].n_unique() > 1 else None
+        self.made: dict[str, Table] = {}
+        self.advance = advance
+
+    def __call__(
+        self, analyse: Callable[..., Table], name: str, by: str | None = None, **options: Any
+    ) -> Table:
+        trace = self.whole if name in ("offset", "max_tokens", "parameters") else self.hot
+        table = analyse(trace, by, table=name, **options)
+        self.made[f"{table.name}.{by}" if by else table.name] = table
+        self.advance(1)
+        return table
+
+
+def _sections(trace: Trace, groups: Groups | None, advance: Callable[[float], None]) -> list[Section]:
+    make = _Tables(trace, advance)
+    statistics = summary(make.hot)
+    facts = overview(make.hot, statistics)
+    what, accounting = row_sentences(trace, facts)
+    body = [
+        Section("Data quality", [accounting, *findings.quality(trace), make(tokens, "unknown", "status")]),
+        Section("Latency", _latency(make)),
+        *_side_by_side(make, groups),
+        Section("Tokens", _tokens(make)),
+        Section("Arrivals", _arrivals(make, facts["duration_s"] or 0)),
+    ]
+    return [Section("Findings", [[what, *findings.headlines(facts, make.made)], statistics]), *body]
+
+
+def _figures(*tables: Table) -> list[Block]:
+    """The figures of the tables that have lines, then a sentence for each that has none."""
+    figures: list[Block] = [
+        Figure(plots.draw(t, style.blank()), "-".join([t.name.replace(".", "-"), *t._series]), t.account)
+        for t in tables
+        if t.height
+    ]
+    return figures + [f"{t.title}: {'too few rows.' if t.used else t.note}" for t in tables if not t.height]
+
+
+def _latency(make: _Tables) -> list[Block]:
+    by = make.by_model
+    percentiles = make(latency, "percentiles", by)
+    if not percentiles.used:
+        return [percentiles.account]
+    per_token = make(latency, "per_token", by)
+    shapes = [make(latency, name) for name in ("cdf", "over_time", "by_input", "by_output")]
+    shapes += [
+        make(latency, "concurrency", by),
+        *([make(latency, "cdf", by), percentiles, per_token] if by else []),
+    ]
+    return [*_figures(*shapes), percentiles, make(latency, "within"), per_token, make(latency, "fit", by)]
+
+
+def _side_by_side(make: _Tables, groups: Groups | None) -> list[Section]:
+    chosen = groups or _REASONING
+    lengths = make(tokens, "output_cdf", groups=chosen)
+    if not groups and lengths["group"].n_unique() < 2:
+        return []
+    members = "; ".join(f"{name}: {m if isinstance(m, str) else ', '.join(m)}" for name, m in chosen.items())
+    origin = "" if groups else " These patterns are a guess from the names; set your own with --group."
+    blocks = _figures(make(latency, "cdf", groups=chosen), lengths)
+    table = summary(make.hot, groups=chosen)
+    return [Section("Groups of models", [f"Models by name. {members}.{origin}", *blocks, table])]
+
+
+def _tokens(make: _Tables) -> list[Block]:
+    by = make.by_model
+    totals = make(tokens, "totals", by)
+    tables = [totals, make(tokens, "offset"), make(tokens, "max_tokens", by), make(tokens, "parameters")]
+    if not totals.used:
+        return [*tables]
+    shapes = [make(tokens, "input_cdf", by), make(tokens, "output_cdf", by), make(tokens, "joint")]
+    return [*_figures(*shapes, make(tokens, "output_share"), *[totals] * bool(by)), *tables]
+
+
+def _arrivals(make: _Tables, duration_s: float) -> list[Block]:
+    by = make.by_model
+    rates = make(arrivals, "rates")
+    if not rates.used:
+        return [rates.account]
+    peaks, errors = make(arrivals, "peaks", by), make(arrivals, "errors")
+    shapes = [make(arrivals, name) for name in ("over_time", "gap_cdf", "burstiness", "in_flight")]
+    shapes += [make(arrivals, "over_time", by), peaks] if by else []
+    remarks = []
+    if errors["failed"].sum():
+        shapes.append(errors)
+    else:
+        remarks.append(f"Error rate: {errors.note}")
+    if duration_s >= 86400:
+        shapes.append(make(arrivals, "heatmap"))
+    else:
+        remarks.append("Requests by hour and weekday: the trace is shorter than a day.")
+    tables = [rates, make(arrivals, "gaps"), peaks, make(arrivals, "idle"), make(arrivals, "busiest")]
+    return [*_figures(*shapes), *remarks, *tables, *([make(arrivals, "busiest", by, top=1)] if by else [])]

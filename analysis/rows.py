@@ -1,0 +1,254 @@
+"""Choose, group and count the rows behind a table. Every analysis starts here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import polars as pl
+
+from analysis.table import Table
+from traceio.display import mask_model
+from traceio.errors import TraceError
+from traceio.trace import Trace
+
+By = str | Sequence[str] | None
+Groups = Mapping[str, str | Sequence[str]]
+Needs = Mapping[str, pl.Expr]  # the reason for leaving a row out -> the condition for keeping it
+
+NS = 10**9
+# Name -> seconds. On a real clock, weeks start on Monday and months are calendar months.
+PERIODS = {
+    "second": 1,
+    "10 seconds": 10,
+    "minute": 60,
+    "10 minutes": 600,
+    "hour": 3600,
+    "6 hours": 21600,
+    "day": 86400,
+    "week": 604800,
+    "month": 2592000,
+}
+BY_NAMES = ("model", "status", "period", *(name for name in PERIODS if " " not in name))
+_MOST_PERIODS = 200
+
+ARRIVAL = pl.col("arrival").cast(pl.Int64)
+SUCCEEDED: Needs = {"failed": pl.col("ok")}
+ENDED: Needs = {"no end time": pl.col("latency_s").is_not_null()}
+INPUT: Needs = {"no input count": pl.col("input_tokens").is_not_null()}
+OUTPUT: Needs = {"no output count": pl.col("output_tokens").is_not_null()}
+
+
+def total(values: pl.Expr) -> pl.Expr:
+    """A sum of counts that is null, not wrapped around, where absurd counts pass 64 bits."""
+    return values.cast(pl.Int128).sum().cast(pl.Int64, strict=False)
+
+
+def ratio(top: pl.Expr, bottom: pl.Expr) -> pl.Expr:
+    return pl.when(bottom > 0).then(top / bottom)
+
+
+def percentiles(values: pl.Expr, suffix: str = "") -> list[pl.Expr]:
+    return [
+        values.count().cast(pl.Int64).alias("count"),
+        values.mean().alias(f"mean{suffix}"),
+        *(values.quantile(p / 100, "linear").alias(f"p{p}{suffix}") for p in (50, 90, 95, 99)),
+        values.max().cast(pl.Float64).alias(f"max{suffix}"),
+    ]
+
+
+def count(name: str = "requests") -> pl.Expr:
+    return pl.len().cast(pl.Int64).alias(name)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A trace with its grouping. The key columns are `model`, `status`, `group` and `period`."""
+
+    trace: Trace
+    frame: pl.LazyFrame
+    series: tuple[str, ...] = ()  # the keys other than the period
+    period: str = ""
+    note: str = ""
+
+    @classmethod
+    def of(cls, trace: Trace, by: By = None, groups: Groups | None = None) -> Rows:
+        if not isinstance(trace, Trace):
+            raise TraceError(f"Expected a Trace, got {type(trace).__name__}. Use traceio.read(source) first.")
+        names = by.split(",") if isinstance(by, str) else list(by or ())
+        names = list(dict.fromkeys(str(name).strip() for name in names))
+        for name in names:
+            if name not in BY_NAMES:
+                raise TraceError(f"Cannot group by {name!r}. Choose from {', '.join(BY_NAMES)}.")
+        series = tuple(name for name in names if name in ("model", "status"))
+        periods = [name for name in names if name not in series]
+        if len(periods) > 1:
+            raise TraceError(f"Cannot group by both {periods[0]} and {periods[1]}. Choose one period.")
+        status = pl.when("ok").then(pl.lit("ok")).otherwise(pl.lit("failed"))
+        frame = trace.requests.with_columns(status=status) if "status" in series else trace.requests
+        rows = cls(trace, frame, series)
+        if groups:
+            rows = rows._in_groups(groups)
+        return rows._in_periods(periods[0]) if periods else rows
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.series, "period"] if self.period else list(self.series)
+
+    @property
+    def succeeded(self) -> Needs:
+        """Statistics use successful requests, unless the point is to compare them with the failed."""
+        return {} if "status" in self.series else SUCCEEDED
+
+    @property
+    def timed(self) -> Needs:
+        return {"no arrival time": pl.lit(self.trace.timed) & pl.col("arrival").is_not_null()}
+
+    def over_time(self) -> Rows:
+        return self if self.period else self._in_periods("period")
+
+    def period_of(self, arrival: pl.Expr) -> pl.Expr:
+        """The start of the period that holds an instant given in ns: a date, or the time into the trace."""
+        if self.period in ("week", "month") and not self.trace.relative_clock:
+            return arrival.cast(pl.Datetime("ns", "UTC")).dt.truncate(
+                "1w" if self.period == "week" else "1mo"
+            )
+        step = PERIODS[self.period] * NS
+        return self.instant(arrival // step * step)
+
+    def period_end(self) -> pl.Expr:
+        if self.period == "month" and not self.trace.relative_clock:
+            return pl.col("period").dt.offset_by("1mo").cast(pl.Int64)
+        return pl.col("period").cast(pl.Int64) + PERIODS[self.period] * NS
+
+    def instant(self, ns: pl.Expr) -> pl.Expr:
+        return ns.cast(pl.Duration("ns") if self.trace.relative_clock else pl.Datetime("ns", "UTC"))
+
+    def keep(self, *needs: Needs) -> Kept:
+        """The rows that meet every need. A row that misses several is counted under the first."""
+        merged = {**(self.timed if self.period else {}), **{k: v for need in needs for k, v in need.items()}}
+        passing, tallies = pl.lit(True), []
+        for reason, condition in merged.items():
+            tallies.append((passing & ~condition.fill_null(False)).sum().alias(reason))
+            passing = passing & condition.fill_null(False)
+        counts = aggregate(self.frame, self.series, count("_all"), *tallies).collect()
+        left_out = {reason: int(counts[reason].sum()) for reason in merged}
+        order = counts.sort("_all", *self.series, descending=[True] + [False] * len(self.series))
+        used = int(counts["_all"].sum()) - sum(left_out.values())
+        return Kept(self, self.frame.filter(passing), used, left_out, order.select(self.series))
+
+    def _in_periods(self, period: str) -> Rows:
+        if period == "period":
+            span = (self.frame.select(ARRIVAL.max() - ARRIVAL.min()).collect().item() or 0) / NS
+            # A day is the natural unit of anything up to a few years, so it is allowed more bins.
+            limits = {name: 1000 if name == "day" else _MOST_PERIODS for name in PERIODS}
+            period = next((name for name, size in PERIODS.items() if span / size <= limits[name]), "month")
+        rows = replace(self, period=period)
+        return replace(rows, frame=self.frame.with_columns(period=rows.period_of(ARRIVAL)))
+
+    def _in_groups(self, groups: Groups) -> Rows:
+        model = pl.col("model").cast(pl.String)
+        models = self.frame.select(pl.col("model").unique()).select(model.drop_nulls()).collect().to_series()
+        member: dict[str, str] = {}
+        for name, patterns in groups.items():
+            for pattern in [patterns] if isinstance(patterns, str) else patterns:
+                for found in models:
+                    if found == pattern or fnmatchcase(found.lower(), pattern.lower()):
+                        member.setdefault(found, name)
+        group = pl.col("model").replace_strict(member, default="rest", return_dtype=pl.String)
+        unmatched = [name for name in groups if name not in member.values()]
+        return replace(
+            self,
+            frame=self.frame.with_columns(group=group if member else pl.lit("rest")),
+            series=("group", *self.series),
+            note=f"No model falls in the group {', '.join(unmatched)}." if unmatched else "",
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """The rows that one table uses, and the count of the others."""
+
+    rows: Rows
+    frame: pl.LazyFrame
+    used: int
+    left_out: dict[str, int]
+    order: pl.DataFrame  # the series, busiest first
+
+    def aggregate(self, *values: pl.Expr, also: Sequence[str | pl.Expr] = ()) -> pl.LazyFrame:
+        return aggregate(self.frame, [*self.rows.keys, *also], *values)
+
+    def within(self, value: pl.Expr) -> pl.Expr:
+        return value.over(self.rows.keys) if self.rows.keys else value
+
+    def parts(
+        self, keys: Sequence[str], *columns: str | pl.Expr
+    ) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
+        """For every group, its keys as a one-line frame and its rows in arrival order."""
+        if self.used:
+            data = self.frame.select(*keys, *columns).collect()
+            for part in data.partition_by(keys) if keys else [data]:
+                yield part.head(1).select(keys), part
+
+    def each(self, keys: Sequence[str], *columns: str | pl.Expr) -> Iterator[tuple[pl.DataFrame, list[Any]]]:
+        """As `parts`, with the columns as NumPy arrays."""
+        for key, part in self.parts(keys, *columns):
+            yield key, [column.to_numpy() for column in part.drop(keys)]
+
+    def table(self, result: pl.LazyFrame | pl.DataFrame, name: str, title: str, note: str = "") -> Table:
+        """`result` with the busiest series first, key-like model names masked, and the account attached."""
+        rows, frame = self.rows, result.lazy().collect()
+        if rows.period and "period" in frame.columns:
+            frame, title = frame.sort("period", maintain_order=True), f"{title}, per {rows.period}"
+        if rows.series:
+            ranks = self.order.with_row_index("_rank")
+            frame = frame.join(ranks, on=rows.series, how="left", nulls_equal=True, maintain_order="left")
+            frame = frame.sort("_rank", maintain_order=True).drop("_rank")
+        if "model" in frame.columns:
+            model = pl.col("model").cast(pl.String)
+            names = frame.select(model.unique().drop_nulls()).to_series()
+            frame = frame.with_columns(model.replace({name: mask_model(name) for name in names}))
+        if not self.used:
+            reasons = " or ".join(reason for reason, number in self.left_out.items() if number)
+            why = f"Not available, as every row is left out: {reasons}." if reasons else "No row is selected."
+            frame, note = frame.clear(), why
+        keys = [key for key in rows.keys if key in frame.columns]
+        table = Table.of(
+            frame.select(*keys, pl.exclude(keys)),
+            name,
+            title,
+            used=self.used,
+            left_out=self.left_out,
+            note=f"{note} {rows.note}".strip(),
+        )
+        table._series, table._period = rows.series, rows.period
+        return table
+
+    def stack(
+        self,
+        parts: Sequence[tuple[pl.DataFrame, pl.DataFrame]],
+        keys: Sequence[str],
+        schema: Mapping[str, Any],
+    ) -> pl.DataFrame:
+        """The results made from `each`, as one frame. `schema` holds even where there are none."""
+        values = pl.concat(
+            [pl.DataFrame(schema=schema), *(part for _, part in parts)], how="vertical_relaxed"
+        )
+        if not keys:
+            return values
+        if not parts:
+            return self.frame.select(keys).head(0).collect().hstack(values)
+        owners = [index for index, (_, part) in enumerate(parts) for _ in range(part.height)]
+        return pl.concat([key for key, _ in parts])[pl.Series(owners, dtype=pl.Int64)].hstack(values)
+
+
+def aggregate(frame: pl.LazyFrame, keys: Sequence[str | pl.Expr], *values: pl.Expr) -> pl.LazyFrame:
+    return frame.group_by(*keys).agg(*values) if keys else frame.select(*values)
+
+
+def choose(tables: Mapping[str, Callable[[Rows], Table]], name: str) -> Callable[[Rows], Table]:
+    if name not in tables:
+        raise TraceError(f"There is no table {name!r}. Choose from {', '.join(tables)}.")
+    return tables[name]

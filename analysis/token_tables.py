@@ -1,0 +1,132 @@
+"""Input and output lengths, and the request parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import polars as pl
+
+from analysis.distribution import cdf, log_bins
+from analysis.overview import describe
+from analysis.rows import INPUT, OUTPUT, By, Groups, Rows, aggregate, choose, count, ratio, total
+from analysis.table import Table
+from traceio.trace import Trace
+
+_INPUT, _OUTPUT = pl.col("input_tokens"), pl.col("output_tokens")
+_PARAMETERS = ("temperature", "top_p", "max_tokens", "frequency_penalty", "presence_penalty", "seed")
+
+
+def tokens(trace: Trace, by: By = None, *, table: str = "percentiles", groups: Groups | None = None) -> Table:
+    """One table on token counts, over successful requests whose counts are known.
+
+    by, groups: as for `latency`.
+    table: "percentiles", "input_cdf", "output_cdf", "joint", "totals", "output_share", "offset",
+        "max_tokens", "unknown" or "parameters".
+    """
+    return choose(TABLES, table)(Rows.of(trace, by, groups))
+
+
+def _percentiles(rows: Rows) -> Table:
+    return describe(rows, ("input_tokens", "output_tokens"), "tokens.percentiles", "Tokens per request")
+
+
+def _cdf(rows: Rows, side: str) -> Table:
+    kept = rows.keep(rows.succeeded, INPUT if side == "input" else OUTPUT)
+    return kept.table(
+        cdf(kept, f"{side}_tokens"), f"tokens.{side}_cdf", f"{side.title()} length distribution"
+    )
+
+
+def _joint(rows: Rows) -> Table:
+    kept = rows.keep(rows.succeeded, INPUT, OUTPUT)
+    cells = kept.aggregate(count(), also=[*log_bins(_INPUT, "input", 3), *log_bins(_OUTPUT, "output", 3)])
+    result = cells.with_columns(share=kept.within(pl.col("requests") / pl.col("requests").sum()))
+    return kept.table(result.sort("input_from", "output_from"), "tokens.joint", "Input against output length")
+
+
+def _totals(rows: Rows) -> Table:
+    kept = rows.keep(rows.succeeded, {"no token counts": _INPUT.is_not_null() | _OUTPUT.is_not_null()})
+    both = pl.col("tokens").cast(pl.Float64)
+    result = (
+        kept.aggregate(count(), total(_INPUT), total(_OUTPUT))
+        .with_columns(tokens=(_INPUT.cast(pl.Int128) + _OUTPUT).cast(pl.Int64, strict=False))
+        .with_columns(share=ratio(both, both.sum()))
+    )
+    return kept.table(result, "tokens.totals", "Token totals")
+
+
+def _output_share(rows: Rows) -> Table:
+    kept = rows.over_time().keep(rows.succeeded, INPUT, OUTPUT)
+    result = kept.aggregate(count(), total(_INPUT), total(_OUTPUT)).with_columns(
+        output_share=ratio(_OUTPUT, _INPUT.cast(pl.Float64) + _OUTPUT)
+    )
+    return kept.table(result, "tokens.output_share", "Output share of tokens")
+
+
+def _offset(rows: Rows) -> Table:
+    kept = rows.keep(rows.succeeded, {"no token_count": pl.col("token_count").is_not_null()}, INPUT)
+    result = (
+        kept.aggregate(count(), also=[(_INPUT - pl.col("token_count")).alias("offset")])
+        .with_columns(share=kept.within(pl.col("requests") / pl.col("requests").sum()))
+        .sort("requests", "offset", descending=[True, False])
+    )
+    return kept.table(result, "tokens.offset", "Reported input minus token_count")
+
+
+def _max_tokens(rows: Rows) -> Table:
+    limit = pl.col("max_tokens")
+    kept = rows.keep(rows.succeeded, {"no max_tokens": limit > 0}, OUTPUT)
+    result = kept.aggregate(
+        count(),
+        (limit <= _OUTPUT).sum().cast(pl.Int64).alias("reached"),
+        (limit < _OUTPUT).sum().cast(pl.Int64).alias("exceeded"),
+    ).with_columns(share=ratio(pl.col("reached"), pl.col("requests")))
+    return kept.table(result, "tokens.max_tokens", "Requests that reached max_tokens")
+
+
+def _unknown(rows: Rows) -> Table:
+    kept = rows.keep()
+    unknown = {"input": _INPUT, "output": _OUTPUT, "latency": pl.col("latency_s")}
+    result = kept.aggregate(
+        count(), *(value.null_count().cast(pl.Int64).alias(f"no_{name}") for name, value in unknown.items())
+    )
+    return kept.table(result, "tokens.unknown", "Unknown values")
+
+
+def _parameters(rows: Rows) -> Table:
+    """Over all requests, since a parameter may be the very reason why one failed."""
+    kept, parts = rows.keep(), []
+    value, times = pl.col("value"), pl.col("times")
+    is_set = times.filter(value.is_not_null())
+    for name in _PARAMETERS:
+        counts = kept.aggregate(count("times"), also=[pl.col(name).alias("value")])
+        part = aggregate(
+            counts,
+            rows.keys,
+            is_set.sum().alias("set"),
+            ratio(is_set.sum(), times.sum()).alias("share"),
+            value.count().cast(pl.Int64).alias("distinct"),
+            value.filter(times == is_set.max()).min().cast(pl.String).alias("commonest"),
+            ratio(is_set.max(), is_set.sum()).alias("commonest_share"),
+        )
+        parts.append(part.select(pl.lit(name).alias("parameter"), pl.all()).collect())
+    result = pl.concat(parts)
+    note = "" if result["set"].sum() else "The trace records no sampling parameter."
+    return kept.table(
+        result.clear() if note else result, "tokens.parameters", "Use of sampling parameters", note
+    )
+
+
+TABLES: dict[str, Callable[[Rows], Table]] = {
+    "percentiles": _percentiles,
+    "input_cdf": partial(_cdf, side="input"),
+    "output_cdf": partial(_cdf, side="output"),
+    "joint": _joint,
+    "totals": _totals,
+    "output_share": _output_share,
+    "offset": _offset,
+    "max_tokens": _max_tokens,
+    "unknown": _unknown,
+    "parameters": _parameters,
+}

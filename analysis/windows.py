@@ -1,0 +1,106 @@
+"""The busiest and the emptiest stretches of a trace."""
+
+from __future__ import annotations
+
+import shlex
+from datetime import UTC, datetime
+from numbers import Integral, Real
+
+import numpy as np
+import polars as pl
+
+from analysis.rows import ARRIVAL, NS, Rows
+from analysis.table import Table
+from analysis.timeline import Ints
+from traceio.display import mask_model
+from traceio.errors import TraceError
+
+WINDOW_S = 300
+TOP = 5
+
+
+def idle(rows: Rows, top: int = TOP) -> Table:
+    _check_top(top)
+    kept, parts = rows.keep(rows.timed), []
+    for key, (times,) in kept.each(rows.series, ARRIVAL):
+        parts.append((key, pl.DataFrame({"start": times[:-1], "end": times[1:]})))
+    length = pl.col("end") - pl.col("start")
+    gaps = kept.stack(parts, rows.series, {"start": pl.Int64, "end": pl.Int64}).lazy().filter(length > 0)
+    if rows.period:
+        gaps = gaps.with_columns(period=rows.period_of(pl.col("start")))
+    result = (
+        gaps.filter(kept.within(length >= length.top_k(top).min()))
+        .sort(length, "start", descending=[True, False])
+        .filter(kept.within(pl.int_range(pl.len())) < top)
+        .select(*rows.keys, rows.instant(pl.col("start", "end")), idle_s=length / NS)
+    )
+    return kept.table(result, "arrivals.idle", "Longest stretches without an arrival")
+
+
+def busiest(rows: Rows, window_s: float = WINDOW_S, top: int = TOP) -> Table:
+    _check_top(top)
+    if not isinstance(window_s, Real) or not 1e-6 <= float(window_s) <= 1e9:
+        raise TraceError(f"The window must be between 0.000001 and 1e9 seconds, not {window_s!r}.")
+    kept, width, parts = rows.keep(rows.timed), round(window_s * NS), []
+    schema = {"start": pl.Int64, "requests": pl.Int64, "requests_per_s": pl.Float64, "options": pl.String}
+    narrowed = {phrase.split()[0] for phrase in rows.trace.selection} | set(rows.series)
+    by_model = bool(narrowed & {"model", "group"})
+    columns = ["model"] if by_model and "model" not in rows.keys else []
+    for key, part in kept.parts(rows.keys, *columns, "ok", ARRIVAL):
+        times, lines = part["arrival"].to_numpy(), []
+        for first, size in _fullest(times, width, top):
+            since = int(times[first])
+            # Past the group's last arrival there may be rows that the period or the selection left out.
+            until = min(since + width, int(times[-1]) + 1) if rows.period or narrowed else since + width
+            options = _options(rows, part.slice(first, size), since, until, by_model, "status" in narrowed)
+            lines.append((since, size, size / window_s, options))
+        parts.append((key, pl.DataFrame(lines, schema=schema, orient="row")))
+    result = kept.stack(parts, rows.keys, schema).with_columns(rows.instant(pl.col("start")))
+    note = "Windows do not overlap. Add the options to `python -m replay TRACE`, which skips unusable rows."
+    if "sample" in narrowed:
+        note += " They select the whole window, not the sample."
+    if result["options"].null_count():
+        note += " A model that is unnamed or masked cannot be put in an option."
+    return kept.table(result, "arrivals.busiest", f"Busiest windows of {window_s:g} s", note)
+
+
+def _fullest(times: Ints, width: int, top: int) -> list[tuple[int, int]]:
+    """(first row, rows) of the fullest window that starts at an arrival, then of the next that is clear of it."""
+    sizes = np.searchsorted(times, times + width) - np.arange(len(times))
+    found: list[tuple[int, int]] = []
+    while len(found) < top and sizes[first := int(sizes.argmax())]:
+        found.append((first, int(sizes[first])))
+        sizes[np.searchsorted(times, times[first] - width, "right") : first + sizes[first]] = 0
+    return found
+
+
+def _options(
+    rows: Rows, window: pl.DataFrame, since: int, until: int, by_model: bool, by_status: bool
+) -> str | None:
+    words = ["--since", _time(since, rows), "--until", _time(until, rows)]
+    if by_model:
+        models = window["model"].unique().to_list()
+        if any(model != mask_model(model) for model in models):
+            if rows.trace.requests.select(pl.col("model").is_not_null().any()).collect().item():
+                return None
+            models = []  # the trace names no model, so the times alone select these rows
+        for model in sorted(models):
+            words += ["--only-model", model]
+    if by_status:
+        words += ["--only-status", "ok" if window["ok"][0] else "failed"]
+    return shlex.join(words)
+
+
+def _time(ns: int, rows: Rows) -> str:
+    """An instant, to the nanosecond, as `--since` and `--until` read it."""
+    relative = rows.trace.relative_clock
+    whole, fraction = divmod(abs(ns) if relative else ns, NS)
+    decimals = f".{fraction:09d}".rstrip("0").rstrip(".")
+    if relative:
+        return f"{'-' * (ns < 0)}{whole}{decimals}"
+    return f"{datetime.fromtimestamp(whole, UTC):%Y-%m-%dT%H:%M:%S}{decimals}Z"
+
+
+def _check_top(top: int) -> None:
+    if not isinstance(top, Integral) or top < 1:
+        raise TraceError(f"top must be a whole number, 1 or more, not {top!r}.")
