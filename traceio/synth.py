@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from traceio.atomic import replacing
 from traceio.errors import TraceError
 from traceio.locate import SYNTHETIC_SUFFIX
-from traceio.output import replacing
 from traceio.synth_buckets import draw_prompts
 from traceio.synth_traffic import DAY_S, ODD_MODELS, Traffic, draw_lengths, make_models, pick
 
@@ -36,7 +36,7 @@ _PARAMETERS: dict[str, tuple[dict[str | None, float], list[str | None]]] = {
     "top_p": ({"1": 70, "0.95": 17, "0.9": 8, '"null"': 5}, ['"null"', None]),
     "frequency_penalty": ({"0": 96, "0.5": 1, None: 3}, ['"null"', '"0.1"', "[0.5]", "null"]),
     "presence_penalty": ({"0": 94, "1.5": 3, None: 3}, ['"null"', "true", "false", "null"]),
-    "seed": ({None: 88, "42": 8, "0": 2, "1234": 2}, ["-1", str(2**63 - 1), str(2**64 + 1)]),
+    "seed": ({None: 88, "42": 8, "0": 2, "1234": 2}, ["-1", str(2**63 - 1), str(2**63 + 5)]),
     "n": ({None: 1}, ["2"]),
 }
 _PARAMETER_SETS = 400
@@ -64,7 +64,7 @@ def synth(
     writer = _Writer(config, rows, seed, span_s)
     # Like the real files, this one joins exports of separate periods in no order.
     edges = np.linspace(0, rows, math.ceil(rows / _CHUNK_ROWS) + 1).astype(np.int64)
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with replacing(Path(path)) as temporary, temporary.open("wb") as file:
         for chunk in writer.rng.permutation(len(edges) - 1):
             lines = writer.lines(edges[chunk], edges[chunk + 1])
             lines.write_csv(file, include_header=False, quote_style="never")
