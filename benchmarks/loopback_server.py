@@ -194,8 +194,8 @@ class Server:
         text = " a" if how.text is None else how.text
         last = how.ttft_s + how.tpot_s * max(output - 1, 0)
         if not request.stream:
-            content = {"message": {"role": "assistant", "content": text * output}} if chat else {}
-            choice = {"index": 0, "finish_reason": finish} | (content or {"text": text * output})
+            whole = {"role": "assistant", "content": text * output} if chat else text * output
+            choice = {"index": 0, "finish_reason": finish, "message" if chat else "text": whole}
             return [(last, response(200, envelope(model, chat, [choice]) | {"usage": usage}))]
 
         field = "content" if chat else "text"

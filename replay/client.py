@@ -117,7 +117,7 @@ class Client:
         return reply
 
     def _take_idle(self) -> Connection | None:
-        while self._idle:
+        if self._idle:
             connection, _ = self._idle.popitem()
             if perf_counter() - connection.idle_since < _MAX_IDLE_S and not connection.transport.is_closing():
                 return connection
