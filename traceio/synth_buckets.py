@@ -39,6 +39,7 @@ def draw_prompts(rng: np.random.Generator, count: int, salt: int) -> tuple[np.nd
     user = (max(2, count / 25) ** rng.random(count)).astype(np.int64)
     order = np.argsort(user, kind="stable")
     new_user = np.diff(user[order], prepend=-1) != 0
+    new_user[short] = True  # or the session's first prompt could overwrite the only one
     luck, repeats = rng.random(count), rng.random(count) < 0.45
     system = (len(_SYSTEM_BUCKETS) ** rng.random(count) ** 1.5).astype(np.int64) - 1
 
