@@ -10,9 +10,9 @@ import click
 
 import analysis
 from analysis import words
+from traceio.atomic import replacing
 from traceio.commandline import print_json, trace_options
 from traceio.display import note, print_table, printable
-from traceio.output import replacing
 
 if TYPE_CHECKING:
     from analysis.table import Table

@@ -14,8 +14,8 @@ import polars as pl
 
 from analysis import words
 from analysis.table import Table
+from traceio.atomic import replacing
 from traceio.display import printable
-from traceio.output import replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -68,7 +68,7 @@ def write_page(path: str | Path, title: str, sections: Iterable[Section], *, sub
         f'<body><h1>{_text(title)}</h1><p class="note">{_text(subtitle)}</p><nav>{links}</nav>\n'
         f"{body}</body></html>\n"
     )
-    with replacing(path) as temporary:
+    with replacing(Path(path)) as temporary:
         temporary.write_text(page, encoding="utf-8")
     return Path(path)
 

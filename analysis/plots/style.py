@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis import words
+from traceio.atomic import replacing
 from traceio.errors import TraceError
-from traceio.output import replacing
 
 SIZE = (6.4, 3.8)
 FORMATS = ("png", "svg", "pdf")
