@@ -79,6 +79,7 @@ class Tokenizer:
 def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Tokenizer:
     """Look in a local path, then the Hub's cache, then the Hub. Never raises: see `Tokenizer.problem`."""
     name = os.fspath(name_or_path)
+    file: Path | None
     try:
         if (local := Path(name).expanduser()).exists():
             name = str(local)

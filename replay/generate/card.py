@@ -1,0 +1,152 @@
+"""The data set card, and the command that reproduces a generation."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from replay.engine import Engine
+from replay.engine_options import engine_options
+from replay.generate.settings import SAMPLING, Settings, flag
+
+_HEADER = """\
+---
+tags:
+- generated
+- synthetic
+- datasys-trace
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path: {data_files}
+---
+"""
+_FIELDS = """\
+| Field | Meaning |
+|---|---|
+| `status` | `ok`, `failed`, or `skipped` for a prompt that does not fit the context |
+| `text`, `reasoning_content` | The answer, and the reasoning where a parser split it off |
+| `finish_reason` | The engine's: `stop`, or `length` at the token limit |
+| `prompt_tokens`, `completion_tokens` | The engine's counts, reasoning included |
+| `error` | Why the row failed or was skipped |
+| `complete` | The model stopped by itself |
+| `valid`, `captures` | Under a constraint: whether the text meets it, and what it captures, as JSON text |
+"""
+
+
+def command_line(source: str, out: Path, url: str | None, engine: Engine, settings: Settings) -> str:
+    """Every setting that shapes the result is spelled out, so that new defaults cannot change it."""
+    words = ["python", "-m", "replay.generate", source, str(out), *(["--url", url] if url else [])]
+    columns = ("messages_column", "prompt_column")
+    for name in (
+        "config",
+        "split",
+        "max_samples",
+        *columns,
+        "output_column",
+        *SAMPLING,
+        "max_tokens",
+        "seed",
+    ):
+        if (value := getattr(settings, name)) is not None:
+            words += [flag(name), str(value)]
+    words.append("--enable-thinking" if settings.thinking else "--no-enable-thinking")
+    return shlex.join([*words, *_constraint_words(settings), *_engine_words(engine)])
+
+
+def _engine_words(engine: Engine) -> list[str]:
+    words, defaults = [], Engine()
+    for option in click.command()(engine_options(lambda: None)).params:
+        name = str(option.name).removeprefix("engine_")
+        value = getattr(engine, name)
+        if value == getattr(defaults, name):
+            continue
+        if isinstance(value, bool):
+            words.append((option.opts if value else option.secondary_opts)[0])
+        else:
+            words += [option.opts[0], str(value)]
+    return [*words, "--", *engine.vllm_args] if engine.vllm_args else words
+
+
+def _constraint_words(settings: Settings) -> list[str]:
+    if settings.constraint is None:
+        return []
+    kind = settings.constraint.kind
+    value = settings.constraint.spec[kind]
+    if kind == "choice":
+        return [word for choice in value for word in ("--choice", choice)]
+    if kind in ("json", "json_object"):
+        return ["--json-schema", json.dumps(value if kind == "json" else {"type": "object"})]
+    return [f"--{kind}", value]
+
+
+def card(summary: Mapping[str, Any], settings: Settings) -> str:
+    rows, tokens, engine = summary["rows"], summary["tokens"], summary["engine"]
+    version = f", version {_code(engine['version'])}" if engine["version"] else ""
+    context = f"{engine['max_model_len']:,} tokens" if engine["max_model_len"] else "not published"
+    unreported = f" ({tokens['unreported_rows']:,} rows reported none)" if tokens["unreported_rows"] else ""
+    run = {
+        "Source": f"{_code(summary['source'])}, split {_code(settings.split)}",
+        "Input column": _code(settings.input_column),
+        "Model": _code(engine["model"]),
+        "Engine": engine["kind"] + version,
+        "Context length": context,
+        "Hardware": engine["hardware"] or "unknown: the server was started elsewhere",
+        "Started": summary["started_at"],
+    }
+    counts = {
+        "Rows": f"{rows['total']:,}",
+        "Processed": f"{rows['ok']:,}",
+        "Skipped, as too long": f"{rows['skipped']:,}",
+        "Failed": f"{rows['failed']:,}",
+        "Processed, but cut at the token limit": f"{rows['incomplete']:,}",
+        "Processed, but not valid under their constraint": f"{rows['invalid']:,}",
+        "Prompt tokens": f"{tokens['prompt']:,}{unreported}",
+        "Generated tokens": f"{tokens['completion']:,}{unreported}",
+    }
+    sampling = {f"`{name}`": _code(json.dumps(value)) for name, value in settings.deciding().items()}
+    fence = "`" * max(3, _longest_ticks(summary["command"]) + 1)
+    parts = [
+        _HEADER.format(data_files=summary["data_files"]),
+        "# Generated responses\n",
+        f"Every row and column of the source, with a model's answer in {_code(settings.output_column)}.\n",
+        *(
+            ["**The model had random weights, so the text means nothing.**\n"]
+            if engine["dummy_weights"]
+            else []
+        ),
+        _table("Run", run),
+        _table("Count", counts),
+        "## Sampling\n",
+        _table("Setting", sampling),
+        "`max_tokens` shrinks to what the context leaves. Row *n* is sampled with `seed` + *n*.\n",
+        "## The output column\n",
+        _FIELDS,
+        "## Reproduce\n",
+        f"{fence}bash\n{summary['command']}\n{fence}\n",
+    ]
+    return "\n".join(parts)
+
+
+def _table(title: str, values: Mapping[str, str]) -> str:
+    return f"| {title} | Value |\n|---|---|\n" + "".join(
+        f"| {key} | {value} |\n" for key, value in values.items()
+    )
+
+
+def _code(text: str) -> str:
+    """Names come from users and servers, so they must not act as markup."""
+    ticks = _longest_ticks(text)
+    fence, pad = "`" * (ticks + 1), " " if ticks else ""
+    return fence + pad + " ".join(text.splitlines()).replace("|", "\\|") + pad + fence
+
+
+def _longest_ticks(text: str) -> int:
+    return max(map(len, re.findall(r"`+", text)), default=0)

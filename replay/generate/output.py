@@ -1,0 +1,109 @@
+"""Join the journal's answers to the source's rows, as Parquet files that `load_dataset` opens."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from replay.generate.answers import Answer
+from replay.generate.source import BATCH_ROWS, Source
+from replay.journal import read_at, read_records
+
+SHARD_BYTES = 500_000_000
+_DTYPES = {"prompt_tokens": "int64", "completion_tokens": "int64", "complete": "bool", "valid": "bool"}
+_FIELDS = Answer.__struct_fields__[1:]
+_OUTPUTS = {name: datasets.Value(_DTYPES.get(name, "string")) for name in _FIELDS}
+
+
+class _Numbered(msgspec.Struct):
+    row: int
+
+
+def write_dataset(source: Source, rows: int, journal: Path, out: Path, column: str) -> dict[str, Any]:
+    """Replace `out/data`, and give the counts of rows and tokens."""
+    schema = datasets.Features({**source.features, column: _OUTPUTS}).arrow_schema
+    totals: Counter[str] = Counter()
+    first_error = None
+    answers = _in_source_order(journal, rows)
+    draft = journal.with_name("data")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+
+    def joined() -> Iterator[pa.Table]:
+        nonlocal first_error
+        for table in source.tables(list(source.features), BATCH_ROWS):
+            batch = list(islice(answers, table.num_rows))
+            for answer in batch:
+                _tally(answer, totals)
+                if first_error is None and answer.status == "failed":
+                    first_error = f"row {answer.row}: {answer.error}"
+            outputs = pa.array(map(msgspec.structs.asdict, batch), schema.field(column).type)
+            yield pa.Table.from_arrays([*table.columns, outputs], schema=schema)
+
+    shards = _write_shards(joined(), schema, draft)
+    # `load_dataset` caches a folder by its name and its card's file pattern. Without the digest in that
+    # pattern, it would go on giving the old answers after a resume, or for another folder of the same name.
+    digest = _digest(shards)
+    for number, shard in enumerate(shards):
+        shard.rename(draft / f"train-{number:05d}-of-{len(shards):05d}-{digest}.parquet")
+    shutil.rmtree(out / "data", ignore_errors=True)
+    draft.rename(out / "data")
+    return {
+        "data_files": f"data/train-*-{digest}.parquet",
+        "rows": {"total": rows}
+        | {key: totals[key] for key in ("ok", "failed", "skipped", "incomplete", "invalid")},
+        "tokens": {key: totals[key] for key in ("prompt", "completion", "unreported_rows")},
+        "first_error": first_error,
+    }
+
+
+def _tally(answer: Answer, totals: Counter[str]) -> None:
+    totals[answer.status] += 1
+    totals["incomplete"] += answer.complete is False
+    totals["invalid"] += answer.valid is False
+    totals["prompt"] += answer.prompt_tokens or 0
+    totals["completion"] += answer.completion_tokens or 0
+    totals["unreported_rows"] += answer.status == "ok" and None in (
+        answer.prompt_tokens,
+        answer.completion_tokens,
+    )
+
+
+def _write_shards(tables: Iterator[pa.Table], schema: pa.Schema, folder: Path) -> list[Path]:
+    shards: list[Path] = []
+    for first in tables:
+        shards.append(folder / f"{len(shards)}.part")
+        with pq.ParquetWriter(shards[-1], schema, compression="zstd") as writer:
+            table, size = first, 0
+            while table is not None:
+                writer.write_table(table)
+                size += table.nbytes
+                table = next(tables, None) if size < SHARD_BYTES else None
+    return shards
+
+
+def _digest(paths: list[Path]) -> str:
+    whole = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()[:16]
+
+
+def _in_source_order(journal: Path, rows: int) -> Iterator[Answer]:
+    """Answers arrive in any order, and a row's last one counts. Only their places are held in memory."""
+    places = array("q", [0]) * rows
+    for place, record in read_records(journal, _Numbered):
+        places[record.row] = place
+    return read_at(journal, places, Answer)

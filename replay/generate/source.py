@@ -1,0 +1,178 @@
+"""The rows to answer, read a batch at a time from a file, a folder, the Hub or a `datasets.Dataset`."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from replay.generate.json_rows import JsonRows, is_json
+from traceio.errors import TraceError
+
+BATCH_ROWS = 500
+_STREAMED_ROWS = 10_000  # a sample up to this size is streamed into memory, sparing the whole download
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_BUILDERS: dict[str, tuple[str, dict[str, Any]]] = {
+    # By default the prompts "NA" and "null" would be read as missing.
+    ".csv": ("csv", {"keep_default_na": False, "na_values": [""]}),
+    ".tsv": ("csv", {"keep_default_na": False, "na_values": [""], "sep": "\t"}),
+    ".txt": ("text", {}),
+    ".arrow": ("arrow", {}),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    features: Any  # `datasets.Features`
+    tables: Callable[[Sequence[str], int], Iterator[pa.Table]]  # (columns, rows a table)
+    json: JsonRows | None = None
+
+    @property
+    def broken(self) -> dict[int, str]:
+        """Rows that could not be read, and why."""
+        return self.json.broken if self.json else {}
+
+    def require(self, column: str, remedy: str) -> None:
+        if column not in self.features:
+            there = ", ".join(map(repr, self.features)) or "none, as it has no rows"
+            raise TraceError(f"{self.name} has no column {column!r}. Its columns: {there}. {remedy}")
+
+    def rows(self, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+        if self.json:
+            yield from ({name: row.get(name) for name in columns} for row in self.json.rows())
+            return
+        for table in self.tables(columns, BATCH_ROWS):
+            for row in table.to_pylist():
+                yield {name: _as_written(value, self.features[name]) for name, value in row.items()}
+
+    def fingerprint(self, columns: Sequence[str]) -> tuple[int, str]:
+        """The number of rows, and a digest of what decides their requests."""
+        digest, count = hashlib.sha256(), 0
+        for row in self.rows(columns):
+            digest.update(msgspec.json.encode(row, enc_hook=repr))
+            count += 1
+        return count, digest.hexdigest()[:32]
+
+
+def open_source(source: Any, split: str, config: str | None, limit: int | None) -> Source:
+    if isinstance(source, datasets.DatasetDict | datasets.Dataset):
+        return _from_dataset("a data set in memory", source, split, limit)
+    if not isinstance(source, str | os.PathLike):
+        raise TraceError(f"The source must be a path, a Hub name or a Dataset, not {type(source).__name__}.")
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    try:
+        if path.is_dir():
+            return _from_folder(name, path, split, config, limit)
+        if path.exists():
+            return _from_file(name, path, split, limit)
+        if is_json(path) or path.suffix in (*_BUILDERS, ".parquet") or not _HUB_NAME.fullmatch(name):
+            raise TraceError(f"{name}: no such file or folder.")
+        return _from_hub(name, split, config, limit)
+    except TraceError:
+        raise
+    except Exception as error:  # datasets, pyarrow and the Hub client have no common error type
+        reason = " ".join(str(error.__cause__ or error).split())
+        raise TraceError(f"{name} cannot be loaded: {reason:.300}") from error
+
+
+def _from_file(name: str, path: Path, split: str, limit: int | None) -> Source:
+    if split != "train":
+        raise TraceError(f"{name} is one file, which has no split {split!r}. Leave out --split.")
+    if not path.is_file():
+        raise TraceError(f"{name} is a pipe or a device, and the source is read more than once. Give a file.")
+    if source := _from_files(name, [path], limit):
+        return source
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _BUILDERS:
+        raise TraceError(f"{name}: the name must end in .jsonl, .json, .parquet, {', '.join(_BUILDERS)}.")
+    builder, options = _BUILDERS[suffix]
+    return _from_dataset(name, datasets.load_dataset(builder, data_files=str(path), **options), split, limit)
+
+
+def _from_folder(name: str, path: Path, split: str, config: str | None, limit: int | None) -> Source:
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        return _from_dataset(name, datasets.load_from_disk(str(path)), split, limit)
+    builder = datasets.load_dataset_builder(str(path.resolve()), config)
+    files = [Path(file) for file in _pick(name, builder.config.data_files, split)]
+    if source := _from_files(name, files, limit):
+        return source
+    return _from_dataset(name, datasets.load_dataset(str(path.resolve()), config), split, limit)
+
+
+def _from_files(name: str, paths: list[Path], limit: int | None) -> Source | None:
+    if all(map(is_json, paths)):
+        rows = JsonRows(paths, limit)
+        return Source(name, rows.features, rows.tables, rows)
+    if all(path.suffix == ".parquet" for path in paths):
+        schema = pq.read_schema(paths[0])
+        if all(pq.read_schema(path).equals(schema) for path in paths[1:]):
+            features = datasets.Features.from_arrow_schema(schema)
+            return Source(name, features, functools.partial(_parquet_tables, paths, limit))
+    return None
+
+
+def _parquet_tables(paths: list[Path], limit: int | None, columns: Sequence[str], size: int) -> Iterator[Any]:
+    for path in paths:
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            for batch in file.iter_batches(size, columns=list(columns)):
+                yield pa.Table.from_batches([batch.slice(0, limit)])
+                if limit is not None and (limit := limit - batch.num_rows) <= 0:
+                    return
+
+
+def _from_hub(name: str, split: str, config: str | None, limit: int | None) -> Source:
+    if limit is None or limit > _STREAMED_ROWS:
+        dataset = datasets.load_dataset(name, config, split=split)
+    else:
+        stream = _pick(name, datasets.load_dataset(name, config, streaming=True), split)
+        tables = stream.with_format("arrow").take(limit).iter(BATCH_ROWS)
+        table = pa.concat_tables(tables, promote_options="permissive")
+        dataset = datasets.Dataset(table, info=datasets.DatasetInfo(features=stream.features))
+    return _from_dataset(name, dataset, split, limit)
+
+
+def _from_dataset(name: str, dataset: Any, split: str, limit: int | None) -> Source:
+    if isinstance(dataset, datasets.DatasetDict):
+        dataset = _pick(name, dataset, split)
+    if limit is not None and limit < len(dataset):
+        dataset = dataset.select(range(limit))
+
+    def tables(columns: Sequence[str], size: int) -> Iterator[pa.Table]:
+        yield from dataset.select_columns(list(columns)).with_format("arrow").iter(size)
+
+    return Source(name, dataset.features, tables)
+
+
+def _pick(name: str, splits: Any, split: str) -> Any:
+    if split not in splits:
+        raise TraceError(
+            f"{name} has no split {split!r}. Give --split one of: {', '.join(map(str, splits))}."
+        )
+    return splits[split]
+
+
+def _as_written(value: Any, feature: Any) -> Any:
+    """Undo what Arrow did to a value: JSON kept as text, and nulls for the keys that only other rows have."""
+    if isinstance(value, str) and type(feature).__name__ == "Json":
+        try:
+            return msgspec.json.decode(value)
+        except msgspec.DecodeError:
+            return value
+    if isinstance(value, list):
+        return [_as_written(each, getattr(feature, "feature", None)) for each in value]
+    if isinstance(value, dict):
+        fields = feature if isinstance(feature, dict) else {}
+        return {key: _as_written(each, fields.get(key)) for key, each in value.items() if each is not None}
+    return value
