@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -82,7 +82,7 @@ class Journal:
 
     def records(self, kind: Any = Any) -> Iterator[Any]:
         """The records so far, in the order written, decoded as `kind`."""
-        return read_records(self.path, kind)
+        return (record for _, record in read_records(self.path, kind))
 
     def close(self) -> None:
         self._closing.set()
@@ -149,19 +149,29 @@ def check_settings(header: Mapping[str, Any], settings: Mapping[str, Any], path:
         )
 
 
-def read_records(path: Path, kind: Any = Any) -> Iterator[Any]:
+def read_records(path: Path, kind: Any = Any) -> Iterator[tuple[int, Any]]:
+    """Each record, with its offset in the file."""
     decode = msgspec.json.Decoder(kind).decode
     with path.open("rb") as file:
-        file.readline()
+        offset = len(file.readline())
         for number, line in enumerate(file, start=2):
             if not line.endswith(b"\n"):
                 return
             try:
-                yield decode(line)
+                yield offset, decode(line)
             except msgspec.DecodeError as error:
                 raise TraceError(
                     f"{path}, line {number}: damaged ({error}). Delete that line to have it done again."
                 ) from None
+            offset += len(line)
+
+
+def read_at(path: Path, offsets: Iterable[int], kind: Any = Any) -> Iterator[Any]:
+    """The records at offsets that `read_records` gave, and None for an offset of 0."""
+    decode = msgspec.json.Decoder(kind).decode
+    with path.open("rb") as file:
+        for offset in offsets:
+            yield decode(file.readline()) if offset and file.seek(offset) else None
 
 
 def _end_of_last_line(file: BinaryIO) -> int:

@@ -1,0 +1,141 @@
+"""From a planned row to the request that is sent, and to the tokens that the server should see in it."""
+
+from __future__ import annotations
+
+import zlib
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from analysis.engine import Tokens
+from replay.constraints import Constraint
+from replay.ids import IdPrompts
+from replay.plan import FREE_OUTPUT, Row
+from replay.reply import Api
+from replay.settings import Settings
+from replay.text import ChatWriter, Count, TextRow
+from replay.tokenizer import Tokenizer, load_tokenizer
+from replay.workload import SAMPLING
+from traceio.errors import TraceError
+
+
+class Request(NamedTuple):
+    api: Api
+    body: dict[str, Any]
+    constraint: Constraint | None = None
+
+
+class Prompts:
+    """The tokenizer loads on first use, so a plan of lengths alone never waits for it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        block_size: int | None,
+        tokenizer: str,
+        *,
+        trust_remote_code: bool = False,
+        vocab_size: int | None = None,
+    ) -> None:
+        self._settings, self._block_size = settings, block_size or 1
+        self._name, self._trust_remote_code, self._vocab_size = tokenizer, trust_remote_code, vocab_size
+        self.as_chat = settings.api == "chat"
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._name, trust_remote_code=self._trust_remote_code)
+
+    @property
+    def overhead(self) -> int:
+        """The tokens that the chat template adds to a made-up prompt."""
+        return self._writer.overhead if self.as_chat else 0
+
+    def checksum(self) -> int:
+        """Changes when the same block ids would give other tokens."""
+        return zlib.crc32(self._pool.tobytes())
+
+    def inspect(self, body: str) -> tuple[int | None, bool]:
+        """A logged request's token count, and whether it has its own constraint."""
+        try:
+            row = self._parse(body)
+            return row.count(self.tokenizer).tokens, Constraint.of(row.fields) is not None
+        except TraceError:
+            return None, False  # it fails, with this message, when its turn comes
+
+    def request(self, row: Row) -> Request:
+        """Raises TraceError for a logged request that cannot be sent."""
+        constraint = self._settings.constraint
+        if row.body is None:
+            api, body = self._made_up(self._tokens(row))
+        else:
+            text = self._parse(row.body)
+            api, body, constraint = text.api, text.fields, Constraint.of(text.fields) or constraint
+        for name, value in zip(SAMPLING, row[-len(SAMPLING) :], strict=True):
+            if value is not None:
+                body[name] = value
+        if row.requested_output is not None or api == "completions":
+            body["max_tokens"] = row.requested_output or FREE_OUTPUT
+        if row.forced:
+            body["ignore_eos"] = True
+        if constraint is not None:
+            constraint.apply(body)
+        return Request(api, body, constraint)
+
+    def warm_up(self, number: int, length: int, output: int) -> Request:
+        """A request that shares no prefix with any row."""
+        api, body = self._made_up(self._ids.unshared("warm-up", number, length))
+        return Request(api, body | {"max_tokens": output, "ignore_eos": True})
+
+    def constraint(self, row: Row) -> Constraint | None:
+        own = None if row.body is None else Constraint.of(self._parse(row.body).fields)
+        return own or self._settings.constraint
+
+    def count(self, row: Row) -> Count:
+        """A made-up chat prompt as the engine gets it. This tokenises, so keep it out of the send loop."""
+        tokens = self._tokens(row)
+        return self._writer.count(self._writer.write(tokens), len(tokens))
+
+    def ids(self, row: Row) -> Tokens | None:
+        """The prompt as the engine gets it, or None where we cannot know."""
+        if row.body is not None:
+            return self._parse(row.body).count(self.tokenizer).ids
+        return self.count(row).ids if self.as_chat else self._tokens(row)
+
+    def _parse(self, body: str) -> TextRow:
+        return TextRow.parse(body, self._settings.thinking, self._settings.api)
+
+    def _made_up(self, tokens: NDArray[np.int64]) -> tuple[Api, dict[str, Any]]:
+        if self.as_chat:
+            return "chat", self._writer.write(tokens)
+        return "completions", {"prompt": tokens.tolist()}
+
+    def _tokens(self, row: Row) -> NDArray[np.int64]:
+        assert row.length is not None
+        # Block ids mean nothing across models or files.
+        namespace = f"{row.source_file or 0} {row.model or ''}"
+        if row.block_ids:
+            return self._ids.traced(namespace, row.block_ids, self._block_size, row.length, row.source_row)
+        return self._ids.unshared("", row.source_row, row.length)
+
+    @cached_property
+    def _writer(self) -> ChatWriter:
+        return ChatWriter(self.tokenizer, self._settings.thinking)
+
+    @cached_property
+    def _pool(self) -> NDArray[np.int64]:
+        if self.as_chat:
+            return self._writer.word_ids
+        pool, size = self.tokenizer.safe_ids, self._vocab_size
+        if size is not None and pool[-1] >= size:
+            pool = pool[pool < size]
+            if len(pool) < 2:
+                raise TraceError(
+                    f"The served model has only {size:,} tokens. Name its tokenizer with --tokenizer."
+                )
+        return pool
+
+    @cached_property
+    def _ids(self) -> IdPrompts:
+        return IdPrompts(self._pool)

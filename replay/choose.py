@@ -1,0 +1,90 @@
+"""Which rows of a trace a replay takes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from analysis.words import duration
+from replay.settings import Settings
+from traceio.display import mask_model
+from traceio.errors import TraceError
+from traceio.trace import Trace
+
+DEFAULT_ROWS = 1000
+DEFAULT_SPAN_S = 300
+
+OVER_CONTEXT = "context limit"
+Skip = pl.Enum(["failed in the trace", "no input length", "no output length", OVER_CONTEXT])
+
+TRACED_INPUT = pl.coalesce("token_count", "input_tokens")
+UNUSABLE = (
+    pl.when(~pl.col("ok").fill_null(True))
+    .then(pl.lit("failed in the trace", Skip))
+    .when(pl.col("body").is_not_null())
+    .then(pl.lit(None, Skip))
+    .when(TRACED_INPUT.fill_null(0) <= 0)
+    .then(pl.lit("no input length", Skip))
+    .when(pl.col("output_tokens").fill_null(0) <= 0)
+    .then(pl.lit("no output length", Skip))
+)
+
+
+class Choice(NamedTuple):
+    positions: NDArray[np.uint32]  # in `trace.requests`, ascending
+    rule: str  # how they were chosen, in words
+
+
+def choose(trace: Trace, settings: Settings) -> Choice:
+    """`--limit` and the default cut count usable rows only; otherwise unusable rows stay, as skipped."""
+    usable = trace.requests.with_row_index("position").filter(UNUSABLE.is_null())
+    first = _positions(usable.head(settings.limit or DEFAULT_ROWS + 1))
+    if not len(first):
+        raise TraceError(_why_nothing(trace))
+    if settings.limit is not None:
+        rule = f"the first {len(first):,} usable"
+        if passed := int(first[-1]) + 1 - len(first):
+            rule += f", passing over {passed:,} that failed or lack a length"
+        return Choice(first, rule)
+    if settings.all or trace.selection or len(first) <= DEFAULT_ROWS:
+        count = trace.requests.select(pl.len()).collect(engine="streaming").item()
+        rule = "all that the selection holds" if trace.selection else "the whole trace"
+        return Choice(np.arange(count, dtype=np.uint32), rule)
+    return _default_cut(usable, trace.timed)
+
+
+def _default_cut(usable: pl.LazyFrame, timed: bool) -> Choice:
+    """The busiest model's consecutive requests whose span is nearest to five minutes."""
+    models = usable.group_by("model").len().collect(engine="streaming")
+    model = models.sort("len", "model", descending=[True, False], nulls_last=True)["model"][0]
+    rows = usable.filter(pl.col("model").eq_missing(pl.lit(model, pl.String)))
+    frame = rows.select("position", pl.col("arrival").dt.epoch("ns")).collect(engine="streaming")
+    times, count = frame["arrival"].to_numpy(), min(DEFAULT_ROWS, len(frame))
+    spans_s = (times[count - 1 :] - times[: len(times) - count + 1]) / 1e9
+    start = int(np.abs(spans_s - DEFAULT_SPAN_S).argmin())
+    rule = f"cut from {models['len'].sum():,} usable to {count:,} consecutive ones"
+    if len(models) > 1:
+        name = "unnamed" if model is None else mask_model(model)[:80]
+        rule += f" of the busiest model ({name})"
+    if timed:
+        rule += f" whose span, {duration(spans_s[start])}, is nearest 5 min"
+    return Choice(
+        frame["position"][start : start + count].to_numpy().copy(), rule + "; --all replays every row"
+    )
+
+
+def _positions(rows: pl.LazyFrame) -> NDArray[np.uint32]:
+    return rows.select("position").collect(engine="streaming")["position"].to_numpy()
+
+
+def _why_nothing(trace: Trace) -> str:
+    reasons = trace.requests.group_by(UNUSABLE.alias("reason")).len().sort("reason").collect()
+    if reasons.is_empty():
+        return f"{trace.name}: no row to replay. " + (
+            "Widen the selection." if trace.selection else "The trace is empty."
+        )
+    counts = ", ".join(f"{reason}: {count:,}" for reason, count in reasons.rows())
+    return f"{trace.name}: no usable row ({counts}). A row needs a prompt, or an input and an output length."

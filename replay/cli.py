@@ -1,0 +1,111 @@
+"""`python -m replay`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from replay.client import DEFAULT_TIMEOUT_S
+from replay.constraints import constraint_options
+from replay.engine import Engine
+from replay.engine_options import EngineCommand, engine_options
+from replay.runner import Replay, unexplained
+from replay.settings import GOODPUT_LIMITS, Settings
+from replay.terminal import print_run
+from replay.text import thinking_option
+from traceio.commandline import print_json, trace_options
+from traceio.display import note
+from traceio.trace import Trace
+
+
+def _limits(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> Any:
+    limits = {}
+    for pair in (pair for value in values for pair in value.split(",")):
+        name, _, number = pair.partition("=")
+        try:
+            limits[name.strip().removesuffix("_ms") + "_ms"] = float(number)
+        except ValueError:
+            raise click.BadParameter(f"{pair!r} is not NAME=MS, such as ttft_ms=500") from None
+    return limits or None
+
+
+@click.command("replay", cls=EngineCommand, no_args_is_help=True)
+@click.option("--url", help="A running server. Without it, vLLM is started and stopped for you.")
+@click.option("--out", "-o", metavar="DIR", help="The run folder (default runs/DATE-TIME).")
+@click.option("--resume", is_flag=True, help="Finish the run in --out.")
+@click.option("--dry-run", is_flag=True, help="Print the plan only.")
+@click.option("--all", is_flag=True, help="Replay every row. With no selection, the default is 1,000.")
+@click.option("--limit", type=int, metavar="N", help="Replay the first N usable rows.")
+@click.option("--speed", type=float, metavar="X", help="Run the trace's clock X times as fast (default 1).")
+@click.option("--concurrency", type=int, metavar="N", help="Ignore the clock and keep N requests in flight.")
+@click.option(
+    "--max-gap",
+    type=float,
+    default=10.0,
+    metavar="S",
+    help="Cap idle gaps of the trace (default 10; inf for none).",
+)
+@click.option("--max-output", type=int, metavar="N", help="Cap each output at N tokens.")
+@click.option("--free-output", is_flag=True, help="Let outputs stop by themselves, at any length.")
+@click.option(
+    "--over-context",
+    type=click.Choice(["skip", "clip"]),
+    default="skip",
+    help="For rows past the context length (default skip).",
+)
+@click.option("--api", type=click.Choice(["completions", "chat"]), help="chat sends made-up prompts as text.")
+@click.option(
+    "--timeout",
+    type=float,
+    default=DEFAULT_TIMEOUT_S,
+    metavar="S",
+    help=f"For each request (default {DEFAULT_TIMEOUT_S:g}).",
+)
+@click.option(
+    "--warmup", type=int, default=0, metavar="N", help="First send N requests that are not counted."
+)
+@click.option("--shared-cache", is_flag=True, help="Send no cache salt, so runs can meet each other's cache.")
+@click.option(
+    "--goodput",
+    multiple=True,
+    metavar="NAME=MS",
+    callback=_limits,
+    help=f"A limit on {', '.join(GOODPUT_LIMITS)}. Repeatable.",
+)
+@click.option("--strict", is_flag=True, help="Exit 1 when real and sent counts differ for no known reason.")
+@click.option("--json", "as_json", is_flag=True, help="Print summary.json, or with --dry-run the plan.")
+@thinking_option
+@constraint_options
+@engine_options
+@trace_options
+def main(
+    trace: Trace,
+    engine: Engine,
+    url: str | None,
+    out: str | None,
+    resume: bool,
+    dry_run: bool,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    """Replay TRACE on vLLM, then compare token counts and cache hits request by request.
+
+    Arguments after `--` go to `vllm serve`. An API key is read from VLLM_API_KEY or OPENAI_API_KEY.
+    """
+    settings = Settings(**options)
+    replay = Replay(trace, settings, engine, url, note if as_json else click.echo)
+    if dry_run:
+        plan = replay.dry_run()
+        if as_json:
+            print_json({"synthetic": trace.synthetic, "plan": plan})
+        return 0
+    run = replay.run(out, resume)
+    if as_json:
+        print_json(run.summary)
+    else:
+        print_run(run)
+    if not run.summary["finished"]:
+        note(f"Error: {run.summary['stopped']} --out {run.path} --resume finishes the run.")
+        return 1
+    return int(bool(run.summary["requests"]["failed"] or (settings.strict and unexplained(run))))

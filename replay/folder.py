@@ -1,0 +1,94 @@
+"""The run folder: which one may be written, and reading one back."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from replay.journal import check_version, read_header
+from traceio.atomic import replacing
+from traceio.errors import TraceError
+
+JOURNAL = "journal.jsonl"
+REQUESTS = "requests.parquet"
+SUMMARY = "summary.json"
+REPORT = "report.html"
+LOG = "vllm.log"
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A stored replay: `summary` is summary.json, and `requests` has a row for each chosen request."""
+
+    path: Path
+    summary: dict[str, Any] = field(repr=False)
+
+    @cached_property
+    def requests(self) -> pl.DataFrame:
+        try:
+            return pl.read_parquet(self.path / REQUESTS, glob=False)
+        except (OSError, pl.exceptions.PolarsError) as error:
+            raise TraceError(f"{self.path / REQUESTS}: cannot be read ({error}).") from None
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open the folder that a replay wrote."""
+    folder = Path(path).expanduser()
+    file = folder / SUMMARY
+    if not file.is_file():
+        if (folder / JOURNAL).is_file():
+            raise TraceError(
+                f"{folder}: the run has not finished. Add --resume to the command that began it."
+            )
+        raise TraceError(f"{folder}: not a run folder, as it has no {SUMMARY}.")
+    try:
+        summary = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise TraceError(f"{file}: damaged ({error}). Delete it, and --resume writes it again.") from None
+    check_version(summary, file)
+    return Run(folder, summary)
+
+
+def save_summary(folder: Path, summary: dict[str, Any]) -> Run:
+    with replacing(folder / SUMMARY) as temporary:
+        temporary.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    return load(folder)
+
+
+def claim(out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, dict[str, Any] | None]:
+    """The folder to write, and the header of the journal to resume, if there is one. Creates nothing."""
+    if out is None:
+        if resume:
+            raise TraceError("--resume needs --out, the folder of the run to finish.")
+        stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+        names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+        return next(folder for name in names if not (folder := Path("runs", name)).exists()), None
+    folder = Path(out).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise TraceError(f"--out {folder} is a file; give a folder.")
+    header = read_header(folder / JOURNAL)
+    if header is not None and resume:
+        return folder, header
+    if header is not None:
+        raise taken(folder)
+    for name in (SUMMARY, REQUESTS, REPORT):
+        if (folder / name).exists():
+            raise TraceError(
+                f"{folder} already holds {name}, which is never overwritten. Choose another --out."
+            )
+    return folder, None
+
+
+def taken(folder: Path) -> TraceError:
+    return TraceError(
+        f"{folder} already holds a run, which is never overwritten. "
+        "Choose another --out, or add --resume to finish it."
+    )

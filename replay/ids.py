@@ -1,0 +1,65 @@
+"""Token ids for prompts of which only the length and the block ids are known.
+
+A block's tokens depend only on its id, its namespace and the pool of tokens. Token j is digit j of the id,
+in base `len(pool)`, shifted by a hash of the lower digits. Two ids therefore differ at the first digit
+where they differ, so even a short last block tells apart as many ids as its length can.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+_UNSHARED_BLOCK = 64
+_MIXERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)  # SplitMix64's
+_HALF = np.uint64(32)
+
+
+class IdPrompts:
+    """Builds prompts from `pool`, the distinct token ids that are safe to send."""
+
+    def __init__(self, pool: NDArray[np.int64]) -> None:
+        self._pool = pool
+        self._base = np.uint64(len(pool))
+        powers = (len(pool) ** digit for digit in range(64))
+        self._powers = np.array([power for power in powers if power < 2**64], np.uint64)
+
+    def traced(
+        self, namespace: str, block_ids: Sequence[int], block_size: int, length: int, row: int
+    ) -> NDArray[np.int64]:
+        """`length` tokens of these blocks. A tail that has no id belongs to `row` alone."""
+        ids = np.array(block_ids[: -(-length // block_size)], np.int64)
+        tokens = self._blocks("block " + namespace, ids, min(block_size, length))[:length]
+        if len(tokens) < length:
+            return np.concatenate([tokens, self.unshared(namespace, row, length - len(tokens))])
+        return tokens
+
+    def unshared(self, namespace: str, row: int, length: int) -> NDArray[np.int64]:
+        """`length` tokens that share no block with another row's."""
+        ids = (np.arange(-(-length // _UNSHARED_BLOCK), dtype=np.int64) << 40) + row
+        return self._blocks("row " + namespace, ids, _UNSHARED_BLOCK)[:length]
+
+    def _blocks(self, namespace: str, block_ids: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+        ids = block_ids.view(np.uint64)[:, None]
+        powers = self._powers[:size]
+        digits, lower = np.divmod(ids, powers)
+        state = ids.repeat(size, axis=1)
+        state[:, : len(powers)] = lower
+        state += _lanes(namespace, size)
+        for mixer in _MIXERS:
+            state ^= state >> _HALF
+            state *= mixer
+        state >>= _HALF
+        state[:, : len(powers)] += digits % self._base
+        state %= self._base
+        return self._pool[state.view(np.int64).ravel()]
+
+
+@lru_cache(maxsize=1024)
+def _lanes(namespace: str, size: int) -> NDArray[np.uint64]:
+    """One key for each position in a block. A shorter block's keys begin a longer one's."""
+    return np.frombuffer(hashlib.shake_128(namespace.encode(errors="replace")).digest(8 * size), "<u8")

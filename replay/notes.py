@@ -1,0 +1,107 @@
+"""What a reader must know before trusting a run's figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from replay.audit import NO_USAGE, UNEXPLAINED, requests_with
+from replay.prediction import Predictor
+from replay.records import History
+from replay.watch import STALL_S
+
+SYNTHETIC = "The trace is synthetic, so these figures describe no real traffic."
+DUMMY_WEIGHTS = "The weights are dummy: counts, caching and timing are real, the text is not."
+
+_LATE_MS = 10
+_BUSY_SHARE = 0.9
+_EXCESS_POINTS = 1
+
+
+def notes(summary: dict[str, Any], history: History, predictor: Predictor) -> list[str]:
+    return [
+        *_origin(summary, history),
+        *_load(summary, history),
+        *_counts(summary),
+        *_cache(summary, predictor),
+    ]
+
+
+def _origin(summary: dict[str, Any], history: History) -> Iterator[str]:
+    if summary["trace"]["synthetic"]:
+        yield SYNTHETIC
+    if summary["server"]["dummy_weights"]:
+        yield DUMMY_WEIGHTS
+    if not summary["finished"]:
+        yield f"{summary['stopped']} These figures are partial; add --resume to the same command to finish."
+    if len(history.parts) > 1:
+        yield (
+            f"The run was made in {len(history.parts)} parts. The load began afresh in each, and the time "
+            "between them is left out."
+        )
+
+
+def _load(summary: dict[str, Any], history: History) -> Iterator[str]:
+    ends = [part.end for part in history.parts if part.end]
+    if speeds := [end.sustainable_speed for end in ends if end.sustainable_speed]:
+        yield (
+            "The server fell behind the trace, so TTFT and latency include its queue. "
+            f"Try --speed {min(speeds):g}."
+        )
+    lag, signs = summary["lag_ms"], []
+    if lag["count"] and (lag["p99"] > _LATE_MS or lag["max"] > STALL_S * 1000):
+        signs.append(f"its lag was {lag['p99']:,.0f} ms at p99 and {lag['max']:,.0f} ms at most")
+    if (stall_s := max((end.longest_stall_s for end in ends), default=0)) > STALL_S:
+        signs.append(f"it stalled for up to {stall_s * 1000:,.0f} ms")
+    if (share := max((end.cpu_share for end in ends), default=0)) > _BUSY_SHARE:
+        signs.append(f"it kept {share:.0%} of a core busy")
+    if signs:
+        yield (
+            f"The client was a bottleneck: {', and '.join(signs)}. Its delays can show in the timings; "
+            "lower the load, or give it a core of its own."
+        )
+    if failed := summary["failures"].get("client"):
+        yield (
+            f"{failed:,} requests failed in the client, not the server, for lack of open files or ports. "
+            "Raise the hard limit (ulimit -Hn), or lower the load."
+        )
+
+
+def _counts(summary: dict[str, Any]) -> Iterator[str]:
+    counts = summary["counts"]
+    for side in ("input", "output"):
+        if odd := requests_with(counts, side, UNEXPLAINED):
+            yield f"The real {side} count differs from the sent one for no known reason in {odd:,} requests."
+    if silent := requests_with(counts, "output", NO_USAGE):
+        yield f"{silent:,} responses had no usage, so their real counts and token rates are unknown."
+    if summary["plan"]["forced"] == summary["plan"]["requests"] and (
+        short := requests_with(counts, "output", "stopped early")
+    ):
+        yield f"{short:,} outputs stopped before their forced length: the server may not honour ignore_eos."
+    if (metrics := summary["metrics"]) and metrics["agrees"] is False:
+        why = (
+            "it also counts failed requests"
+            if summary["requests"]["failed"]
+            else "it may have had other clients"
+        )
+        yield f"The server's /metrics totals differ from the sum of its responses; {why}."
+
+
+def _cache(summary: dict[str, Any], predictor: Predictor) -> Iterator[str]:
+    cache = summary["cache"]
+    if cache["known_share"] is not None and cache["known_share"] < 1:
+        yield (
+            f"Real cached tokens are known for {cache['known_share']:.1%} of the successful requests. "
+            "vLLM reports them when started with --enable-prompt-tokens-details."
+        )
+    if predictor.reasons and cache["compared"] < summary["requests"]["ok"]:
+        which = "some requests" if cache["predicted_tokens"] is not None else "this run"
+        yield f"Cached tokens are not predicted for {which}: {'; '.join(predictor.reasons)}."
+    preemptions = (summary["metrics"] or {}).get("preemptions")
+    if cache["predicted_tokens"] is not None and (predictor.pool_was_full or preemptions):
+        yield "Running requests filled the cache, so some had to wait; predictions are estimates."
+    if (cache["gap_points"] or 0) > _EXCESS_POINTS:
+        yield (
+            f"The server hit {cache['gap_points']:.1f} points more than predicted. If it ignores cache_salt, "
+            "an earlier run has warmed its cache and TTFT is too low."
+        )

@@ -1,0 +1,77 @@
+"""Predict each request's cached tokens after the run, from the order in which requests came and went."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from analysis.engine import EngineCache, Observed, Timeline, Tokens, admission_times
+from replay.records import History, Result
+
+_NEVER_ADMITTED = ("refused", "unreachable", "client")
+
+
+class Predictor:
+    """Takes every planned request in order. Each part of a run has its own cache.
+
+    `shares` says whether any two prompts can share a prefix. `reasons` collects why predictions are missing.
+    """
+
+    def __init__(self, history: History, shares: bool) -> None:
+        self._history, self._shares = history, shares
+        self._timelines: dict[int, Timeline] = {}
+        self._always_zero: set[int] = set()
+        self._caches: list[EngineCache] = []
+        self.reasons: dict[str, None] = {}
+        self._admitted_s = history.first_s
+        for number, part in enumerate(history.parts):
+            server = part.start.server
+            if server["prefix_caching"] is False:
+                self._always_zero.add(number)
+            elif not server["block_size"] or (server["num_blocks"] or 0) < 2:
+                self._give_up("the server does not publish the size of one cache in /metrics")
+            elif not part.start.cache_known:
+                self._give_up(
+                    "the server may still have held prefixes from before the run was resumed"
+                    if number
+                    else "with --shared-cache the server may hold prefixes from before the run"
+                )
+            else:
+                self._caches.append(EngineCache(server["block_size"], server["num_blocks"]))
+                self._timelines[number] = Timeline(self._caches[-1])
+                rows = history.part == number
+                self._admitted_s[rows] = admission_times(history.first_s[rows])
+
+    @property
+    def pool_was_full(self) -> bool:
+        """The engine then queued or preempted requests, which the model only approximates."""
+        return any(cache.overdrawn_blocks for cache in self._caches)
+
+    def predict(self, row: int, result: Result | None, prompt: Callable[[], Tokens | None]) -> int | None:
+        part = int(self._history.part[row]) if result else len(self._history.parts)
+        # An earlier part may have sent this request and lost its result, but not its blocks.
+        for earlier in [number for number in self._timelines if number < part] if self._shares else ():
+            self._give_up("requests that were cut off left unknown blocks in the cache", earlier)
+        if result is None or result.fault in _NEVER_ADMITTED or (result.http_status or 200) != 200:
+            return None
+        if part in self._always_zero or (part in self._timelines and not self._shares):
+            return 0
+        if part not in self._timelines:
+            return None
+        if result.error is not None and result.first_s is None:
+            self._give_up(
+                "a request that failed before its first token left the cache in an unknown state", part
+            )
+            return None
+        tokens = prompt()
+        if tokens is None or not len(tokens):
+            self._give_up("a prompt whose tokens we cannot know left the cache in an unknown state", part)
+            return None
+        first_s = result.first_s or (result.end_s if result.timed else result.sent_s)
+        output = result.completion_tokens or len(result.gaps_us) + 1
+        observed = Observed(result.sent_s, first_s, result.end_s, output)
+        return self._timelines[part].admit(float(self._admitted_s[row]), observed, tokens)
+
+    def _give_up(self, reason: str, part: int | None = None) -> None:
+        self.reasons[reason] = None
+        if part is not None:
+            del self._timelines[part]

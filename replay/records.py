@@ -1,0 +1,135 @@
+"""What a replay writes to its journal, and what a journal says has been done.
+
+A run has one part, and one more for each time that it is resumed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from replay.journal import read_at, read_records
+from replay.reply import Fault, Reply
+from traceio.errors import TraceError
+
+# A dying server still finishes some streams while it cuts others.
+_DYING_S = 2.0
+
+
+class Start(msgspec.Struct, tag="start"):
+    started_at: str
+    server: dict[str, Any]
+    cache_known: bool  # the server held none of this run's prefixes
+
+
+class Result(msgspec.Struct, tag="result", omit_defaults=True, gc=False):
+    """Times are seconds from the start of the part."""
+
+    row: int
+    sent_s: float
+    end_s: float
+    due_s: float | None = None
+    first_s: float | None = None
+    last_s: float | None = None
+    gaps_us: list[int] = []
+    timed: bool = True  # false in process, where the two times only order the requests
+    error: str | None = None
+    fault: Fault | None = None
+    http_status: int | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    finish_reason: str | None = None
+    text: str | None = None
+    reasoning: str | None = None
+
+    @staticmethod
+    def of(row: int, reply: Reply, origin: float, due: float | None = None) -> Result:
+        """`origin` and `due` are `perf_counter()` readings, as the reply's times are."""
+        first, last = reply.first_token_at, reply.last_token_at
+        return Result(
+            row,
+            (reply.sent_at or origin) - origin,
+            (reply.ended_at or origin) - origin,
+            None if due is None else due - origin,
+            None if first is None else first - origin,
+            None if last is None else last - origin,
+            [int(gap * 1e6 + 0.5) for gap in reply.gaps_s],
+            True,
+            reply.error,
+            reply.fault,
+            reply.http_status,
+            reply.prompt_tokens,
+            reply.completion_tokens,
+            reply.cached_tokens,
+            reply.finish_reason,
+            reply.text,
+            reply.reasoning,
+        )
+
+
+class End(msgspec.Struct, tag="end"):
+    """Missing after kill -9."""
+
+    stopped: str | None = None  # why the part ended early
+    server_gone: bool = False
+    counters: dict[str, int] = {}  # how far the server's own totals moved
+    longest_stall_s: float = 0.0
+    cpu_share: float = 0.0
+    sustainable_speed: float | None = None  # set where the server fell behind
+
+
+Record = Start | Result | End
+
+
+class Part(msgspec.Struct):
+    start: Start
+    end: End | None = None
+    duration_s: float = 0.0
+    last_success_s: float = 0.0
+
+
+class History:
+    """Where in the journal each row's latest result is. The results themselves stay on disk."""
+
+    def __init__(self, path: Path, rows: int) -> None:
+        self._path = path
+        self.parts: list[Part] = []
+        self._offsets = np.zeros(rows, np.int64)
+        self.part = np.full(rows, -1, np.int16)  # -1: no result
+        self.first_s = np.full(rows, np.inf)  # the first token, or the end where that is not known
+        self.settled = np.zeros(rows, np.bool_)  # has a result that a resumed run keeps
+        suspects: dict[int, float] = {}
+        for offset, record in read_records(path, Record):
+            if isinstance(record, Start):
+                self.parts.append(Part(record))
+                suspects = {}
+            elif not self.parts or (isinstance(record, Result) and not 0 <= record.row < rows):
+                raise TraceError(f"{path}: damaged at byte {offset:,}. Start again in another folder.")
+            elif isinstance(record, End):
+                self.parts[-1].end = record
+                if record.server_gone:
+                    since = self.parts[-1].last_success_s - _DYING_S
+                    self.settled[[row for row, end_s in suspects.items() if end_s >= since]] = False
+            else:
+                self._add(offset, record)
+                if record.fault not in (None, "refused") and record.http_status != 429:
+                    suspects[record.row] = record.end_s
+
+    def results(self, rows: NDArray[np.integer[Any]]) -> Iterator[Result | None]:
+        return read_at(self._path, self._offsets[rows].tolist(), Record)
+
+    def _add(self, offset: int, result: Result) -> None:
+        part, row = self.parts[-1], result.row
+        self._offsets[row], self.part[row], self.settled[row] = offset, len(self.parts) - 1, True
+        part.duration_s = max(part.duration_s, result.end_s)
+        self.first_s[row] = np.inf if result.first_s is None else result.first_s
+        if result.error is None:
+            part.last_success_s = max(part.last_success_s, result.end_s)
+            if result.first_s is None:
+                self.first_s[row] = result.end_s if result.timed else result.sent_s

@@ -1,0 +1,88 @@
+"""What the user asks of a replay, checked before anything is read or started."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from replay.client import DEFAULT_TIMEOUT_S
+from replay.constraints import Constraint
+from replay.reply import Api
+from traceio.errors import TraceError
+
+GOODPUT_LIMITS = ("ttft_ms", "tpot_ms", "latency_ms")
+# These only judge the results, so a resumed run may change them.
+JUDGING = ("strict", "goodput")
+
+_SECRET = re.compile(
+    r"""((?:key|token|secret|password)(?:=|["']\s*:\s*["']))[^\s"'&]+|(://)[^/\s@]+(?=@)""", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is the command's option of the same name."""
+
+    all: bool = False
+    limit: int | None = None
+    speed: float | None = None
+    concurrency: int | None = None
+    max_gap: float = 10.0
+    max_output: int | None = None
+    free_output: bool = False
+    over_context: Literal["skip", "clip"] = "skip"
+    api: Api | None = None
+    thinking: bool | None = None
+    constraint: Constraint | None = None
+    timeout: float = DEFAULT_TIMEOUT_S
+    warmup: int = 0
+    shared_cache: bool = False
+    goodput: dict[str, float] | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if self.all and self.limit is not None:
+            raise TraceError("Give --all or --limit, not both.")
+        if self.speed is not None and self.concurrency is not None:
+            raise TraceError("Give --speed (the trace's clock) or --concurrency (no clock), not both.")
+        for name, least in (("limit", 1), ("concurrency", 1), ("max_output", 1), ("warmup", 0)):
+            value = getattr(self, name)
+            if value is not None and not (type(value) is int and least <= value < 2**31):
+                raise _bad(name, f"a whole number from {least} to {2**31 - 1:,}", value)
+        for name in ("speed", "timeout"):
+            if (value := getattr(self, name)) is not None and not _is_positive(value):
+                raise _bad(name, "a finite number above 0", value)
+        if self.max_gap != math.inf and not _is_positive(self.max_gap):
+            raise _bad("max_gap", "a number of seconds above 0, or inf for no cap", self.max_gap)
+        if self.over_context not in ("skip", "clip"):
+            raise _bad("over_context", "skip or clip", self.over_context)
+        if self.api not in (None, "completions", "chat"):
+            raise _bad("api", "completions or chat", self.api)
+        for name, value in (self.goodput or {}).items():
+            if name not in GOODPUT_LIMITS or not _is_positive(value):
+                raise _bad(
+                    "goodput", f"NAME=MS with a name in {', '.join(GOODPUT_LIMITS)}", f"{name}={value}"
+                )
+
+    def stored(self) -> dict[str, Any]:
+        """As plain JSON values."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return values | {
+            "max_gap": None if self.max_gap == math.inf else self.max_gap,
+            "constraint": self.constraint.spec if self.constraint else None,
+        }
+
+
+def without_secrets(text: str) -> str:
+    """Hide `HF_TOKEN=...`, `{"api_key": "..."}` and a URL's password in a command that will be stored."""
+    return _SECRET.sub(lambda match: f"{match[1] or match[2]}***", text)
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
+
+
+def _bad(name: str, wanted: str, value: object) -> TraceError:
+    return TraceError(f"--{name.replace('_', '-')} must be {wanted}, not {value!r}.")

@@ -1,0 +1,123 @@
+"""Keep an eye on a run while it goes: progress, a server that falls behind, a client that does."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import sys
+from collections import deque
+from time import perf_counter, thread_time
+
+from analysis.words import duration
+from replay.records import End, Result
+from traceio.display import note
+
+STALL_S = 0.1  # a pause of the client that is worth a warning
+
+_TICK_S = 0.02
+_REDRAW_S = 0.5
+_LOG_EVERY_S = 10.0
+_QUEUE_S = 1.0  # a wait this far above the shortest one is a queue
+_RECENT = 5  # so many requests in a row must have queued, as one long prompt is slow by itself
+_HEADROOM = 0.8
+
+
+class Backlog:
+    """Finds the speed that a server sustains, from waits for the first token that keep growing."""
+
+    def __init__(self, speed: float) -> None:
+        self._speed = speed
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT)  # (wait, sent)
+        self._shortest = math.inf
+        self._calm = (0.0, 0.0)  # the latest request that met no queue
+        self._longest = 0.0  # the estimate comes from the worst of the queue
+        self.sustainable_speed: float | None = None
+
+    def add(self, sent_s: float, wait_s: float) -> None:
+        self._shortest = min(self._shortest, wait_s)
+        if wait_s <= self._shortest + _QUEUE_S / 10 and sent_s >= self._calm[1]:
+            self._calm = (wait_s, sent_s)
+        self._recent.append((wait_s, sent_s))
+        wait_s, sent_s = min(self._recent)
+        grown_s, offered_s = wait_s - self._calm[0], sent_s - self._calm[1]
+        if len(self._recent) == _RECENT and grown_s > _QUEUE_S and offered_s > 0.05:
+            # What arrived in `offered_s` took `grown_s` longer than that to serve.
+            speed = self._speed * _HEADROOM * offered_s / (offered_s + grown_s)
+            if self.sustainable_speed is None or wait_s >= self._longest:
+                self.sustainable_speed, self._longest = float(f"{speed:.2g}"), wait_s
+
+
+class Watch:
+    """`speed` is None where there is no clock to fall behind."""
+
+    def __init__(self, total: int, speed: float | None) -> None:
+        self.started = self.done = self.failed = 0
+        self._total = total
+        self._backlog = Backlog(speed) if speed else None
+        self._began = perf_counter()
+        self._longest_stall_s = self._cpu_share = 0.0
+        self._live = sys.stderr.isatty()
+        self._next_line = self._began + (_REDRAW_S if self._live else _LOG_EVERY_S)
+        self._said: set[str] = set()
+
+    def add(self, result: Result) -> None:
+        self.done += 1
+        if result.error is not None:
+            self.failed += 1
+            self._say_once(f"fault {result.fault}", f"A request failed: {result.error}")
+        if result.due_s is not None and result.sent_s - result.due_s > STALL_S and result.error is None:
+            lag_ms = (result.sent_s - result.due_s) * 1000
+            self._say_once("lag", f"The client is behind its plan: a request left {lag_ms:,.0f} ms late.")
+        first_s = result.end_s if result.fault == "timeout" and result.first_s is None else result.first_s
+        if self._backlog and first_s is not None:
+            self._backlog.add(result.sent_s, first_s - result.sent_s)
+            if "behind" not in self._said and (speed := self._backlog.sustainable_speed):
+                self._say_once(
+                    "behind",
+                    f"The server is falling behind: requests are queueing for their first token, with "
+                    f"{self.started - self.done:,} in flight. Try --speed {speed:g}.",
+                )
+
+    async def keep(self) -> None:
+        """Runs beside the sending until it is cancelled."""
+        began, began_cpu = perf_counter(), thread_time()
+        try:
+            while True:
+                asleep = perf_counter()
+                await asyncio.sleep(_TICK_S)
+                self._longest_stall_s = max(self._longest_stall_s, perf_counter() - asleep - _TICK_S)
+                self.show()
+        finally:
+            if (elapsed := perf_counter() - began) > 1:
+                self._cpu_share = (thread_time() - began_cpu) / elapsed
+
+    def show(self) -> None:
+        """A plain line, as drawing a progress bar would hold up the streams for milliseconds."""
+        if (now := perf_counter()) < self._next_line:
+            return
+        self._next_line = now + (_REDRAW_S if self._live else _LOG_EVERY_S)
+        line = (
+            f"{self.done:,} of {self._total:,} done, {self.started - self.done:,} in flight, "
+            f"{self.failed:,} failed, {duration(round(now - self._began))}"
+        )
+        print(
+            f"\r{line}\x1b[K" if self._live else line,
+            end="" if self._live else "\n",
+            file=sys.stderr,
+            flush=True,
+        )
+
+    def end(self) -> End:
+        self._clear()
+        speed = self._backlog.sustainable_speed if self._backlog else None
+        return End(longest_stall_s=self._longest_stall_s, cpu_share=self._cpu_share, sustainable_speed=speed)
+
+    def _say_once(self, key: str, text: str) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            self._clear()
+            note(text)
+
+    def _clear(self) -> None:
+        if self._live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

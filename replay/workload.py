@@ -1,0 +1,136 @@
+"""The chosen rows, read once: their lengths stay in memory, and everything else waits on disk."""
+
+from __future__ import annotations
+
+import io
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from replay.choose import TRACED_INPUT, UNUSABLE, Choice
+from traceio.errors import TraceError
+from traceio.trace import Trace
+
+BATCH_ROWS = 256  # read back inside the send loop, so one batch must take well under a millisecond
+
+# What vLLM accepts. Every 64-bit seed is.
+ACCEPTED = {
+    "temperature": pl.col("temperature").is_between(0, 2),
+    "top_p": pl.col("top_p").is_between(0, 1, closed="right"),
+    "frequency_penalty": pl.col("frequency_penalty").is_between(-2, 2),
+    "presence_penalty": pl.col("presence_penalty").is_between(-2, 2),
+}
+SAMPLING = (*ACCEPTED, "seed")
+_ON_DISK: tuple[str | pl.Expr, ...] = (
+    *("id", "source_row", "source_file", "model", "latency_s", "input_tokens", "block_ids", "body", "seed"),
+    *(pl.when(accepted).then(name).alias(name) for name, accepted in ACCEPTED.items()),
+)
+_IN_MEMORY = (
+    pl.col("arrival").dt.epoch("ns"),
+    TRACED_INPUT.alias("traced_input"),
+    (TRACED_INPUT - pl.col("input_tokens")).alias("trace_offset"),
+    pl.col("output_tokens"),
+    pl.col("max_tokens"),
+    UNUSABLE.alias("skip"),
+    pl.col("body").is_not_null().alias("own_prompt"),
+    (pl.col("block_ids").list.len() > 0).fill_null(False).alias("has_ids"),
+    *((~accepted).fill_null(False).alias(f"drop_{name}") for name, accepted in ACCEPTED.items()),
+)
+
+
+class Workload:
+    """`lengths` has a row for each chosen row, and `batches` gives their other columns.
+
+    `inspect(body)` gives a logged request's token count and whether it is constrained. With `keep=False`
+    nothing goes to disk, which is enough for a plan.
+    """
+
+    def __init__(
+        self, trace: Trace, choice: Choice, inspect: Callable[[str], tuple[int | None, bool]], keep: bool
+    ) -> None:
+        self.trace, self.rule = trace, choice.rule
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it has no name, so even kill -9 leaves nothing
+        self._ends = [0]
+        self._starts = [0]
+        parts = []
+        try:
+            for rows in _rows_at(trace, choice):
+                _check_block_ids(rows, trace)
+                parts.append(_lengths(rows, inspect))
+                if keep:
+                    self._store(rows.select(_ON_DISK))
+        except BaseException:
+            self._file.close()
+            raise
+        self.lengths = pl.concat(parts, rechunk=False)
+
+    def batches(self, first_row: int = 0) -> Iterator[tuple[int, pl.DataFrame]]:
+        """(number of its first row, batch), from the batch that holds `first_row`."""
+        for index in range(int(np.searchsorted(self._starts, first_row, "right")), len(self._ends)):
+            self._file.seek(self._ends[index - 1])
+            data = self._file.read(self._ends[index] - self._ends[index - 1])
+            yield self._starts[index - 1], pl.read_ipc_stream(io.BytesIO(data))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    def _store(self, rows: pl.DataFrame) -> None:
+        for batch in rows.iter_slices(BATCH_ROWS):
+            # The oldest layout copies just this slice's strings, where views would keep whole buffers.
+            data = batch.write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
+            try:
+                self._file.write(data)
+            except OSError as error:
+                raise TraceError(
+                    f"The chosen rows do not fit in {tempfile.gettempdir()} ({error.strerror}). "
+                    "Set TMPDIR to a larger folder."
+                ) from None
+            self._ends.append(self._ends[-1] + len(data))
+            self._starts.append(self._starts[-1] + len(batch))
+
+
+def _rows_at(trace: Trace, choice: Choice) -> Iterator[pl.DataFrame]:
+    positions = choice.positions
+    start, done = int(positions[0]), 0
+    span = trace.requests.slice(start, int(positions[-1]) + 1 - start)
+    for batch in span.collect_batches(chunk_size=16_384):
+        end = int(np.searchsorted(positions, np.uint32(start + len(batch))))
+        if end > done:
+            yield batch if end - done == len(batch) else batch[positions[done:end] - np.uint32(start)]
+        start, done = start + len(batch), end
+
+
+def _lengths(rows: pl.DataFrame, inspect: Callable[[str], tuple[int | None, bool]]) -> pl.DataFrame:
+    lengths = rows.select(*_IN_MEMORY, constrained=pl.lit(False))
+    if not lengths["own_prompt"].any():
+        return lengths
+    seen = [
+        (traced, False) if body is None or skip else inspect(body)
+        for body, traced, skip in zip(rows["body"], lengths["traced_input"], lengths["skip"], strict=True)
+    ]
+    counts, constrained = zip(*seen, strict=True)
+    return lengths.with_columns(
+        traced_input=pl.Series(counts, dtype=pl.Int64), constrained=pl.Series(constrained)
+    )
+
+
+def _check_block_ids(rows: pl.DataFrame, trace: Trace) -> None:
+    """Every full block needs an id, and a partial last one may have one."""
+    size, ids = trace.block_size or 1, pl.col("block_ids").list.len().cast(pl.Int64)
+    fits = ids.is_between(TRACED_INPUT // size, (TRACED_INPUT + size - 1) // size)
+    wrong = rows.filter(UNUSABLE.is_null(), pl.col("body").is_null(), ids > 0, ~fits)
+    if wrong.is_empty():
+        return
+    row, length, count = wrong.select("source_row", TRACED_INPUT, ids).row(0)
+    fitting = [1 << power for power in range(21) if -(-length // (1 << power)) == count]
+    remedy = f"--block-size {fitting[0] if fitting else -(-length // count)} would fit"
+    raise TraceError(
+        f"{trace.name}, row {row + 1}: {length:,} tokens need {-(-length // size):,} block ids at block size "
+        f"{size}, and it has {count:,}. {remedy if count <= length else 'No block size fits'}."
+    )
