@@ -96,6 +96,17 @@ def test_observed_requests_that_never_overlap_equal_one_at_a_time():
     assert predict(EngineCache(16, 2000), observed, prompts) == [row["cached"] for row in rows]
 
 
+def test_observed_times_explain_a_real_server_with_four_requests_in_flight():
+    # A client sees when tokens arrive, not the engine's steps, so one answer is a block off.
+    rows = recording("overlap_48blocks.jsonl")
+    observed = [Observed(r["sent_s"], r["first_token_s"], r["end_s"], r["output"]) for r in rows]
+    timed = predict(EngineCache(16, 48), observed, [r["prompt"] for r in rows])
+    cache = EngineCache(16, 48)
+    serial = [cache.request(r["prompt"], r["output"]) for r in rows]
+    real = np.array([r["cached"] for r in rows])
+    assert (len(rows), sum(real == timed), sum(real == serial)) == (70, 69, 62)
+
+
 @pytest.mark.parametrize(("probe_s", "cached"), [(2.5, 16), (7.5, 12), (9.5, 4)])
 def test_output_evicts_as_it_grows(probe_s, cached):
     # Ten usable blocks. The first request leaves four cached, and the second grows by one a second.

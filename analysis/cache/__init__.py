@@ -1,0 +1,1 @@
+"""Reuse of block ids, and what caches of any size make of it."""

@@ -1,0 +1,110 @@
+"""Tables on caches of a given size: the LRU curve, tiers, other policies and vLLM's own rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+import polars as pl
+
+from analysis.cache import policies
+from analysis.cache.blocks import Array
+from analysis.cache.sharing import per_request
+from analysis.cache.sizes import Units
+from analysis.cache.workload import Workload, share
+from analysis.engine import check_pool
+from analysis.rows import By, count, ratio
+from analysis.table import Table
+from traceio.errors import TraceError
+
+_ROUND_SIZES = [step * 10**power for power in range(13) for step in (1, 2, 5)]
+_MOST_TOKENS = 2**31  # keeps sums over a trace within 64 bits; no pool holds such a request
+
+
+def round_sizes(work: Workload) -> Array:
+    """1, 2, 5, 10, ... over the four decades below the size that gives every hit, then that size."""
+    full = work.curve.saturation
+    return np.array([*(size for size in _ROUND_SIZES if full / 10**4 <= size < full), full])
+
+
+def curve(work: Workload, units: Units, sizes: Array) -> Table:
+    return work.table(_points(work, units, sizes), "curve", "LRU hits by capacity")
+
+
+def needed(work: Workload, units: Units, shares: Sequence[float]) -> Table:
+    for wanted in shares:
+        if not 0 < wanted <= 1:
+            raise TraceError(f"A share of the ceiling lies above 0 and up to 1, such as 0.9, not {wanted!r}.")
+    ceiling = work.total(work.tree.hits)
+    # In floats 0.9 of 100 is a hair above 90, which would ask for one more hit.
+    sizes = [work.curve.reaching(math.ceil(Fraction(str(wanted)) * ceiling)) for wanted in shares]
+    return work.table(
+        {"target": pl.Series(shares, dtype=pl.Float64), **_points(work, units, np.array(sizes, np.int64))},
+        "needed",
+        "The least LRU capacity that reaches a share of the ceiling",
+        "" if ceiling else "No prefix is reused, so no cache helps.",
+    )
+
+
+def _points(work: Workload, units: Units, sizes: Array) -> dict[str, object]:
+    rates = work.rates(work.curve.hits(sizes), work.curve.hit_tokens(sizes))
+    ceiling = work.total(work.tree.hits)
+    return {**units.columns("capacity", sizes), **rates, "of_ceiling": share(rates["hits"], ceiling)}
+
+
+def tiers(work: Workload, units: Units, gpu: int, cpu: int) -> Table:
+    # Both layouts keep the top of one LRU stack, so each tier is a stretch of the same curve.
+    lines = [
+        (layout, *tier)
+        for layout, both in (("exclusive", gpu + cpu), ("inclusive", max(gpu, cpu)))
+        for tier in (("gpu", gpu, 0, gpu), ("cpu", cpu, gpu, both), ("both", both, 0, both))
+    ]
+    layout, tier, size, low, high = (list(column) for column in zip(*lines, strict=True))
+    lru = work.curve
+    rates = work.rates(lru.hits(high) - lru.hits(low), lru.hit_tokens(high) - lru.hit_tokens(low))
+    return work.table(
+        {"layout": layout, "tier": tier, **units.columns("capacity", size), **rates},
+        "tiers",
+        "A GPU tier and a CPU tier, both LRU",
+        "Exclusive: a block moves to the CPU when the GPU evicts it. Inclusive: every block is in both.",
+    )
+
+
+def compare_policies(work: Workload, units: Units, sizes: Array) -> Table:
+    names, hits, tokens = [], [], []
+    for size in sizes.tolist():
+        for name, each in (
+            ("fifo", policies.fifo_hits(work.blocks, *work.numbered, size)),
+            ("lru", policies.lru_hits(work.tree, size)),
+            ("optimal", policies.optimal_hits(work.tree, size)),
+        ):
+            names.append(name)
+            hits.append(work.total(each))
+            tokens.append(work.total(work.tokens_in(each)))
+    columns = {
+        **units.columns("capacity", np.repeat(sizes, 3)),
+        "policy": pl.Series(names, dtype=pl.String),
+        **work.rates(hits, tokens),
+    }
+    note = "The optimum knows the future: it evicts the block needed last."
+    return work.table(columns, "policies", "FIFO and the offline optimum beside LRU", note)
+
+
+def engine(work: Workload, block_size: int, num_blocks: int, by: By) -> Table:
+    check_pool(block_size, num_blocks)
+    outputs = work.rows["output_tokens"].fill_null(1).clip(1, _MOST_TOKENS).to_numpy()
+    cached = policies.engine_cached(
+        work.blocks, *work.numbered, work.block_size, work.tokens, outputs, block_size, num_blocks
+    )
+    values = pl.DataFrame({"tokens": work.tokens, "cached_tokens": pl.Series(cached).replace(-1, None)})
+    title = f"vLLM's cached tokens, one request at a time, with {num_blocks:,} blocks of {block_size}"
+    if by == "request":
+        return per_request(work, values, "engine", title, "Null where the request is larger than the pool.")
+    kept = work.grouped(values, by)
+    kept = kept.rows.keep({"larger than the pool": pl.col("cached_tokens").is_not_null()})
+    kept.left_out.update(work.left_out)
+    sums = kept.aggregate(count(), pl.col("tokens", "cached_tokens").sum())
+    rate = ratio(pl.col("cached_tokens"), pl.col("tokens"))
+    return kept.table(sums.with_columns(token_hit_rate=rate), "reuse.engine", title)

@@ -1,0 +1,148 @@
+"""The public face of the reuse analysis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from analysis.cache import capacity, sharing, sizes, timing
+from analysis.cache.sizes import Size, Sizes, Units
+from analysis.cache.workload import Workload
+from analysis.rows import By
+from analysis.table import Table
+from traceio.errors import TraceError
+from traceio.trace import Trace
+
+# The tables that need no argument.
+_TABLES = "curve needed policies time_to_reuse ttl working_set popularity prefixes duplicates published"
+
+
+def reuse(trace: Trace, by: By = None, *, table: str = "totals", **settings: Any) -> Table:
+    """One table on reuse. The default is bucket reuse and prefix reuse, by blocks and by tokens.
+
+    by: "request", or "model", "status", a period ("second" to "month"), or several of those.
+    table: a method of `Reuse`, such as "curve", run with its defaults. `settings` go to `Reuse`, which is
+        the way to choose sizes and to get several tables from one pass.
+    """
+    if table == "totals":
+        return Reuse(trace, **settings).totals(by)
+    if table not in _TABLES.split():
+        raise TraceError(f"Choose a table from totals, {_TABLES.replace(' ', ', ')}, or use analysis.Reuse.")
+    if by and table != "working_set":
+        raise TraceError(
+            f"The table {table!r} cannot be grouped. Select rows, as in trace.select(model=...)."
+        )
+    return getattr(Reuse(trace, **settings), table)(*[by] if by else [])
+
+
+class Reuse:
+    """Every table on a trace's reuse, from one pass over its block ids. Each is computed when asked for.
+
+    cache_block_size: tokens in a cached block; the trace's, or a multiple of it.
+    warmup: this many leading requests fill the cache and are not scored.
+    kv_model: for sizes in GiB, a built-in name such as "Qwen3-32B", a config.json, or the bytes a token.
+        The default is the trace's model, where it has just one and that shape is built in.
+    kv_dtype: "bf16" (the default), "fp16", "fp8" or "fp32".
+
+    A size is a number of blocks, or text with a unit: "50000 tokens", "40GiB".
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        *,
+        cache_block_size: int | None = None,
+        warmup: int = 0,
+        kv_model: str | Path | int | None = None,
+        kv_dtype: str | None = None,
+    ) -> None:
+        token_bytes = None if kv_model is None else sizes.bytes_per_token(kv_model, kv_dtype)
+        self._traced = Workload.of(trace, warmup)
+        self._work = (
+            self._traced if cache_block_size is None else self._traced.at_block_size(cache_block_size)
+        )
+        if kv_model is None:
+            models = self._work.rows["model"].unique()
+            # A name from a trace only ever picks a built-in shape. It is never opened as a path.
+            if kv_model := sizes.built_in(models[0]) if len(models) == 1 else None:
+                token_bytes = sizes.SHAPES[kv_model] * sizes.value_bytes(kv_dtype)
+            elif kv_dtype is not None:
+                raise TraceError(f"The KV type {kv_dtype} needs a model too. Give --kv-model (kv_model=).")
+        self.block_size: int = self._work.block_size
+        self.kv_model: str | None = None if kv_model is None else str(kv_model)
+        self.bytes_per_token: int | None = token_bytes
+        self._units = Units(self.block_size, token_bytes)
+
+    def totals(self, by: By = None) -> Table:
+        """Bucket reuse, prefix reuse and whole-prompt repeats, with no eviction. `by` is as in `reuse`."""
+        return sharing.totals(self._work, by)
+
+    def curve(self, capacities: Sizes | None = None) -> Table:
+        """Exact LRU hits at these sizes, or at round sizes up to the one that gives every possible hit."""
+        blocks = (
+            capacity.round_sizes(self._work) if capacities is None else self._units.all_blocks(capacities)
+        )
+        return capacity.curve(self._work, self._units, blocks)
+
+    def needed(self, shares: float | Iterable[float] = (0.5, 0.9, 0.99)) -> Table:
+        """The least LRU capacity that reaches each share of the ceiling, which is the prefix hits."""
+        return capacity.needed(self._work, self._units, _listed(shares))
+
+    def tiers(self, gpu: Size, cpu: Size) -> Table:
+        """The hits of a GPU tier and of a CPU tier behind it."""
+        return capacity.tiers(self._work, self._units, self._units.blocks(gpu), self._units.blocks(cpu))
+
+    def policies(self, capacities: Sizes | None = None) -> Table:
+        """FIFO, LRU and the offline optimum at these sizes, or at those of `needed`."""
+        if capacities is None:
+            capacities = self.needed()["capacity_blocks"].unique(maintain_order=True)
+        return capacity.compare_policies(self._work, self._units, self._units.all_blocks(capacities))
+
+    def engine(self, size: Size, by: By = None, *, block_size: int | None = None) -> Table:
+        """The `cached_tokens` of a vLLM with a pool of this size that serves one request at a time.
+
+        `block_size` is the server's, and need not be a multiple of the trace's. `by` is as in `reuse`.
+        """
+        block_size = self.block_size if block_size is None else block_size
+        capacity.check_pool(block_size, None)
+        return capacity.engine(
+            self._traced, block_size, Units(block_size, self.bytes_per_token).blocks(size), by
+        )
+
+    def time_to_reuse(self) -> Table:
+        """Percentiles, over prefix hits, of the time since the block was last used."""
+        return timing.time_to_reuse(self._work, self._gaps)
+
+    def ttl(self, seconds: float | Iterable[float] = timing.USUAL_TTLS_S) -> Table:
+        """The hits of an unbounded cache that drops a block this long after its last use."""
+        return timing.ttl(self._work, self._gaps, _listed(seconds))
+
+    def working_set(self, period: By = "period") -> Table:
+        """Distinct prefix blocks used in each period: "second" to "month", or by default one that suits."""
+        return timing.working_set(self._work, self._units, period)
+
+    def popularity(self) -> Table:
+        """Distinct ids by the number of requests that hold them."""
+        return sharing.popularity(self._work)
+
+    def prefixes(self, top: int = 10) -> Table:
+        """The prefixes that the most requests begin with, each as long as all of them share."""
+        return sharing.prefixes(self._work, top)
+
+    def duplicates(self) -> Table:
+        """What the rows that were exported twice would add to reuse."""
+        return sharing.duplicates(self._work)
+
+    def published(self) -> Table:
+        """The requests whose prefix hits, in file order, differ from the file's own `reused_buckets`."""
+        return sharing.published(self._traced)
+
+    @cached_property
+    def _gaps(self) -> timing.Gaps:
+        return timing.Gaps(self._work)
+
+
+def _listed(values: float | Iterable[float]) -> list[float]:
+    return list(values) if isinstance(values, Iterable) else [values]

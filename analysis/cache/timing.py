@@ -1,0 +1,88 @@
+"""Tables on when blocks come back: time to reuse, time to live and the working set."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from analysis.cache.blocks import Array
+from analysis.cache.sizes import Units
+from analysis.cache.workload import Workload, share
+from analysis.rows import NS, By, count
+from analysis.table import Table
+from traceio.errors import TraceError
+
+USUAL_TTLS_S = (1, 10, 60, 300, 1800, 3600, 6 * 3600, 86400, 7 * 86400)
+
+
+class Gaps:
+    """Prefix hits in order of the time since their block was last used."""
+
+    def __init__(self, work: Workload) -> None:
+        runs = work.runs
+        gaps = work.arrivals_ns[runs["request"]] - work.arrivals_ns[runs["owner"]]
+        order = np.argsort(gaps)
+        lengths = runs["length"][order].astype(np.int64)
+        self.ns: Array = gaps[order]
+        # Element k counts the first k runs.
+        self.hits: Array = np.concatenate([[0], np.cumsum(lengths)])
+        self.padding: Array = np.concatenate([[0], np.cumsum(work.run_padding()[order])])
+
+    def percentile_s(self, percent: float) -> float:
+        """What NumPy gives on one value for each hit."""
+        place = (self.hits[-1] - 1) * percent / 100
+        low, high = self.ns[np.searchsorted(self.hits, [np.floor(place), np.ceil(place)], "right") - 1] / NS
+        return float(low + (high - low) * (place % 1))
+
+
+def time_to_reuse(work: Workload, gaps: Gaps) -> Table:
+    hits = int(gaps.hits[-1])
+    names = ["mean_s", "p50_s", "p90_s", "p95_s", "p99_s", "max_s"]
+    values: Sequence[float | None] = [None] * len(names)
+    if hits:
+        mean = float(np.average(gaps.ns / NS, weights=np.diff(gaps.hits)))
+        values = [mean, *map(gaps.percentile_s, (50, 90, 95, 99, 100))]
+    frame = pl.DataFrame([values], schema=dict.fromkeys(names, pl.Float64), orient="row")
+    title = "Time from a block's last use to its prefix hit"
+    return work.table(frame.select(pl.lit(hits, pl.Int64).alias("hits"), pl.all()), "time_to_reuse", title)
+
+
+def ttl(work: Workload, gaps: Gaps, seconds: Sequence[float]) -> Table:
+    for value in seconds:
+        if not value >= 0:
+            raise TraceError(f"A time to live is 0 or more seconds, not {value!r}.")
+    limits = np.array([round(min(value * NS, 2**63 - 1)) for value in seconds], np.int64)
+    # A parent is used whenever its child is, so what has not expired is always a leading run.
+    alive = np.searchsorted(gaps.ns, limits, "right")
+    rates = work.rates(gaps.hits[alive], gaps.hits[alive] * work.block_size - gaps.padding[alive])
+    columns: dict[str, object] = {
+        "ttl_s": pl.Series([float(value) for value in seconds], dtype=pl.Float64),
+        **rates,
+        "of_ceiling": share(rates["hits"], int(gaps.hits[-1])),
+    }
+    return work.table(
+        columns, "ttl", "Hits by time to live", "Capacity is unbounded and every use renews a block."
+    )
+
+
+def working_set(work: Workload, units: Units, period: By) -> Table:
+    new = work.blocks.lengths - work.tree.hits
+    kept = work.grouped(
+        pl.DataFrame({"blocks": work.blocks.lengths, "new": new, "seen": new.cumsum()}), period
+    )
+    if kept.rows.series or not kept.rows.period:
+        raise TraceError(f"The working set is counted per period, such as hour or day, not per {period!r}.")
+    # A block counts once in a period: a hit adds nothing if its last use lies in the same period.
+    rows = kept.frame.select("period", "blocks", "new", "seen").collect()
+    periods = np.concatenate([np.full(work.warmup, -1), rows["period"].rle_id().to_numpy()])
+    runs = work.runs
+    within = periods[runs["request"]] == periods[runs["owner"]]
+    again = np.bincount(periods[runs["request"]], runs["length"] * within, periods[-1] + 1).astype(np.int64)
+    sums = rows.group_by("period", maintain_order=True).agg(
+        count(), pl.col("blocks").sum(), new_blocks=pl.col("new").sum(), distinct_so_far=pl.col("seen").last()
+    )
+    frame = sums.with_columns(**units.columns("working_set", sums["blocks"] - pl.Series(again)))
+    note = "These are the distinct prefix blocks used in a period. Periods with no request are left out."
+    return kept.table(frame, "reuse.working_set", "Working set", note)

@@ -1,0 +1,182 @@
+"""A trace's requests with block ids, laid out for the kernels, and the account of the other rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from analysis.cache import buckets
+from analysis.cache.blocks import Array, Blocks, flatten
+from analysis.cache.curve import Curve
+from analysis.cache.tree import Tree, build_tree, number_blocks
+from analysis.rows import By, Kept, Rows
+from analysis.table import Table
+from traceio.errors import TraceError
+from traceio.trace import Trace
+
+_COLUMNS = ("source_row", "source_file", "arrival", "model", "ok", "output_tokens", "reused_buckets")
+
+
+class NoBlockIds(TraceError):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """Arrays have one element for each request. The first `warmup` fill the cache and are not scored."""
+
+    trace: Trace
+    rows: pl.DataFrame
+    blocks: Blocks
+    block_size: int
+    tokens: Array  # the prompt's length
+    covered: Array  # as much of it as the ids stand for
+    warmup: int
+    without_ids: int
+    guessed_lengths: int
+
+    @classmethod
+    def of(cls, trace: Trace, warmup: int = 0) -> Workload:
+        Rows.of(trace)
+        if trace.block_size is None:
+            raise _no_ids(trace)
+        ids, counts = flatten(trace.batches(["block_ids"]))
+        if not len(ids):
+            raise _no_ids(trace)
+        listed = counts.is_not_null()
+        length = pl.coalesce("token_count", "input_tokens").fill_null(-1).alias("length")
+        rows = trace.requests.select(*_COLUMNS, length).collect().with_row_index("position").filter(listed)
+        if isinstance(warmup, bool) or not isinstance(warmup, int | np.integer) or warmup < 0:
+            raise TraceError(f"The warm-up is a number of requests, not {warmup!r}.")
+        if warmup >= rows.height:
+            raise TraceError(f"A warm-up of {warmup:,} leaves none of the {rows.height:,} requests to score.")
+
+        size, lengths = trace.block_size, counts.drop_nulls().to_numpy().astype(np.int64)
+        # Some formats give a short last block no id, so the length may run up to one block past the ids.
+        given, whole = rows["length"].to_numpy(), lengths * size
+        fits = (np.abs(given - whole) < size) & (lengths > 0)
+        tokens = np.where(fits, given, whole)
+        guessed = int(((lengths > 0) & ~fits).sum())
+        blocks = Blocks.of(ids, lengths, _scopes(rows))
+        rows, without_ids = rows.drop("length"), counts.null_count()
+        return cls(trace, rows, blocks, size, tokens, np.minimum(tokens, whole), warmup, without_ids, guessed)
+
+    def at_block_size(self, size: int) -> Workload:
+        if size == self.block_size:
+            return self
+        if not isinstance(size, int | np.integer) or not 0 < size <= 2**24 or size % self.block_size:
+            raise TraceError(
+                f"Blocks of {size!r} tokens cannot be made from the trace's blocks of {self.block_size}. "
+                f"Give a multiple, such as {4 * self.block_size}."
+            )
+        return replace(self, blocks=buckets.coarsen(self.blocks, size // self.block_size), block_size=size)
+
+    @cached_property
+    def tree(self) -> Tree:
+        return build_tree(self.blocks)
+
+    @cached_property
+    def numbered(self) -> tuple[Array, int]:
+        return number_blocks(self.blocks, self.tree)
+
+    @cached_property
+    def runs(self) -> Array:
+        """The runs of the scored requests."""
+        runs = self.tree.runs
+        return runs[np.searchsorted(runs["request"], self.warmup) :] if self.warmup else runs
+
+    @cached_property
+    def curve(self) -> Curve:
+        return Curve(self.runs["above"], self.runs["length"], self.run_padding(), self.block_size)
+
+    @cached_property
+    def arrivals_ns(self) -> Array:
+        return self.rows["arrival"].dt.epoch("ns").to_numpy()
+
+    @cached_property
+    def reuse(self) -> pl.DataFrame:
+        """Each request's reuse with no eviction."""
+        tree, lengths = self.tree, self.blocks.lengths
+        bucket, last = buckets.bucket_hits(self.blocks, tree.hits)
+        padding = lengths * self.block_size - self.covered
+        return pl.DataFrame(
+            {
+                "blocks": lengths,
+                "bucket_hits": bucket,
+                "prefix_hits": tree.hits,
+                "tokens": self.tokens,
+                "bucket_hit_tokens": bucket * self.block_size - last * padding,
+                "prefix_hit_tokens": self.tokens_in(tree.hits),
+                "repeat": tree.repeats,
+            }
+        )
+
+    def run_padding(self) -> Array:
+        """For each scored run, the tokens that its last block lacks: none unless it ends the prompt."""
+        runs = self.runs
+        reach = (runs["depth"] + runs["length"]).astype(np.int64) * self.block_size
+        return np.maximum(reach - self.covered[runs["request"]], 0)
+
+    def tokens_in(self, hits: Array) -> Array:
+        """The tokens in each request's first `hits` blocks."""
+        return np.minimum(hits * self.block_size, self.covered)
+
+    def total(self, values: Array) -> int:
+        return int(values[self.warmup :].sum())
+
+    def rates(self, hits: Array | list[int], hit_tokens: Array | list[int]) -> dict[str, pl.Series]:
+        """The columns that every cache's result has."""
+        blocks, tokens = pl.Series(hits, dtype=pl.Int64), pl.Series(hit_tokens, dtype=pl.Int64)
+        return {
+            "hits": blocks,
+            "hit_rate": share(blocks, self.total(self.blocks.lengths)),
+            "hit_tokens": tokens,
+            "token_hit_rate": share(tokens, self.total(self.tokens)),
+        }
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        return {"no block ids": self.without_ids, "warm-up": self.warmup}
+
+    def table(
+        self, columns: pl.DataFrame | Mapping[str, object], name: str, title: str, note: str = ""
+    ) -> Table:
+        frame = columns if isinstance(columns, pl.DataFrame) else pl.DataFrame(columns)
+        used = self.rows.height - self.warmup
+        return Table.of(frame, f"reuse.{name}", title, used=used, left_out=self.left_out, note=note)
+
+    def grouped(self, values: pl.DataFrame, by: By) -> Kept:
+        """The scored requests with `values` beside them, ready to aggregate."""
+        frame = self.rows.hstack(values)[self.warmup :]
+        kept = Rows.of(replace(self.trace, requests=frame.lazy()), by).keep()
+        return replace(kept, left_out={**self.left_out, **kept.left_out})
+
+    def labels(self, requests: Array | None = None) -> pl.DataFrame:
+        """`id`, `source_row`, `arrival` and `model`. Ids are long, so they are read only when asked for."""
+        rows = self.rows if requests is None else self.rows[requests]
+        ids = self.trace.requests.select("id").collect().to_series().gather(rows["position"])
+        return rows.select(ids, "source_row", "arrival", "model")
+
+
+def share(counts: pl.Series, whole: int) -> pl.Series:
+    return counts / whole if whole else pl.Series([None] * len(counts), dtype=pl.Float64)
+
+
+def _scopes(rows: pl.DataFrame) -> Array:
+    """One number for each pair of model and file, in order of first appearance."""
+    index = pl.int_range(pl.len())
+    first = rows.with_columns(first=index).select(pl.col("first").min().over("model", "source_file"))
+    firsts = first.to_series().to_numpy()
+    return (np.cumsum(firsts == np.arange(rows.height)) - 1)[firsts]
+
+
+def _no_ids(trace: Trace) -> NoBlockIds:
+    where = "The selected rows of " + trace.name + " have" if trace.selection else f"{trace.name} has"
+    return NoBlockIds(
+        f"{where} no block ids, so reuse cannot be measured. "
+        "Use a trace that lists them, such as qwen3-32b-buckets, Mooncake or Bailian."
+    )
