@@ -1,20 +1,28 @@
-"""Writing a file so that nobody ever sees half of it."""
+"""Writing a file so that it is either whole or absent."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from traceio.errors import TraceError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a path to write, which takes the place of `path` only if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Give a temporary path that takes the place of `path` once the block ends well."""
+    path = Path(path)
+    if path.exists() and not path.is_file():
+        raise TraceError(f"cannot write {path}: it is a folder or a device; give a file name")
+    temporary = path.parent / f".{path.name[:100]}.{os.urandom(4).hex()}.tmp"
     try:
-        yield partial
-        partial.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        temporary.replace(path)
+    except OSError as error:
+        raise TraceError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()

@@ -8,6 +8,7 @@ results depend on, and raise `ValueError` with a phrase that completes "the valu
 from __future__ import annotations
 
 import ast
+import functools
 import json
 import math
 import re
@@ -47,11 +48,13 @@ def is_missing(value: Any) -> bool:
 
 def text(value: Any) -> str | None:
     """Text as it is, and any other value as its JSON."""
-    if value is None or isinstance(value, str):
-        return value
+    if value is None:
+        return None
     if type(value) is int:
         return str(value)
-    return json.dumps(value, ensure_ascii=False, default=_jsonable)
+    spelled = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_jsonable)
+    # JSON can spell half a surrogate pair, which no table can hold.
+    return spelled if spelled.isascii() else spelled.encode(errors="replace").decode()
 
 
 def _jsonable(value: Any) -> Any:
@@ -135,7 +138,9 @@ def elapsed_ns(value: Any, unit: str, decimal: str | None = None) -> int | None:
         return None
     if abs(ns := int(exact * NS_PER_UNIT[unit])) > MAX_NS:
         fits = epoch_unit(float(exact))
-        raise ValueError(f"is too large for a time in {unit}" + (f"; --time-unit {fits} fits" if fits else ""))
+        raise ValueError(
+            f"is too large for a time in {unit}" + (f"; --time-unit {fits} fits" if fits else "")
+        )
     return ns
 
 
@@ -244,6 +249,7 @@ def parameters(value: Any) -> dict[str, Any] | None:
     return {fold(str(key)): item for key, item in value.items()} if isinstance(value, dict) else None
 
 
+@functools.lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """A key or column name, whatever its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())

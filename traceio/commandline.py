@@ -61,23 +61,40 @@ _SELECT: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def _add_options(callback: Callable[..., Any], options: dict[str, tuple[str, dict[str, Any]]]) -> None:
+    for name, (flag, settings) in reversed(options.items()):
+        click.option(flag, f"trace_{name}", **settings)(callback)
+
+
+def selection_options(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the selection options, and pass `selection`, the arguments of `Trace.select`, in their place."""
+
+    @functools.wraps(callback)
+    def with_selection(*args: Any, **options: Any) -> Any:
+        selection = {name: options.pop(f"trace_{name}") for name in _SELECT}
+        return callback(*args, selection=selection | {"model": selection["model"] or None}, **options)
+
+    _add_options(with_selection, _SELECT)
+    return with_selection
+
+
 def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     """Add the TRACE... argument and the read and selection options, and pass `trace` in their place."""
 
+    @selection_options
     @functools.wraps(callback)
-    def with_trace(*args: Any, trace_sources: tuple[str, ...], **options: Any) -> Any:
+    def with_trace(
+        *args: Any, trace_sources: tuple[str, ...], selection: dict[str, Any], **options: Any
+    ) -> Any:
         from traceio.reading import read
 
-        reading = {name: options.pop(f"trace_{name}") for name in _READ}
-        selection = {name: options.pop(f"trace_{name}") for name in _SELECT}
-        whole = read(list(trace_sources), **reading)
-        trace = whole.select(**selection | {"model": selection["model"] or None})
+        whole = read(list(trace_sources), **{name: options.pop(f"trace_{name}") for name in _READ})
+        trace = whole.select(**selection)
         if trace.selection:
             _report_selection(whole, trace)
         return callback(*args, trace=trace, **options)
 
-    for name, (flag, settings) in reversed((_READ | _SELECT).items()):
-        click.option(flag, f"trace_{name}", **settings)(with_trace)
+    _add_options(with_trace, _READ)
     return click.argument("trace_sources", nargs=-1, required=True, metavar="TRACE...")(with_trace)
 
 

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from traceio import coerce
@@ -28,7 +29,6 @@ class Options:
     block_size: int | None = None
     decimal: str | None = None
     date_order: str | None = None
-    keep_duplicates: bool = False
     skip_bad: bool = False
 
     def __post_init__(self) -> None:
@@ -48,6 +48,11 @@ class Options:
             if role not in ROLES:
                 raise TraceError(f"Unknown column role {role!r}. The roles are: {', '.join(ROLES)}.")
 
+    def key(self) -> list[tuple[str, Any]]:
+        """The options that are set, in a form that adding an option later does not change."""
+        values = vars(self) | {"columns": sorted(self.columns.items())}
+        return sorted((name, value) for name, value in values.items() if value)
+
 
 @dataclass(frozen=True)
 class _Format:
@@ -57,7 +62,6 @@ class _Format:
     block_size: int | None = None
 
 
-_PARAMETERS = {name: f"{name} model_parameters.{name}" for name in coerce.PARAMETERS}
 _MOONCAKE = {
     "arrival": "timestamp",
     "input_tokens": "input_length",
@@ -85,7 +89,7 @@ _OWN = {
     "messages": "messages",
     "prompt": "prompt prompt_token_ids",
     "body": "body",
-    **_PARAMETERS,
+    **{name: name for name in coerce.PARAMETERS},
     "max_tokens": "max_tokens max_completion_tokens",
 }
 
@@ -115,7 +119,7 @@ _FORMATS = {
             "token_count": "token_count",
             "block_ids": "bucket_ids",
             "parameters": "model_parameters",
-            **_PARAMETERS,
+            **{name: f"{name} model_parameters.{name}" for name in coerce.PARAMETERS},
         },
         block_size=16,
     ),
@@ -185,6 +189,11 @@ class Layout:
     decimal: str | None = None
     date_order: str | None = None
     model: str | None = None
+    timed: bool = True
+
+    @property
+    def present_columns(self) -> list[str]:
+        return [self.columns[role] for role in self.present]
 
     @property
     def has_prompts(self) -> bool:
@@ -256,12 +265,18 @@ def choose_layout(name: str, head: Sequence[Mapping[str, Any]], options: Options
             guess = coerce.epoch_unit(numbers[0])
             raise TraceError(
                 f"{name}: {columns['arrival']} holds numbers such as {numbers[0]:.15g}, in no stated unit. "
-                + (f"As a Unix time, --time-unit {guess} fits." if guess else "Give --time-unit s, ms, us or ns.")
+                + (
+                    f"As a Unix time, --time-unit {guess} fits."
+                    if guess
+                    else "Give --time-unit s, ms, us or ns."
+                )
             )
     elif not values("arrival"):
         unit = options.time_unit or known.time_unit
     sizes = Counter(size for size in map(coerce.integer, values("block_size")) if size and size > 0)
-    models = (model for start, model in _REUSE_MODELS.items() if coerce.fold(name).startswith(start))
+    models = (
+        model for start, model in _REUSE_MODELS.items() if coerce.fold(Path(name).name).startswith(start)
+    )
     return Layout(
         format,
         columns,
@@ -272,6 +287,7 @@ def choose_layout(name: str, head: Sequence[Mapping[str, Any]], options: Options
         decimal=options.decimal or (marks.pop() if len(marks) == 1 else None),
         date_order=options.date_order,
         model=next(models, None) if format == "swissai-reuse" else None,
+        timed=not may_lack_times or bool(values("arrival")),
     )
 
 

@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import html
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import polars as pl
+
+from traceio import cache, selection
+from traceio.display import mask_model, printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_BATCH_ROWS = 20_000
 
 # Unknown values are null. A column that the format lacks is all null.
 SCHEMA = pl.Schema(
@@ -40,13 +53,20 @@ class Quality:
     used: int
     duplicates: int = 0
     skip_reasons: dict[str, int] = field(default_factory=dict)
+    bad_rows: list[str] = field(default_factory=list)  # the first 100 that `skip_bad` left out, and why
+    out_of_order: int = 0  # rows that arrive before the row above them
+    duplicates_that_differ: int = 0  # same id and arrival as an earlier row, but some other field differs
+    ids_at_other_times: int = 0  # rows with an earlier row's id and their own arrival; these are used
+    time_spellings: dict[str, dict[str, int]] = field(default_factory=dict)  # role -> spelling -> rows
+    unknown: dict[str, int] = field(default_factory=dict)  # column of the format -> rows with no value
+    coerced: dict[str, dict[str, int]] = field(default_factory=dict)  # column -> what was done -> rows
 
     @property
     def skipped(self) -> int:
         return sum(self.skip_reasons.values())
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Trace:
     """Requests in arrival order, ties in file order."""
 
@@ -58,3 +78,110 @@ class Trace:
     relative_clock: bool = False  # arrivals count from the epoch, so dates and weekdays mean nothing
     timed: bool = True  # false for prompts that come with no times; every arrival is then the epoch
     synthetic: bool = False
+    records_failures: bool = True  # false where the source has no status, so that every `ok` is true
+    selection: tuple[str, ...] = ()  # a phrase for each condition that `select` applied
+    fingerprint: str = ""  # changes with the source's content, the read options and the selection
+    _stored: pl.LazyFrame | None = None  # the same rows with their raw parameters, and any duplicates
+
+    @cached_property
+    def num_requests(self) -> int:
+        return self.requests.select(pl.len()).collect().item()
+
+    @property
+    def left_out(self) -> int:
+        """How many of the source's used rows the selection left out."""
+        return self.quality.used - self.num_requests
+
+    def select(
+        self,
+        *,
+        model: str | Iterable[str] | None = None,
+        status: str | None = None,
+        since: str | float | date | timedelta | None = None,
+        until: str | float | date | timedelta | None = None,
+        sample: float | None = None,
+        seed: int = 0,
+    ) -> Trace:
+        """The requests that meet every condition given.
+
+        Args:
+            model: An exact name, or several.
+            status: "ok" or "failed".
+            since: The first instant kept: an ISO time, or seconds where the clock is relative.
+            until: The first instant left out.
+            sample: A share up to 1, or a number of requests, drawn last. Shared prefixes stay together.
+            seed: Decides the sample.
+        """
+        return selection.select(self, model, status, since, until, sample, seed)
+
+    def with_duplicates(self) -> Trace | None:
+        """The same selection with the twice-exported rows kept. None where a converted file lacks them."""
+        if not self.quality.duplicates:
+            return self
+        if self._stored is None or "copy_of" not in self._stored.collect_schema():
+            return None
+        return replace(
+            self,
+            requests=self._stored.select(SCHEMA.names()),
+            quality=replace(self.quality, used=self.quality.used + self.quality.duplicates, duplicates=0),
+            fingerprint=cache.digest(self.fingerprint, "duplicates"),
+        )
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
+        """The requests in order, a part at a time, for work that should not hold all block ids at once."""
+        rows = self.requests if columns is None else self.requests.select(columns)
+        yield from filter(len, rows.collect_batches(chunk_size=_BATCH_ROWS))
+
+    def to_pandas(self) -> pd.DataFrame:
+        """The requests as a pandas frame. Whole numbers stay whole where some are unknown."""
+        import pandas as pd
+        import pyarrow as pa
+
+        whole = {pa.int64(): pd.Int64Dtype()}
+        return self.requests.collect().to_arrow().to_pandas(types_mapper=whole.get)
+
+    def describe_span(self) -> str:
+        """When the requests arrive, in words."""
+        ns = pl.col("arrival").to_physical()
+        first, last = self.requests.select(first=ns.min(), last=ns.max()).collect().row(0)
+        if not self.timed or first is None:
+            return "no times"
+        if self.relative_clock:
+            return f"a relative clock from {first / 1e9:.12g} s to {last / 1e9:.12g} s"
+        times = pl.Series([first, last]).cast(pl.Datetime("ns")).dt.strftime("%Y-%m-%dT%H:%M:%S%.3fZ")
+        return f"arrivals from {times[0]} to {times[1]}"
+
+    def __repr__(self) -> str:
+        marks = [
+            self.format,
+            f"{self.num_requests:,} requests",
+            *["synthetic"] * self.synthetic,
+            *self.selection,
+        ]
+        return printable(f"<Trace {self.name}: {', '.join(marks)}>")
+
+    def _repr_html_(self) -> str:
+        quality = self.quality
+        rows = self.requests.select("model", "ok")
+        models = rows.group_by("model").agg(pl.len(), failed=(~pl.col("ok")).sum()).collect()
+        named = models.drop_nulls("model").sort(["len", "model"], descending=[True, False])
+        busiest = [f"{mask_model(name)[:80]} ({count:,})" for name, count, _ in named.head(5).iter_rows()]
+        facts = {
+            "Format": self.format + (", synthetic data" if self.synthetic else ""),
+            "Requests": f"{self.num_requests:,}, of which {models['failed'].sum():,} failed",
+            "Time": self.describe_span(),
+            "Models": ", ".join(busiest) + (f" and {len(named) - 5:,} more" if len(named) > 5 else ""),
+            "Block size": f"{self.block_size} tokens" if self.block_size else "",
+            "Rows": f"{quality.read:,} read = {quality.used:,} used + {quality.duplicates:,} duplicates + "
+            f"{quality.skipped:,} skipped",
+            "Selection": f"{', '.join(self.selection)}: {self.left_out:,} left out" if self.selection else "",
+        }
+        # Jupyter typesets what stands between dollar signs, unless the class tells it not to.
+        cell = 'style="text-align:left"'
+        body = "".join(
+            f"<tr><th {cell}>{label}</th><td {cell}>{html.escape(text)}</td></tr>"
+            for label, text in facts.items()
+            if text
+        )
+        title = f"<caption {cell}><b>{html.escape(self.name)}</b></caption>"
+        return f'<table class="tex2jax_ignore mathjax_ignore">{title}{body}</table>'

@@ -1,0 +1,5 @@
+from traceio.cli import main
+from traceio.commandline import run_command
+
+if __name__ == "__main__":
+    run_command(main, prog_name="python -m traceio")

@@ -1,0 +1,113 @@
+"""Rows on their way from a parser to the typed table."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from traceio import coerce
+from traceio.formats import PROMPTS, Layout, flatten
+from traceio.jsonlines import BadRow
+
+HEAD_ROWS = 200  # the rows from which a file's layout is decided
+BATCH_BYTES = 32 << 20
+
+_REQUEST_KEYS = ("messages", "prompt", "prompt_token_ids")
+
+
+@dataclass
+class Batch:
+    """Columns by role, not yet coerced: each is of one plain type, or else text as `coerce.text` gives it."""
+
+    columns: dict[str, pl.Series]
+    numbers: list[Sequence[int]]  # each row's line in the file, in several runs
+    size: int  # about how many bytes the rows took
+    faults: dict[int, BadRow] = field(default_factory=dict)  # rows that did not parse; they are all null
+
+    def __len__(self) -> int:
+        return sum(map(len, self.numbers))
+
+    def line(self, row: int) -> int:
+        starts = [0, *itertools.accumulate(map(len, self.numbers))]
+        run = bisect.bisect_right(starts, row) - 1
+        return self.numbers[run][row - starts[run]]
+
+
+def from_rows(
+    rows: Sequence[Mapping[str, Any] | BadRow], numbers: Sequence[int], size: int, layout: Layout
+) -> Batch:
+    """The plain way to a batch, which takes any value under any spelling of a key."""
+    faults = {at: row for at, row in enumerate(rows) if isinstance(row, BadRow)}
+    depth = max(name.count(".") for name in layout.columns.values())
+    flat = [{} if isinstance(row, BadRow) else flatten(row, depth) for row in rows]
+    columns = {}
+    for role, name in layout.columns.items():
+        if role not in (*PROMPTS, "body") and any(name in row for row in flat):
+            values = (row.get(name) for row in flat)
+            columns[role] = pl.Series(role, list(map(coerce.text, values)), pl.String)
+    names = [layout.columns[role] for role in (*PROMPTS, "body") if role in layout.columns]
+    if layout.has_prompts or any(name in row for row in flat for name in names):
+        bodies = (
+            None if isinstance(row, BadRow) else _request(row, named, layout)
+            for row, named in zip(rows, flat, strict=True)
+        )
+        columns["body"] = pl.Series("body", list(bodies), pl.String)
+    return Batch(columns, [numbers], size, faults)
+
+
+def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) -> str | None:
+    """The row's request as JSON text: its `body` if it has one, as in a batch file, else the row itself."""
+    body = coerce.structure(flat.get(layout.columns.get("body", "")))
+    source = body if isinstance(body, dict) else row
+    request = {(name if (name := coerce.fold(k)) in _REQUEST_KEYS else k): v for k, v in source.items()}
+    for role in PROMPTS:
+        name = layout.columns.get(role, "")
+        if name not in _REQUEST_KEYS and flat.get(name) is not None:
+            request = {k: v for k, v in request.items() if coerce.fold(k) != name} | {role: flat[name]}
+    for key in ("messages", "prompt_token_ids"):
+        if key in request:
+            request[key] = coerce.structure(request[key])
+    if all(request.get(key) is None for key in _REQUEST_KEYS):
+        return None
+    text = coerce.text(request) or ""
+    if "NaN" in text or "Infinity" in text:
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)
+    return text
+
+
+def gather(pieces: Iterable[Batch], eager_faults: bool) -> Iterator[Batch]:
+    """Join small batches into ones large enough for work on columns to pay."""
+    held: list[Batch] = []
+    size = 0
+    for piece in pieces:
+        held.append(piece)
+        size += piece.size
+        if size >= BATCH_BYTES or (eager_faults and piece.faults):
+            yield _join(held)
+            held, size = [], 0
+    if held:
+        yield _join(held)
+
+
+def _join(pieces: list[Batch]) -> Batch:
+    joined = Batch({}, [], 0)
+    for piece in pieces:
+        start = len(joined)
+        joined.faults |= {start + row: fault for row, fault in piece.faults.items()}
+        joined.numbers += piece.numbers
+        joined.size += piece.size
+    for role in dict.fromkeys(role for piece in pieces for role in piece.columns):
+        types = {piece.columns[role].dtype for piece in pieces if role in piece.columns}
+        dtype = types.pop() if len(types) == 1 else pl.String()
+        parts = [
+            piece.columns[role] if role in piece.columns else pl.Series(role, [], dtype).clear(len(piece))
+            for piece in pieces
+        ]
+        joined.columns[role] = pl.concat([p if p.dtype == dtype else p.cast(dtype) for p in parts])
+    return joined

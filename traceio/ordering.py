@@ -1,0 +1,144 @@
+"""Rows into arrival order in bounded memory, and the rows that were exported twice.
+
+Rows are held until they fill a run, which is then sorted and written out in pieces. Only each row's arrival
+and a hash of its id stay in memory. From those, the merge knows how many rows to take from each run.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import polars as pl
+
+RUN_BYTES = 800 << 20
+PIECE_BYTES = 8 << 20
+WINDOW_BYTES = 48 << 20
+
+
+class _Run:
+    def __init__(self, pieces: Iterator[pl.DataFrame]) -> None:
+        self._pieces = pieces
+        self._rest = pl.DataFrame()
+
+    def take(self, count: int) -> Iterator[pl.DataFrame]:
+        while count:
+            piece = self._rest if len(self._rest) else next(self._pieces)
+            yield piece.head(count)
+            self._rest = piece.slice(count)
+            count -= min(count, len(piece))
+
+
+class Sorter:
+    """`add` the rows in file order, then call `find_copies`, then go through `windows`."""
+
+    def __init__(self, spill_folder: Callable[[], Path] | None) -> None:
+        self._spill_folder = spill_folder
+        self._held: list[pl.DataFrame] = []
+        self._held_bytes = self._bytes = 0
+        self._runs: list[_Run] = []
+        self._keys: list[pl.DataFrame] = []
+        self._copies = pl.DataFrame(schema={"source_row": pl.Int64, "copy_of": pl.Int64})
+        self._contents: list[pl.DataFrame] = []
+        self.rows = self.copies = self.ids_at_other_times = self.out_of_order = 0
+
+    @property
+    def spilled(self) -> bool:
+        return bool(self._runs)
+
+    def add(self, frame: pl.DataFrame) -> None:
+        if not len(frame):
+            return
+        ids = pl.when(pl.col("id").is_not_null()).then(pl.col("id").hash()) if "id" in frame else None
+        run = pl.lit(len(self._runs), pl.UInt16)
+        self._keys.append(
+            frame.select("source_row", "arrival", id=pl.lit(None, pl.UInt64) if ids is None else ids, run=run)
+        )
+        size = int(frame.estimated_size())
+        self._held.append(frame)
+        self._held_bytes += size
+        self._bytes += size
+        self.rows += len(frame)
+        if self._held_bytes >= RUN_BYTES and self._spill_folder:
+            paths = []
+            for piece in self._sorted_held(PIECE_BYTES):
+                paths.append(self._spill_folder() / f"{len(self._runs)}-{len(paths)}.arrow")
+                buffer = io.BytesIO()
+                piece.write_ipc(buffer)
+                paths[-1].write_bytes(buffer.getbuffer())
+            self._runs.append(_Run(map(_take_back, paths)))
+
+    def _sorted_held(self, piece_bytes: int) -> Iterator[pl.DataFrame]:
+        frame = pl.concat(self._held, how="diagonal")
+        step = max(1, piece_bytes * len(frame) // self._held_bytes)
+        self._held, self._held_bytes = [], 0
+        if frame["arrival"].is_sorted():
+            yield from frame.iter_slices(step)
+            return
+        order = frame.select(pl.arg_sort_by("arrival", maintain_order=True)).to_series()
+        # One column at a time, so that only one is ever held twice.
+        frame = pl.DataFrame([frame.drop_in_place(name).rechunk() for name in frame.columns])
+        for start in range(0, len(frame), step):
+            yield frame[order.slice(start, step)]
+
+    def find_copies(self) -> None:
+        """Count the rows out of order, and find those that repeat an earlier row's id and arrival."""
+        keys = pl.concat(self._keys)
+        self.out_of_order = int((keys["arrival"].to_physical().diff() < 0).sum())
+        ids = keys["id"].drop_nulls().sort()
+        repeated = ids.filter(ids == ids.shift())
+        del ids
+        suspects = keys.filter(pl.col("id").is_in(repeated.implode()))
+        suspects = suspects.with_columns(copy_of=pl.col("source_row").min().over("id", "arrival"))
+        is_copy = pl.col("copy_of") != pl.col("source_row")
+        self.copies = len(suspects.filter(is_copy))
+        self.ids_at_other_times = len(repeated) - self.copies
+        twins = suspects.filter(pl.len().over("copy_of") > 1)
+        self._copies = twins.select("source_row", "arrival", "copy_of").sort("arrival")
+        self._keys = [keys.select("arrival", "run")]
+
+    def windows(self) -> Iterator[pl.DataFrame]:
+        """The rows in order. `copy_of` is the `source_row` of the row that a row repeats."""
+        for window in self._merged():
+            arrivals = self._copies["arrival"].to_physical()
+            times = window["arrival"].to_physical()
+            start, end = arrivals.search_sorted(times[0], "left"), arrivals.search_sorted(times[-1], "right")
+            twins = self._copies[start:end].drop("arrival")
+            marks = window.select("source_row").join(
+                twins, on="source_row", how="left", maintain_order="left"
+            )
+            if len(twins):
+                fields = pl.struct(pl.exclude("source_row", "source_file", "model_parameters", "copy_of"))
+                rows = window.with_columns(marks["copy_of"]).drop_nulls("copy_of")
+                self._contents.append(rows.select("source_row", "copy_of", content=fields.hash()))
+            is_copy = pl.col("copy_of") != pl.col("source_row")
+            yield window.with_columns(marks.select(pl.when(is_copy).then("copy_of")))
+
+    def copies_that_differ(self) -> int:
+        """How many copies differ in some field from the row they repeat. Known once `windows` is done."""
+        if not self._contents:
+            return 0
+        content = pl.col("content")
+        return pl.concat(self._contents).select((content != content.first().over("copy_of")).sum()).item()
+
+    def _merged(self) -> Iterator[pl.DataFrame]:
+        keys = self._keys.pop()
+        if not self._runs:
+            yield from self._sorted_held(WINDOW_BYTES)
+            return
+        if self._held:
+            self._runs.append(_Run(self._sorted_held(PIECE_BYTES)))
+        order = keys.sort("arrival", "run")["run"]
+        del keys
+        step = max(1, WINDOW_BYTES * self.rows // self._bytes)
+        for start in range(0, self.rows, step):
+            counts = order.slice(start, step).value_counts().sort("run")
+            parts = [part for run, count in counts.iter_rows() for part in self._runs[run].take(count)]
+            yield pl.concat(parts, how="diagonal", rechunk=True).sort("arrival", maintain_order=True)
+
+
+def _take_back(path: Path) -> pl.DataFrame:
+    data = path.read_bytes()
+    path.unlink()
+    return pl.read_ipc(data)

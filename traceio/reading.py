@@ -1,0 +1,187 @@
+"""`read`: from any source to a `Trace`, through the cache."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from traceio import cache as copies
+from traceio import sources, stored
+from traceio.display import note
+from traceio.errors import TraceError
+from traceio.formats import Options
+from traceio.trace import Trace
+
+# Raise this when a change to the reader changes what some source gives, so that older copies go unused.
+_READER_VERSION = 1
+_NOTED_ROWS = 10
+
+
+def read(
+    source: Any,
+    *,
+    format: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    time_unit: str | None = None,
+    block_size: int | None = None,
+    decimal: str | None = None,
+    date_order: str | None = None,
+    keep_duplicates: bool = False,
+    skip_bad: bool = False,
+    cache: bool = True,
+) -> Trace:
+    """Read a trace. Input that cannot be read for certain raises `TraceError`.
+
+    Args:
+        source: A path, glob, folder or config name, a list of those, a `datasets.Dataset`, or a polars or
+            pandas frame.
+        format: The format's name, where the content should not decide.
+        columns: For your own log, role -> column, such as `{"arrival": "ts"}`.
+        time_unit: "s", "ms", "us" or "ns", for times given as numbers.
+        block_size: Tokens per block id.
+        decimal: "." or ",", where a file leaves open what 1,234 means.
+        date_order: "dmy" or "mdy", where a file leaves open what 01/02/2025 means.
+        keep_duplicates: Keep rows that repeat an earlier row's id and arrival.
+        skip_bad: Leave out bad rows and list them, where the default is to stop at the first.
+        cache: Keep a Parquet copy of files, and use it while they are unchanged.
+    """
+    options = Options(format, dict(columns or {}), time_unit, block_size, decimal, date_order, skip_bad)
+    if isinstance(source, Trace):
+        if options.key() != Options().key():
+            raise TraceError("A Trace is already read. Give the options where it is read from its source.")
+        trace = source
+    else:
+        if _is_table(source):
+            trace = _build([source], type(source).__name__, options, None)
+        else:
+            trace = _read_files(source if isinstance(source, list | tuple) else [source], options, cache)
+        _tell(trace)
+    if not keep_duplicates:
+        return trace
+    if (whole := trace.with_duplicates()) is None:
+        raise TraceError(
+            f"{trace.name} was converted without its duplicates. Read the original to keep them."
+        )
+    return whole
+
+
+def _is_table(source: object) -> bool:
+    libraries = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
+    return not libraries.isdisjoint({"polars", "pandas", "pyarrow", "datasets"})
+
+
+def _read_files(named: Sequence[Any], options: Options, use_cache: bool) -> Trace:
+    try:
+        paths = sources.files(named)
+        name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+        if not all(path.is_file() for path in paths):
+            return _build([path if path.is_file() else _spool(path) for path in paths], name, options, None)
+        if len(paths) == 1 and sources.is_parquet(paths[0]) and (facts := stored.read_facts(paths[0])):
+            return _converted(paths[0], facts, options)
+        stamps = [copies.stamp(path) for path in paths]
+    except OSError as error:
+        raise TraceError(f"Cannot read {error.filename or named[0]}: {error.strerror}.") from error
+    if not use_cache:
+        return _build(paths, name, options, None)
+    source = copies.digest([(str(path.resolve()), path.name) for path in paths], options.key())
+    state = copies.digest(stamps, _READER_VERSION, stored.FORMAT_VERSION)
+    copy = copies.cache_dir() / "traces" / f"{source}-{state}.parquet"
+    with suppress(OSError, TraceError, KeyError, TypeError, pl.exceptions.PolarsError):
+        return _open(copy)  # a missing or damaged copy is made again
+    copies.remove_unheld(path for path in copy.parent.glob(f"{source}-*.parquet") if path != copy)
+    return _build(paths, name, options, copy)
+
+
+def _converted(path: Path, facts: dict[str, Any], options: Options) -> Trace:
+    if dataclasses.replace(options, skip_bad=False) not in (
+        Options(),
+        Options(block_size=facts["block_size"]),
+    ):
+        raise TraceError(f"{path.name} is already converted. Give the read options with the original file.")
+    try:
+        return dataclasses.replace(stored.restore(stored.scan(path), facts), name=path.name)
+    except (KeyError, TypeError, pl.exceptions.PolarsError) as error:
+        raise TraceError(f"{path.name} is damaged. Convert the original again.") from error
+
+
+def _open(path: Path) -> Trace:
+    if not stored.is_small(path):
+        copies.hold(path)
+    return stored.restore(stored.scan(path), stored.read_facts(path) or {})
+
+
+@functools.cache
+def _temporary_folder() -> Path:
+    """A folder that lasts as long as this process."""
+    stack, owner = ExitStack(), os.getpid()
+    folder = stack.enter_context(copies.scratch(Path(tempfile.gettempdir())))
+    atexit.register(lambda: os.getpid() == owner and stack.close())
+    return folder
+
+
+def _temporary_file() -> Path:
+    return _temporary_folder() / os.urandom(8).hex()
+
+
+def _spool(pipe: Path) -> Path:
+    with pipe.open("rb") as source, (path := _temporary_file()).open("wb") as file:
+        shutil.copyfileobj(source, file)
+    return path
+
+
+def _build(parts: Sequence[Any], name: str, options: Options, copy: Path | None) -> Trace:
+    """Read into the cache; failing that, into memory with the temporary folder's help; else without it."""
+    from traceio.building import Build
+
+    if copy is not None:
+        try:
+            with copies.scratch(copy.parent) as folder:
+                build = Build(name, options, lambda: folder)
+                build.load(parts)
+                stored.write(folder / "copy", build.windows(), build.facts, "none")
+                (folder / "copy").replace(copy)
+            return _open(copy)
+        except OSError as error:
+            note(
+                f"Cannot keep a copy in {copy.parent} ({error.strerror or error}), so {name} is read anew "
+                "each time. DATASYS_TRACE_CACHE moves the cache."
+            )
+    with suppress(OSError), ExitStack() as stack:
+        spill_folder = functools.cache(lambda: stack.enter_context(copies.scratch(_temporary_folder())))
+        build = Build(name, options, spill_folder)
+        build.load(parts)
+        if not build.sorter.spilled:
+            return stored.restore(pl.concat(build.windows()).lazy(), build.facts())
+        stored.write(spill_folder() / "copy", build.windows(), build.facts, "none")
+        return _open((spill_folder() / "copy").replace(_temporary_file()))
+    build = Build(name, options, None)
+    build.load(parts)
+    return stored.restore(pl.concat(build.windows()).lazy(), build.facts())
+
+
+def _tell(trace: Trace) -> None:
+    """Say what nobody should miss, however the trace is used."""
+    quality = trace.quality
+    if trace.synthetic:
+        note(f"{trace.name} is synthetic: its figures say nothing about real traffic.")
+    if quality.skipped:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in quality.skip_reasons.items())
+        lines = [f"Skipped {quality.skipped:,} of {quality.read:,} rows of {trace.name} ({reasons})."]
+        lines += quality.bad_rows[:_NOTED_ROWS]
+        if len(quality.bad_rows) > _NOTED_ROWS:
+            lines.append("`python -m traceio check` lists more.")
+        note("\n  ".join(lines))
+    if differ := quality.duplicates_that_differ:
+        note(
+            f"{differ:,} of the duplicate rows of {trace.name} differ in some field from the row they repeat."
+        )

@@ -1,0 +1,129 @@
+"""A trace as a Parquet file: the table in arrival order, and in its metadata the rest of the `Trace`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from traceio.display import progress
+from traceio.errors import TraceError
+from traceio.atomic import replacing
+from traceio.trace import SCHEMA, Quality, Trace
+
+FORMAT_VERSION = 1
+# `model_parameters` is the raw JSON text. Only the cache has `copy_of`, and the rows in which it is set.
+CACHE_SCHEMA = pl.Schema({**SCHEMA, "model_parameters": pl.String(), "copy_of": pl.Int64()})
+
+_KEY = "datasys_trace"
+_FIELDS = (
+    "name",
+    "format",
+    "block_size",
+    "relative_clock",
+    "timed",
+    "synthetic",
+    "records_failures",
+    "selection",
+    "fingerprint",
+)
+_SMALL_BYTES = 4 << 20
+
+
+def describe(trace: Trace) -> dict[str, Any]:
+    facts = {name: getattr(trace, name) for name in _FIELDS}
+    return {"format_version": FORMAT_VERSION, **facts, "quality": dataclasses.asdict(trace.quality)}
+
+
+def write(
+    path: Path, frames: Iterable[pl.DataFrame], facts: Callable[[], dict[str, Any]], codec: str
+) -> None:
+    """Write each frame as a row group. `facts` is asked last, when all rows have been seen."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import pyarrow.parquet as pq
+
+    tables = (frame.to_arrow() for frame in frames)
+    table = next(tables)
+    steps = ["source_row", "arrival", "block_ids.list.element"]
+    repetitive = [name for name in table.column_names if name not in (*steps, "id", "latency_s", "body")]
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(
+            file,
+            table.schema,
+            compression=codec,
+            use_dictionary=repetitive,
+            column_encoding=dict.fromkeys(steps, "DELTA_BINARY_PACKED"),
+            write_statistics=["source_row", "arrival"],
+        ) as writer,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        while table is not None:
+            written = pool.submit(writer.write_table, table)
+            table = next(tables, None)
+            written.result()
+        writer.add_key_value_metadata({_KEY: json.dumps(facts())})
+
+
+def read_facts(path: Path) -> dict[str, Any] | None:
+    """What `describe` gave, or None for a Parquet file that is not one of ours."""
+    try:
+        with path.open("rb") as file:
+            text = pl.read_parquet_metadata(file).get(_KEY)
+        facts = json.loads(text) if text else None
+        version = facts and int(facts["format_version"])
+    except (pl.exceptions.PolarsError, ValueError, KeyError, TypeError) as error:
+        raise TraceError(
+            f"{path.name} is a cut-off or damaged Parquet file. Copy or write it again."
+        ) from error
+    if version and version > FORMAT_VERSION:
+        raise TraceError(
+            f"{path.name} has format version {version}, and this datasys-trace reads up to {FORMAT_VERSION}. "
+            "Upgrade datasys-trace."
+        )
+    return facts
+
+
+def is_small(path: Path) -> bool:
+    return path.stat().st_size <= _SMALL_BYTES
+
+
+def scan(path: Path) -> pl.LazyFrame:
+    """The file's rows. A small file is read at once, so that nothing that happens to it later matters."""
+    if is_small(path):
+        return pl.read_parquet(path.read_bytes()).lazy()
+    return pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+
+
+def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
+    """The trace of stored rows, without its twice-exported rows."""
+    known = {field.name for field in dataclasses.fields(Quality)}
+    quality = Quality(**{name: value for name, value in facts["quality"].items() if name in known})
+    settings = {name: facts[name] for name in _FIELDS} | {"selection": tuple(facts["selection"])}
+    has_copies = quality.duplicates and "copy_of" in rows.collect_schema()
+    requests = rows.filter(pl.col("copy_of").is_null()) if has_copies else rows
+    return Trace(requests.select(SCHEMA.names()), quality, **settings, _stored=rows)
+
+
+def convert(trace: Trace, path: str | os.PathLike[str]) -> None:
+    """Write the trace's requests, with their raw parameters, as a Parquet file that `read` takes back."""
+    rows = trace.requests.with_columns(model_parameters=pl.lit(None, pl.String))
+    if trace._stored is not None:
+        rows = trace._stored
+        if trace.quality.duplicates and "copy_of" in rows.collect_schema():
+            rows = rows.filter(pl.col("copy_of").is_null())
+    rows = rows.select(*SCHEMA, "model_parameters")
+    with replacing(path) as partial, progress("Writing", trace.num_requests) as advance:
+
+        def frames() -> Iterable[pl.DataFrame]:
+            for frame in dataclasses.replace(trace, requests=rows).batches():
+                yield frame
+                advance(len(frame))
+
+        write(partial, frames() if trace.num_requests else [rows.collect()], lambda: describe(trace), "zstd")
