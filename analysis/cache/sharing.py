@@ -98,8 +98,13 @@ def duplicates(work: Workload) -> Table:
     title = "What the rows exported twice add to reuse"
     lines = [_sums(work)]
     note = "A warm-up does not apply here." if work.warmup else ""
+    whole = work.trace.with_duplicates()
+    if whole is None:
+        raise TraceError(
+            f"This copy of {work.trace.name} no longer holds its duplicates. Read the source file."
+        )
     if work.trace.quality.duplicates:
-        lines.append(_sums(Workload.of(work.trace.with_duplicates()).at_block_size(work.block_size)))
+        lines.append(_sums(Workload.of(whole).at_block_size(work.block_size)))
     else:
         lines.append(lines[0])
         note = "No row was dropped as a duplicate when the trace was read."
@@ -124,8 +129,9 @@ def published(work: Workload) -> Table:
         raise TraceError(f"{trace.name} has no reused_buckets to compare with; SwissAI's reuse files do.")
     if trace.selection:
         raise TraceError("reused_buckets counts every earlier row of the file. Compare with no selection.")
-    if trace.quality.duplicates:
-        work = Workload.of(trace.with_duplicates())
+    # A converted file lacks its duplicates. An exact copy adds no prefix, so the other rows still compare.
+    if trace.quality.duplicates and (whole := trace.with_duplicates()):
+        work = Workload.of(whole)
     if work.rows["source_row"].is_sorted():
         hits = work.tree.hits
     else:

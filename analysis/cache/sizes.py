@@ -75,7 +75,7 @@ class Units:
     def columns(self, prefix: str, blocks: Any) -> dict[str, pl.Series]:
         """The same sizes in blocks, tokens and, where the model is known, GiB."""
         blocks = pl.Series(blocks, dtype=pl.Int64)
-        tokens = (blocks.cast(pl.Int128) * self.block_size).cast(pl.Int64, strict=False)
+        tokens = blocks.set(blocks > _MOST_BLOCKS // self.block_size, None) * self.block_size
         columns = {f"{prefix}_blocks": blocks, f"{prefix}_tokens": tokens}
         if self.bytes_per_token is not None:
             columns[f"{prefix}_gib"] = blocks * (self.block_size * self.bytes_per_token / 2**30)

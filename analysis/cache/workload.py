@@ -163,7 +163,10 @@ class Workload:
 
 
 def share(counts: pl.Series, whole: int) -> pl.Series:
-    return counts / whole if whole else pl.Series([None] * len(counts), dtype=pl.Float64)
+    # polars multiplies by a scalar's reciprocal, which would leave a full share a hair below 1.
+    return (
+        pl.Series(counts.to_numpy() / whole) if whole else pl.Series([None] * len(counts), dtype=pl.Float64)
+    )
 
 
 def _scopes(rows: pl.DataFrame) -> Array:

@@ -1,0 +1,226 @@
+"""Figures on reuse and caches."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from analysis import words
+from analysis.plots import style
+from analysis.rows import By
+from analysis.table import Table
+from traceio.errors import TraceError
+from traceio.trace import Trace
+
+if TYPE_CHECKING:
+    from analysis.cache.study import Reuse
+
+_POINTS = 300
+_MOST_BARS = 12
+_NO_REUSE = "No prefix is reused."
+_KINDS = {"bucket_rate": "Bucket reuse", "prefix_rate": "Prefix reuse"}
+_TIME_TICKS = {
+    0.001: "1 ms",
+    0.01: "10 ms",
+    0.1: "0.1 s",
+    1: "1 s",
+    10: "10 s",
+    60: "1 min",
+    600: "10 min",
+    3600: "1 h",
+    86400: "1 day",
+    604800: "7 days",
+    8640000: "100 days",
+}
+
+
+def reuse(source: Trace | Reuse, by: By = None, *, table: str | None = None, ax: Axes | None = None) -> Axes:
+    """One figure on reuse. Pass an `analysis.Reuse` to choose settings, or to draw several from one pass.
+
+    table: "curve" (the default), "policies", "ttl", "popularity", "working_set" (by a period), or "totals"
+        (the default with `by`: "request", "model", a period, or model and a period).
+    """
+    from analysis.cache.study import Reuse
+
+    table = table or ("totals" if by else "curve")
+    if table not in _FIGURES and table not in ("totals", "working_set"):
+        raise TraceError(
+            f"The table {table!r} has no figure. Choose totals, working_set, {', '.join(_FIGURES)}."
+        )
+    if by and table in _FIGURES:
+        raise TraceError(f"The figure {table!r} is of one cache and cannot be grouped. Select rows instead.")
+    study = source if isinstance(source, Reuse) else Reuse(source)
+    if table == "working_set":
+        return _working_set(study, by or "period", ax)
+    if table != "totals":
+        return _FIGURES[table](study, ax)
+    totals = study.totals(by or "period")
+    draw = _requests if by == "request" else _over_time if "period" in totals.columns else _groups
+    return draw(totals, ax)
+
+
+def _capacity_axes(study: Reuse, ax: Axes | None, title: str) -> tuple[Axes, str]:
+    if study.bytes_per_token is None:
+        column, unit = "capacity_tokens", f"tokens, in blocks of {study.block_size}"
+    else:
+        column, unit = "capacity_gib", f"GiB, at {study.bytes_per_token:,} bytes a token"
+    return style.axes(ax, title=title, x=f"Cache capacity ({unit})", y="Blocks hit"), column
+
+
+def _sizes(study: Reuse, points: int) -> list[int]:
+    """Sizes evenly spread on a log scale, from where hits begin to just past where they stop growing."""
+    low, high = study.needed([0.01, 1])["capacity_blocks"]
+    return np.unique(np.geomspace(low, high * 1.5, points).round().astype(int)).tolist() if high else []
+
+
+def _finish_rates(ax: Axes) -> Axes:
+    ax.set_ylim(0, min(ax.get_ylim()[1] * 1.06, 1.03))
+    style.percent_axis(ax)
+    style.legend(ax)
+    return ax
+
+
+def _ceiling(ax: Axes, rate: float) -> None:
+    ax.axhline(rate, color="#57606a", linewidth=1, linestyle=":", label=f"Ceiling, {rate:.1%}")
+
+
+def _curve(study: Reuse, ax: Axes | None) -> Axes:
+    ax, x = _capacity_axes(study, ax, "LRU hit rate at every capacity")
+    if not (sizes := _sizes(study, _POINTS)):
+        return style.empty(ax, _NO_REUSE)
+    curve = study.curve(sizes)
+    ax.plot(curve[x], curve["hit_rate"], label="LRU", **style.line(0))
+    _ceiling(ax, curve["hit_rate"][-1])
+    for index, row in enumerate(study.needed().iter_rows(named=True)):
+        size = f"{words.number(row[x])} {'GiB' if x == 'capacity_gib' else 'tokens'}"
+        label = f"{row['target']:.0%} of the ceiling: {size}"
+        ax.plot(row[x], row["hit_rate"], "os^"[index], color=style.COLOURS[1], markersize=5, label=label)
+    style.log_axis(ax, "x")
+    return _finish_rates(ax)
+
+
+def _policies(study: Reuse, ax: Axes | None) -> Axes:
+    ax, x = _capacity_axes(study, ax, "Eviction policies")
+    if not (sizes := _sizes(study, 12)):
+        return style.empty(ax, _NO_REUSE)
+    table = study.policies(sizes)
+    for index, (policy, label) in enumerate({"lru": "LRU", "fifo": "FIFO", "optimal": "Optimum"}.items()):
+        part = table.filter(policy=policy)
+        ax.plot(part[x], part["hit_rate"], label=label, marker=".", **style.line(index))
+    style.log_axis(ax, "x")
+    return _finish_rates(ax)
+
+
+def _ttl(study: Reuse, ax: Axes | None) -> Axes:
+    ax = style.axes(ax, title="Hit rate by time to live", x="Time a block is kept after use", y="Blocks hit")
+    longest = study.time_to_reuse()["max_s"][0]
+    if longest is None:
+        return style.empty(ax, _NO_REUSE)
+    high = max(longest * 1.5, 1)
+    table = study.ttl(np.geomspace(min(0.1, high / 1000), high, _POINTS))
+    ax.plot(table["ttl_s"], table["hit_rate"], label="Unbounded cache", **style.line(0))
+    _ceiling(ax, table["hit_rate"][-1])
+    ax.set_xscale("log")
+    ticks = {value: label for value, label in _TIME_TICKS.items() if table["ttl_s"][0] <= value <= high}
+    ax.set_xticks(list(ticks), list(ticks.values()))
+    ax.xaxis.set_minor_locator(ticker.NullLocator())
+    return _finish_rates(ax)
+
+
+def _series(table: Table) -> list[tuple[str, pl.DataFrame]]:
+    """Each group's name and lines, busiest first."""
+    keys = [key for key in ("model", "status") if key in table.columns]
+    parts = table.partition_by(keys, as_dict=True) if keys else {}
+    return [(", ".join(map(style.label, names)), part) for names, part in parts.items()]
+
+
+def _over_time(table: Table, ax: Axes | None) -> Axes:
+    series = _series(table)
+    lines = [(name, part, "prefix_rate") for name, part in series[: len(style.COLOURS)]]
+    y = "Prefix reuse" + (f", the {len(lines)} busiest" if len(lines) < len(series) else "")
+    ax = style.axes(ax, title=table.title, y=y if series else "Blocks reused")
+    _time_series(ax, table, lines or [(label, table, column) for column, label in _KINDS.items()])
+    return _finish_rates(ax)
+
+
+def _working_set(study: Reuse, period: By, ax: Axes | None) -> Axes:
+    table = study.working_set(period)
+    ax = style.axes(ax, title=table.title, y=f"Blocks of {study.block_size} tokens")
+    names = {"working_set_blocks": "Working set", "new_blocks": "New", "distinct_so_far": "Distinct so far"}
+    _time_series(ax, table, [(label, table, column) for column, label in names.items()])
+    style.log_axis(ax, "y", zero=any((table[column] == 0).any() for column in names))
+    style.legend(ax)
+    return ax
+
+
+def _time_series(ax: Axes, table: Table, lines: list[tuple[str, pl.DataFrame, str]]) -> None:
+    """Points joined only where their periods are neighbours, so idle stretches stay empty."""
+    if table.is_empty():
+        style.empty(ax, table.note)
+        return
+    periods = table["period"].cast(pl.Int64).unique().sort().to_numpy()
+    step = np.diff(periods).min(initial=np.iinfo(np.int64).max)
+    relative = isinstance(table["period"].dtype, pl.Duration)
+    unit, seconds = (
+        ("hours", 3600) if periods[-1] > 2e13 else ("minutes", 60) if periods[-1] > 3e11 else ("s", 1)
+    )
+    for index, (label, part, column) in enumerate(lines):
+        ns = part["period"].cast(pl.Int64).to_numpy()
+        breaks = np.flatnonzero(np.diff(ns) > 1.5 * step) + 1
+        ns = np.insert(ns, breaks, ns[breaks])
+        x = ns / (seconds * 1e9) if relative else ns.astype("datetime64[ns]")
+        y = np.insert(part[column].cast(pl.Float64).to_numpy(), breaks, np.nan)
+        ax.plot(x, y, label=label, marker="os^vD<>"[index], markersize=2.5, **style.line(index))
+    if relative:
+        ax.set_xlabel(f"Time into the trace ({unit})")
+    else:
+        style.date_axis(ax)
+
+
+def _groups(table: Table, ax: Axes | None) -> Axes:
+    series = _series(table)[:_MOST_BARS]
+    title = table.title + (f", the {len(series)} busiest" if len(series) < table.height else "")
+    ax = style.axes(ax, title=title, x="Blocks reused")
+    places = np.arange(len(series))
+    for index, (column, label) in enumerate(_KINDS.items()):
+        rates = [part[column][0] or 0 for _, part in series]
+        ax.barh(places + 0.4 * index - 0.2, rates, 0.38, color=style.COLOURS[index], label=label)
+    ax.set_yticks(places, [name for name, _ in series])
+    ax.invert_yaxis()
+    ax.set_xlim(0, 1)
+    style.percent_axis(ax, "x")
+    style.legend(ax)
+    return ax
+
+
+def _requests(table: Table, ax: Axes | None) -> Axes:
+    x, y = "Share of the request's blocks reused", "Requests at or below"
+    ax = style.axes(ax, title="Reuse per request", x=x, y=y)
+    grid = np.arange(501) / 500
+    for index, (column, label) in enumerate(_KINDS.items()):
+        rates = table[column].drop_nulls().sort().to_numpy()
+        below = np.searchsorted(rates, grid, "right") / max(len(rates), 1)
+        ax.step(grid, below, where="post", label=label, **style.line(index))
+    style.percent_axis(ax, "x")
+    return _finish_rates(ax)
+
+
+def _popularity(study: Reuse, ax: Axes | None) -> Axes:
+    ax = style.axes(ax, title="Bucket popularity", x="Requests that hold the id, from", y="Share")
+    table = study.popularity()
+    places = np.log2(table["requests_from"].to_numpy())
+    for index, (column, label) in enumerate(
+        {"share_of_ids": "Distinct ids", "share_of_uses": "Uses"}.items()
+    ):
+        ax.bar(places + 0.4 * index - 0.2, table[column], 0.38, color=style.COLOURS[index], label=label)
+    top = int(places.max(initial=0))
+    powers = range(0, top + 1, top // 8 + 1)
+    ax.set_xticks(powers, [f"{2**power:,}" for power in powers])
+    return _finish_rates(ax)
+
+
+_FIGURES = {"curve": _curve, "policies": _policies, "ttl": _ttl, "popularity": _popularity}

@@ -1,0 +1,183 @@
+"""`python -m analysis reuse`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from analysis.cli import _by_option, _json_option, _only_for, _outputs, _print, _save, _seconds
+from traceio.commandline import print_json, trace_options
+from traceio.display import note, printable
+
+if TYPE_CHECKING:
+    from analysis.cache.study import Reuse
+    from analysis.table import Table
+    from traceio.trace import Trace
+
+TABLE_NAMES = (
+    "totals curve needed policies tiers engine time_to_reuse ttl working_set popularity prefixes duplicates "
+    "published"
+)
+_GROUPED = ("totals", "engine", "working_set")
+_MOST_DIFFERENCES = 20
+
+
+def _sizes(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str]:
+    """Each listed number with the unit that the option's name ends in."""
+    from analysis.cache.sizes import Units
+
+    if value is None:
+        return []
+    unit = {"capacity_tokens": "tokens", "capacity_gib": "GiB"}.get(parameter.name or "", "")
+    parts = [part.strip() for part in value.split(",")]
+    if any(re.fullmatch(r"0\d\d", part) for part in parts):
+        raise click.BadParameter(f"{value!r}: a comma separates sizes, so write 10000, not 10,000")
+    if len(parts) != {"tiers": 2, "pool": 1}.get(parameter.name or "", len(parts)):
+        raise click.BadParameter(f"{value!r} is not {parameter.metavar}")
+    Units(1, 1).all_blocks(part + unit for part in parts)  # a typo shows before a long read, not after it
+    return [part + unit for part in parts]
+
+
+@click.command("reuse")
+@click.option("--table", type=click.Choice(TABLE_NAMES.split()), help="Show this table, not the overview.")
+@_by_option
+@click.option("--capacity-blocks", metavar="N,...", callback=_sizes, help="Cache sizes, such as 1000,10000.")
+@click.option("--capacity-tokens", metavar="N,...", callback=_sizes, help="Cache sizes in tokens.")
+@click.option("--capacity-gib", metavar="N,...", callback=_sizes, help="Cache sizes in GiB.")
+@click.option("--kv-model", metavar="MODEL", help="For GiB: Qwen3-32B, a config.json, or the bytes a token.")
+@click.option("--kv-dtype", type=click.Choice(["bf16", "fp16", "fp8", "fp32"]), help="Default bf16.")
+@click.option("--cache-block-size", type=int, help="Join the trace's blocks into larger ones, such as 64.")
+@click.option(
+    "--warmup", type=int, default=0, help="Leading requests that fill the cache but are not scored."
+)
+@click.option("--tiers", metavar="GPU,CPU", callback=_sizes, help="Two tiers' sizes, such as 40GiB,500GiB.")
+@click.option("--ttl", metavar="SECONDS", callback=_seconds, help="Times to live, such as 60,300,3600.")
+@click.option(
+    "--engine",
+    "pool",
+    metavar="SIZE",
+    callback=_sizes,
+    help="Predict vLLM's cached tokens with this pool: blocks, or a size such as 40GiB.",
+)
+@click.option("--engine-block-size", type=int, help="The server's block size (default: the cache's).")
+@click.option("--top", type=int, help="How many of the most shared prefixes (default 10).")
+@click.option(
+    "-o",
+    "--out",
+    multiple=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_outputs,
+    help="Save the table (the curve, or with --by the totals) as .csv or .parquet, or its figure as .png, "
+    ".svg or .pdf. Repeatable.",
+)
+@_json_option
+@trace_options
+def reuse_command(
+    trace: Trace, table: str | None, by: tuple[str, ...], out: tuple[Path, ...], as_json: bool, **options: Any
+) -> None:
+    """Bucket and prefix reuse, and the exact hit rate at every cache size. Also takes --by request."""
+    from analysis.cache.study import Reuse
+
+    keys = ",".join(by) or None
+    capacities = [*options["capacity_blocks"], *options["capacity_tokens"], *options["capacity_gib"]] or None
+    table = _implied_table(table, keys, capacities, options)
+    study = Reuse(
+        trace, **{name: options[name] for name in ("cache_block_size", "warmup", "kv_model", "kv_dtype")}
+    )
+    name = table or ("totals" if keys else "curve")
+    result = getattr(study, name)(**_arguments(name, keys, capacities, options))
+    for path in out:
+        if path.suffix.lower() in (".csv", ".parquet"):
+            _save(result, path)
+        else:
+            from analysis.plots import reuse_plots, style
+
+            style.save(reuse_plots.reuse(study, keys, table=name, ax=style.blank()), path)
+        note(f"Wrote {path}. {result.account}")
+
+    if as_json:
+        facts = (
+            result.to_json() if table else _overview_json(trace, study, capacities, result if keys else None)
+        )
+        settings = {name: getattr(study, name) for name in ("block_size", "bytes_per_token")}
+        print_json({**settings, **facts, "synthetic": trace.synthetic})
+    elif not out and table:
+        _print(result)
+    elif not out:
+        _print_overview(trace, study, capacities, result if keys else None)
+
+
+def _implied_table(
+    table: str | None, keys: str | None, capacities: Any, options: dict[str, Any]
+) -> str | None:
+    """The table that the options ask for. An option that it would ignore is refused."""
+    for flag, option, name in (
+        ("--tiers", "tiers", "tiers"),
+        ("--ttl", "ttl", "ttl"),
+        ("--engine", "pool", "engine"),
+        ("--engine-block-size", "engine_block_size", "engine"),
+        ("--top", "top", "prefixes"),
+    ):
+        if options[option] not in (None, []):
+            table = _only_for(flag, table, name)
+    if capacities:
+        _only_for("A capacity", table, "curve", "policies")
+    if keys:
+        _only_for("--by", table, *_GROUPED)
+    if table == "tiers" and not options["tiers"]:
+        raise click.UsageError("Give the tiers' sizes, such as --tiers 40GiB,500GiB.")
+    if table == "engine" and not options["pool"]:
+        raise click.UsageError("Give the size of the engine's pool, such as --engine 2000 or --engine 40GiB.")
+    return table
+
+
+def _arguments(name: str, keys: str | None, capacities: Any, options: dict[str, Any]) -> dict[str, Any]:
+    arguments = {
+        "period" if name == "working_set" else "by": keys,
+        "capacities": None if name == "totals" else capacities,
+        "seconds": options["ttl"],
+        "top": options["top"],
+        "block_size": options["engine_block_size"],
+        **dict(zip(["size"], options["pool"], strict=False)),
+        **dict(zip(["gpu", "cpu"], options["tiers"], strict=False)),
+    }
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> dict[str, Any]:
+    from analysis.reuse_section import has_published
+    from analysis.table import records
+
+    facts = study.totals().to_json()
+    facts.update(facts.pop("data")[0], table="reuse")
+    facts.update(curve=records(study.curve(capacities)), needed=records(study.needed()))
+    if groups is not None:
+        facts["groups"] = records(groups)
+    if has_published(trace):
+        published = study.published()
+        first = records(published.head(_MOST_DIFFERENCES))
+        facts["published"] = {"compared": published.used, "differing": published.height, "first": first}
+    return facts
+
+
+def _print_overview(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> None:
+    from analysis.reuse_section import has_published, headlines, overview
+    from traceio.display import print_table
+
+    totals = study.totals()
+    sentences = headlines(study, totals)
+    print_table(overview(totals), f"{totals.title}, {totals.used:,} requests")
+    if groups is not None:
+        _print(groups)
+        print()
+    for table in (study.curve(capacities), study.needed()):
+        print_table(table, table.title)
+    if has_published(trace):
+        published = study.published()
+        sentences.append(published.note)
+        if published.height:
+            print_table(published.head(_MOST_DIFFERENCES), f"{published.title} (all: --table published)")
+    print("\n".join(map(printable, [*sentences, totals.account])))

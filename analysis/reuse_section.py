@@ -1,0 +1,100 @@
+"""The report's part on reuse, and the sentences that the command shares with it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from analysis import words
+from analysis.page import Block, Figure, Section
+from analysis.table import Table
+from traceio.trace import Trace
+
+if TYPE_CHECKING:
+    from analysis.cache.study import Reuse
+
+# The file's stem, then the table, its grouping and the caption.
+_FIGURES = {
+    "curve": ("curve", None, "Exact at every size. Only a leading run of cached blocks counts as hits."),
+    "ttl": ("ttl", None, "Every use renews a block, and nothing else evicts it."),
+    "over-time": ("totals", "period", "Hits over blocks in each period, with no eviction."),
+    "requests": ("totals", "request", "The share of requests that reuse at most this much of their prompt."),
+    "working-set": ("working_set", None, "Distinct prefix blocks used in each period."),
+    "popularity": ("popularity", None, "A use is one request that holds the id, at any position."),
+}
+
+
+def reuse_section(trace: Trace) -> Section | None:
+    """None where the trace has no block ids."""
+    if trace.block_size is None:
+        return None
+    from analysis.cache.study import Reuse
+    from analysis.cache.workload import NoBlockIds
+    from analysis.plots import reuse_plots, style
+
+    try:
+        study = Reuse(trace)
+    except NoBlockIds:
+        return None
+    totals, models = study.totals(), study.totals("model")
+    sentences = headlines(study, totals)
+    tables = [overview(totals), study.needed(), study.curve(), study.time_to_reuse(), study.prefixes()]
+    figures = dict(_FIGURES)
+    if models.height > 1:
+        tables.insert(1, models)
+        figures["models"] = ("totals", "model", "Ids of different models never match.")
+    if trace.quality.duplicates and trace.with_duplicates():
+        tables.append(duplicates := study.duplicates())
+        without, kept, _ = duplicates["prefix_rate"]
+        sentences.append(
+            f"Keeping the rows exported twice would move prefix reuse from {without:.1%} to {kept:.1%}."
+        )
+    if has_published(trace):
+        published = study.published()
+        sentences.append(published.note)
+        tables += [published] if published.height else []
+    blocks: list[Block] = [sentences]
+    for name, (table, by, caption) in figures.items():
+        blocks.append(
+            Figure(reuse_plots.reuse(study, by, table=table, ax=style.blank()), f"reuse-{name}", caption)
+        )
+    return Section("Reuse", [*blocks, *tables])
+
+
+def has_published(trace: Trace) -> bool:
+    """Whether the file's own `reused_buckets` can be checked, which takes all of its rows."""
+    return (
+        not trace.selection and trace.requests.select(pl.col("reused_buckets").count()).collect().item() > 0
+    )
+
+
+def headlines(study: Reuse, totals: Table) -> list[str]:
+    row = totals.row(0, named=True)
+    if not row["prefix_hits"]:
+        return ["No request shares a prefix with an earlier one, so a prefix cache saves nothing."]
+    most = study.needed(0.9).row(0, named=True)
+    size = f"{most['capacity_tokens']:,} tokens"
+    if study.bytes_per_token is not None:
+        size += f", {words.number(most['capacity_gib'])} GiB at {study.bytes_per_token:,} bytes a token"
+    return [
+        f"A prefix cache can save at most {row['prefix_token_rate']:.1%} of the prompt tokens. "
+        f"An LRU cache of {most['capacity_blocks']:,} blocks ({size}) gets 90% of the possible hits.",
+        f"{row['repeat_requests']:,} of {row['requests']:,} requests repeat an earlier prompt whole.",
+    ]
+
+
+def overview(totals: Table) -> Table:
+    """The one wide line of totals, turned into a line for each kind of reuse."""
+    row = totals.row(0, named=True)
+    lines = [("all", row["blocks"], None, row["tokens"], None)] + [
+        (name, *(row[f"{kind}_{column}"] for column in ("hits", "rate", "hit_tokens", "token_rate")))
+        for kind, name in (
+            ("bucket", "bucket reuse (any position)"),
+            ("prefix", "prefix reuse (leading run)"),
+        )
+    ]
+    frame = pl.DataFrame(lines, schema=["kind", "blocks", "of_blocks", "tokens", "of_tokens"], orient="row")
+    return Table.of(
+        frame, totals.name, totals.title, used=row["requests"], left_out=totals.left_out, note=totals.note
+    )
