@@ -6,14 +6,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from replay.compare import compare_runs
     from replay.engine import Engine
     from replay.folder import Run, load
     from replay.runner import run
 
-__all__ = ["Engine", "Run", "load", "run"]
+__all__ = ["Engine", "Run", "compare_runs", "load", "run"]
 
 # Names load on first use, so that a command pays only for what it runs.
-_HOMES = {"Engine": "engine", "Run": "folder", "load": "folder", "run": "runner"}
+_HOMES = {"Engine": "engine", "Run": "folder", "compare_runs": "compare", "load": "folder", "run": "runner"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -90,14 +91,16 @@ class Results:
             yield pl.concat(group, rechunk=True)
 
     def _table(self, planned: pl.DataFrame) -> pl.DataFrame:
-        measured, gaps = [], []
+        measured, gaps, sizes = [], array("q"), []
         results = self._history.results(planned["number"].to_numpy())
         for row, skip, result in zip(rows_of(planned), planned["skip"].to_list(), results, strict=True):
             measured.append((None,) * len(_MEASURED) if skip else self._measure(row, result))
-            succeeded = result is not None and result.error is None and result.first_s is not None
-            gaps.append(np.array(result.gaps_us, np.int64) if result and succeeded else None)
-        gaps_us = _lists(gaps)
+            streamed = result.gaps_us if result and not result.error and result.first_s is not None else None
+            gaps.fromlist(streamed or [])
+            sizes.append(None if streamed is None else len(streamed))
+        gaps_us = np.asarray(gaps, np.int64)
         self._count_gaps(gaps_us)
+        gaps_ms = _lists(gaps_us / 1000, sizes)
 
         c = pl.col
         sent, models = c("part").is_not_null(), planned["model"].drop_nulls().unique()
@@ -121,8 +124,8 @@ class Results:
                 c("length") + c("template_overhead").fill_null(0) + c("drift").fill_null(0)
             ),
             traced_latency_ms=c("latency_s") * 1000,
-            max_gap_ms=gaps_us.list.max() / 1000,
-            gaps_ms=(gaps_us / 1000).cast(pl.List(pl.Float32)),
+            max_gap_ms=gaps_ms.list.max(),
+            gaps_ms=gaps_ms.cast(pl.List(pl.Float32)),
         )
         return rows.with_columns(cause=c("skip").cast(pl.String).fill_null(self.audit.add(rows))).select(
             COLUMNS
@@ -146,8 +149,8 @@ class Results:
             *(result.text, result.reasoning, predicted, count.template_overhead, count.drift, *verdict),
         )
 
-    def _count_gaps(self, gaps_us: pl.Series) -> None:
-        lengths, counts = np.unique(gaps_us.explode().drop_nulls().to_numpy(), return_counts=True)
+    def _count_gaps(self, gaps_us: np.ndarray) -> None:
+        lengths, counts = np.unique(gaps_us, return_counts=True)
         seen = pl.DataFrame({"us": lengths, "count": counts}, self.gaps.schema)
         self.gaps = pl.concat([self.gaps, seen]).group_by("us").sum()
 
@@ -165,14 +168,10 @@ def _timings_ms(result: Result) -> tuple[float | None, ...]:
     return lag, ttft, tpot, (result.end_s - result.sent_s) * 1000
 
 
-def _lists(arrays: list[np.ndarray | None]) -> pl.Series:
-    """One list column from many small arrays, without making a Series of each."""
-    sizes = pl.Series([None if array is None else len(array) for array in arrays], dtype=pl.Int64)
-    flat = np.concatenate([np.empty(0, np.int64), *(array for array in arrays if array is not None)])
-    owners = np.repeat(np.arange(len(arrays)), sizes.fill_null(0).to_numpy())
-    lists = pl.DataFrame({"row": owners, "values": flat}).group_by("row", maintain_order=True).agg("values")
-    rows = pl.DataFrame({"row": np.arange(len(arrays)), "size": sizes})
-    joined = rows.join(lists, "row", "left", maintain_order="left")
-    return joined.select(
-        pl.when(pl.col("size").is_not_null()).then(pl.col("values").fill_null([]))
-    ).to_series()
+def _lists(values: np.ndarray, sizes: list[int | None]) -> pl.Series:
+    """Cut `values` into one list a row, without making a Series of each."""
+    import pyarrow as pa
+
+    offsets = pl.Series([0, *sizes], dtype=pl.Int64).fill_null(0).cum_sum().to_arrow()
+    missing = pl.Series([size is None for size in sizes]).to_arrow()
+    return pl.Series(pa.LargeListArray.from_arrays(offsets, pl.Series(values).to_arrow(), mask=missing))

@@ -11,8 +11,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from traceio.reading import read
-
 from replay import folder
 from replay.audit import UNEXPLAINED, requests_with
 from replay.bodies import Prompts
@@ -33,6 +31,7 @@ from replay.terminal import plan_text
 from replay.workload import Workload
 from traceio.display import note
 from traceio.errors import TraceError
+from traceio.reading import read
 from traceio.trace import Trace
 
 UNTIMED_CONCURRENCY = 16
@@ -123,6 +122,10 @@ class Replay:
                 note("The engine has settled its context length, so the plan is made again.")
                 plan = self._plan(target, workload, prompts)
             fixed |= {"served_model": target.model, "context": target.context, "tokens": prompts.checksum()}
+            # A Trace that was put together by hand has no fingerprint.
+            fixed["totals"] = [
+                plan.facts[key] for key in ("rows", "input_tokens", "output_tokens", "traced_s")
+            ]
             if prompts.tokenizer.problem:
                 note(prompts.tokenizer.problem)
             salt = None if self._settings.shared_cache else secrets.token_hex(16)
