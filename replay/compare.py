@@ -1,0 +1,183 @@
+"""`python -m replay.compare`: stored runs side by side."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import polars as pl
+
+from analysis.page import Block, Figure, Section, Titled, write_page
+from analysis.table import records
+from replay.folder import Run, load
+from replay.report_facts import as_text, caveats, scan, settings_of
+from traceio.commandline import print_json, run_command
+from traceio.display import print_table, printable
+from traceio.errors import TraceError
+
+FORMAT_VERSION = 1
+
+_LABELS = ("metric", "name")
+_TIMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "latency_ms": "Latency"}
+_METRICS = (
+    *("requests.ok", "requests.failed", "requests.skipped", "duration_s"),
+    *(f"throughput.{name}_per_s" for name in ("requests", "input_tokens", "output_tokens")),
+    *("goodput.requests_per_s", "goodput.share"),
+    *(f"{name}.{point}" for name in _TIMES for point in ("mean", "p50", "p90", "p99")),
+    *("gap_ms.p50", "gap_ms.p99", "lag_ms.p99", "cache.predicted_hit_rate", "cache.real_hit_rate"),
+)
+_INCIDENTAL = ("trace.fingerprint", "settings.cache_salt")  # the notes speak for the first
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """`metrics` and `settings` have a column for each run, and `settings` holds only those that differ.
+
+    Each later run also has a column of its change from the first, in percent.
+    """
+
+    runs: dict[str, Run]
+    metrics: pl.DataFrame
+    settings: pl.DataFrame
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        settings = [settings_of(run.summary) for run in self.runs.values()]
+        first, *others = self.runs
+        metrics = {
+            row["metric"]: {
+                "values": [row[name] for name in self.runs],
+                "change_percent": [None, *(row[_change(name, first)] for name in others)],
+            }
+            for row in records(self.metrics)
+        }
+        return {
+            "format_version": FORMAT_VERSION,
+            "runs": [str(run.path) for run in self.runs.values()],
+            "metrics": metrics,
+            "settings": {name: [one.get(name) for one in settings] for name in self.settings["name"]},
+            "notes": self.notes,
+        }
+
+    def write_html(self, path: str | os.PathLike[str]) -> Path:
+        """One self-contained page, with the runs' distributions drawn over each other."""
+        from replay.report_plots import cdfs
+
+        figures: list[Block] = []
+        for column, title in _TIMES.items():
+            series = {name: (scan(run), column) for name, run in self.runs.items()}
+            if ax := cdfs(series, title + caveats(*self.runs.values()), "Milliseconds"):
+                figures.append(Figure(ax, column))
+        groups = self.metrics.with_columns(times=pl.col("metric").str.contains("_ms")).partition_by(
+            "times", include_key=False
+        )
+        parts: dict[str, Sequence[Block]] = {
+            "Notes": [self.notes] if self.notes else [],
+            "Settings that differ": [self.settings] if len(self.settings) else ["None."],
+            "Results": [Titled(part, "") for group in groups for part in group.iter_slices(12)],
+            "Distributions": figures,
+        }
+        sections = [Section(title, blocks) for title, blocks in parts.items() if blocks]
+        return write_page(Path(path), f"Replays compared{caveats(*self.runs.values())}", sections)
+
+
+def compare_runs(*runs: Run | str | os.PathLike[str]) -> Comparison:
+    """Set two or more runs, or run folders, side by side. The first is the baseline."""
+    if len(runs) < 2:
+        raise TraceError("Give at least two run folders to compare.")
+    named = _named([run if isinstance(run, Run) else load(run) for run in runs])
+    try:
+        return Comparison(named, _metrics(named), _settings(named), list(_notes(named)))
+    except (KeyError, TypeError, OSError, pl.exceptions.PolarsError) as error:
+        folders = ", ".join(str(run.path) for run in named.values())
+        raise TraceError(f"One of {folders} is not a whole run folder ({error!r}).") from None
+
+
+def _named(runs: list[Run]) -> dict[str, Run]:
+    """By folder name, or by whole path or position where names would clash."""
+    for names in ([run.path.resolve().name for run in runs], [str(run.path) for run in runs]):
+        if len({*names, *_LABELS}) == len(runs) + len(_LABELS):
+            return dict(zip(names, runs, strict=True))
+    return {f"{number}: {run.path}": run for number, run in enumerate(runs, 1)}
+
+
+def _change(name: str, first: str) -> str:
+    return f"{name} vs {first}, %"
+
+
+def _value(summary: dict[str, Any], metric: str) -> float | None:
+    group, _, key = metric.partition(".")
+    return summary[group][key] if key and summary[group] else summary[group]
+
+
+def _metrics(runs: dict[str, Run]) -> pl.DataFrame:
+    known = [m for m in _METRICS if any(_value(run.summary, m) is not None for run in runs.values())]
+    values = {name: [_value(run.summary, metric) for metric in known] for name, run in runs.items()}
+    first, *others = runs
+    for name in others:
+        pairs = zip(values[first], values[name], strict=True)
+        changes = [100 * (new / old - 1) if old and new is not None else None for old, new in pairs]
+        values[_change(name, first)] = changes
+    columns = [pl.Series(name, column, pl.Float64) for name, column in values.items()]
+    return pl.DataFrame([pl.Series("metric", known), *columns])
+
+
+def _settings(runs: dict[str, Run]) -> pl.DataFrame:
+    settings = [settings_of(run.summary) for run in runs.values()]
+    names = dict.fromkeys(name for one in settings for name in one if name not in _INCIDENTAL)
+    rows = [
+        (name, *(as_text(one.get(name)) for one in settings))
+        for name in names
+        if any(one.get(name) != settings[0].get(name) for one in settings)
+    ]
+    return pl.DataFrame(rows, dict.fromkeys(["name", *runs], pl.String), orient="row")
+
+
+def _work(run: Run) -> tuple[Any, ...]:
+    """Equal for two runs in which the same rows succeeded with the same lengths."""
+    done = scan(run).filter(pl.col("status") == "ok")
+    rows = pl.struct("id", "sent_input", "requested_output").hash() % 2**32
+    return done.select(pl.len(), rows.sum()).collect(engine="streaming").row(0)
+
+
+def _notes(runs: dict[str, Run]) -> Iterator[str]:
+    summaries = [run.summary for run in runs.values()]
+    if len({_work(run) for run in runs.values()}) > 1:
+        yield (
+            "The runs did not complete the same requests at the same lengths, so their figures are over "
+            "different work. A run that fails or skips its slowest requests looks faster."
+        )
+    limits = [summary["goodput"]["limits"] for summary in summaries if summary["goodput"]]
+    if any(other != limits[0] for other in limits):
+        yield "The runs have different goodput limits, so their goodputs do not compare."
+    for text in dict.fromkeys(text for summary in summaries for text in summary["notes"]):
+        names = [name for name, run in runs.items() if text in run.summary["notes"]]
+        yield text if len(names) == len(runs) else f"{', '.join(names)}: {text}"
+
+
+@click.command("compare", no_args_is_help=True)
+@click.argument("runs", metavar="RUN RUN...", nargs=-1)
+@click.option("--out", "-o", metavar="FILE", help="Also write an HTML page with the distributions.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def main(runs: tuple[str, ...], out: str | None, as_json: bool) -> None:
+    """Set the folders that replays wrote side by side. The first is the baseline."""
+    comparison = compare_runs(*runs)
+    if out:
+        comparison.write_html(out)
+    if as_json:
+        print_json(comparison.to_json())
+        return
+    if len(comparison.settings):
+        print_table(comparison.settings, "Settings that differ")
+    print_table(comparison.metrics, "Results")
+    for text in comparison.notes:
+        print(f"Note: {printable(text)}")
+
+
+if __name__ == "__main__":
+    run_command(main, prog_name="python -m replay.compare")

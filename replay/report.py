@@ -1,0 +1,179 @@
+"""report.html: one run on one self-contained page, whose size does not grow with the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from matplotlib.axes import Axes
+
+from analysis.page import Block, Figure, Section, Titled, write_page
+from analysis.words import duration
+from replay import report_plots as plots
+from replay.folder import REPORT, REQUESTS, Run
+from replay.report_facts import as_text, caveats, scan, settings_of
+from replay.report_plots import OK, collect
+from replay.summary import TIMINGS
+from replay.terminal import TIMING_NAMES, result_lines
+
+_EXAMPLES = 10
+_COUNTS = {
+    "input": ("reported_input", "sent_input", "real_input"),
+    "output": ("reported_output", "requested_output", "real_output"),
+}
+
+
+def write_report(run: Run) -> Path:
+    summary, rows = run.summary, scan(run)
+    parts = {
+        "Summary": _overview(summary),
+        "Token counts": _counts(summary, rows),
+        "Prefix cache": _cache(summary, rows),
+        "Latency": _latency(summary, rows),
+        "Load and lag": _load(summary, rows),
+        "Failed and skipped": _failures(summary, rows),
+        "Settings": _settings(summary),
+    }
+    sections = [Section(title, blocks) for title, part in parts.items() if (blocks := list(part))]
+    server = summary["server"]
+    version = server["version"] and f"server version {server['version']}"
+    facts = (server["model"], version, f"started {summary['started_at']}")
+    title = f"Replay of {Path(summary['trace']['name']).name}{caveats(run)}"
+    return write_page(run.path / REPORT, title, sections, subtitle=" · ".join(filter(None, facts)))
+
+
+def _figure(summary: dict[str, Any], ax: Axes | None, name: str, caption: str = "") -> Iterator[Block]:
+    if ax is not None:
+        if summary["trace"]["synthetic"]:
+            ax.set_title("synthetic trace", loc="right", fontsize=8, color="#57606a")
+        yield Figure(ax, name, caption)
+
+
+def _overview(summary: dict[str, Any]) -> Iterator[Block]:
+    yield [f"{label}: {text}." for label, text in result_lines(summary)]
+    if summary["notes"]:
+        yield "Before you use these figures:"
+        yield list(summary["notes"])
+
+
+def _counts(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+    if not summary["requests"]["ok"]:
+        return
+    totals, causes = [], []
+    for side, comparisons in summary["counts"].items():
+        for name, found in comparisons.items():
+            key = {"tokens": side, "comparison": name.replace("_vs_", " - ")}
+            totals.append(key | {k: found[k] for k in ("compared", "matched", "unknown", "difference")})
+            causes += [key | cause for cause in found["causes"]]
+    yield Titled(
+        pl.DataFrame(totals),
+        "Successful requests",
+        "Reported is the trace's count, sent is what was built, and real is the server's usage. "
+        "Real - sent tests the server and the replay; sent - reported tests the trace.",
+    )
+    if causes:
+        yield Titled(pl.DataFrame(causes), "Causes", "Differences in tokens: in all, then for one request.")
+    for side, (reported, sent, real) in _COUNTS.items():
+        against = reported if summary["counts"][side]["sent_vs_reported"]["compared"] else sent
+        title = f"{side.capitalize()}: real against {against.partition('_')[0]}"
+        yield from _figure(summary, plots.parity(rows, against, real, title), side)
+    differences = [(pl.col(real) - pl.col(sent)).abs() for _, sent, real in _COUNTS.values()]
+    columns = [name for names in _COUNTS.values() for name in names]
+    yield from _largest(rows, pl.max_horizontal(differences), [*columns, "cause"], "real from sent")
+
+
+def _largest(rows: pl.LazyFrame, size: pl.Expr, columns: list[str], what: str) -> Iterator[Block]:
+    differing = rows.filter(OK, size > 0).select("source_row", *columns, size=size)
+    worst = collect(differing.top_k(_EXAMPLES, by="size")).sort(
+        "size", "source_row", descending=[True, False]
+    )
+    if len(worst):
+        yield Titled(worst.drop("size"), f"Largest differences of {what}", f"{REQUESTS} has every request.")
+
+
+def _cache(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+    cache = summary["cache"]
+    known = [name for name in ("predicted", "real") if cache[f"{name}_tokens"] is not None]
+    if not known:
+        return
+    if len(known) == 2 and not cache["compared"]:
+        known = ["real"]  # no request has both, and the totals are over those with a real count
+    totals = [{"": name, "cached tokens": cache[f"{name}_tokens"]} for name in known]
+    table = pl.DataFrame(totals).with_columns(pl.lit(cache["prompt_tokens"]).alias("prompt tokens"))
+    percent = [None if (rate := cache[f"{name}_hit_rate"]) is None else 100 * rate for name in known]
+    note = (
+        f"Over the {cache['compared']:,} requests with both counts; {cache['matched']:,} agree exactly."
+        if cache["compared"]
+        else f"Only the {known[0]} count is known; the summary says why."
+    )
+    yield Titled(table.with_columns(pl.Series("hit rate, %", percent, pl.Float64)), "Cached tokens", note)
+    if not any(cache[f"{name}_tokens"] for name in known):
+        return
+    parity = plots.parity(rows, "predicted_cached", "real_cached", "Cached tokens: real against predicted")
+    yield from _figure(summary, parity, "cached")
+    rates = plots.hit_rate(rows, summary["requests"]["selected"], [f"{name}_cached" for name in known])
+    yield from _figure(summary, rates, "hit-rate")
+    gap = (pl.col("real_cached") - pl.col("predicted_cached")).abs()
+    columns = ["sent_s", "real_input", "predicted_cached", "real_cached"]
+    yield from _largest(rows, gap, columns, "real from predicted")
+
+
+def _latency(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+    if not summary["latency_ms"]["count"]:
+        return
+    names = zip(TIMINGS, TIMING_NAMES, strict=True)
+    yield Titled(
+        pl.DataFrame([{"": name, **summary[key]} for key, name in names if summary[key]["count"]]),
+        "Milliseconds",
+        "Lag is send time minus planned time, over all requests sent; the rest is over the successful ones. "
+        "TTFT runs from sending to the first token, and TPOT is (last - first token time) / (tokens - 1).",
+    )
+    series, caption = {"this replay": (rows, "latency_ms")}, ""
+    if summary["traced_latency_ms"]["count"]:
+        series["the trace"] = (rows, "traced_latency_ms")
+        caption = "The same requests. The trace's latencies come from its own models, hardware and load."
+        output = summary["counts"]["output"]["sent_vs_reported"]
+        if output["matched"] < output["compared"]:
+            caption += " Output lengths differ from the trace's too."
+    yield from _figure(summary, plots.cdfs(series, "Latency", "Milliseconds"), "latency", caption)
+    series = {"TTFT": (rows, "ttft_ms"), "TPOT": (rows, "tpot_ms")}
+    yield from _figure(summary, plots.cdfs(series, "TTFT and TPOT", "Milliseconds"), "token-times")
+
+
+def _load(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+    if not (summary["latency_ms"]["count"] or summary["lag_ms"]["count"]):
+        return
+    requests = summary["requests"]
+    periods = plots.Periods.of(summary["duration_s"], requests["ok"] + requests["failed"])
+    caption = f"In periods of {duration(periods.seconds)}."
+    yield from _figure(summary, plots.load(rows, periods), "load", caption)
+    lag = plots.over_time(rows, periods, "lag_ms", "Lag")
+    yield from _figure(summary, lag, "lag", "How late the client sent. It is not part of TTFT or latency.")
+    ttft = plots.over_time(rows, periods, "ttft_ms", "TTFT")
+    yield from _figure(summary, ttft, "ttft", "A TTFT that keeps rising is a queue in the server.")
+
+
+def _failures(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+    status, first = pl.col("status"), pl.col("source_row").first().alias("first source_row")
+    if summary["requests"]["failed"]:
+        # Messages that differ only in their numbers are one kind.
+        kind = pl.col("error").str.replace_all(r"[0-9a-f]*[0-9][0-9a-f]*", "").str.head(80).alias("kind")
+        kinds = rows.filter(status == "failed").group_by("fault", "http_status", kind)
+        found = collect(kinds.agg(pl.len().alias("requests"), first, pl.col("error").first()))
+        yield Titled(
+            found.drop("kind").sort("requests", "error", descending=[True, False]),
+            "Failed",
+            "The first message of each kind. Failed requests are left out of the latencies and the counts.",
+        )
+    if summary["requests"]["skipped"]:
+        causes = rows.filter(status == "skipped").group_by("cause").agg(pl.len().alias("requests"), first)
+        yield Titled(collect(causes).sort("requests", "cause", descending=[True, False]), "Skipped")
+
+
+def _settings(summary: dict[str, Any]) -> Iterator[Block]:
+    given = [
+        (name, as_text(value)) for name, value in settings_of(summary).items() if value not in (None, [])
+    ]
+    yield Titled(pl.DataFrame(given, ["name", "value"], orient="row"), "", "summary.json has them all.")
