@@ -1,0 +1,128 @@
+import json
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import replay
+from tests.replay.replaying import (
+    command,
+    finish,
+    mooncake,
+    start,
+    trace_of,
+    wait_for,
+)
+from traceio.errors import TraceError
+
+FORMAT_1 = Path(__file__).parent / "run-format-1"
+
+
+def times_sent(*servers):
+    return Counter(len(body["prompt"]) - 513 for server in servers for body in server.bodies())
+
+
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_resumes_with_each_request_once(play, loopback, tmp_path, how, status):
+    path, out = mooncake(tmp_path / "trace.jsonl", 12, gap_ms=50), tmp_path / "out"
+    server = loopback(cached="prefix", script={4: {"fault": "hang"}, 9: {"fault": "hang"}})
+    process = start(path, "--url", server.url, "--out", out, preexec_fn=_hear_interrupts)
+    wait_for(
+        lambda: server.stats()["requests"] == 12 and (out / "journal.jsonl").read_text().count("\n") == 12
+    )
+    process.send_signal(how)
+    assert finish(process).returncode == status
+    if how == signal.SIGINT:
+        partial = replay.load(out)
+        assert partial.requests["status"].to_list().count("pending") == 2 and not partial.summary["finished"]
+    else:
+        with pytest.raises(TraceError, match="--resume"):
+            replay.load(out)
+
+    run = play(path, server, out=out, resume=True)
+    assert run.requests.select("real_input", "status").rows() == [(513 + n, "ok") for n in range(12)]
+    assert times_sent(server) == Counter([*range(12), 4, 9])
+    # The clock starts again at the first unfinished request, and only rows before it had a known cache.
+    resumed = run.requests.filter(part=1)
+    assert (resumed["sent_s"] - resumed["lag_ms"] / 1000).diff()[1] == pytest.approx(0.25)
+    assert run.requests["predicted_cached"].to_list() == [0, 512, 512, 512] + [None] * 8
+    assert run.summary["finished"] and run.summary["metrics"] is None
+
+
+def _hear_interrupts():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores them
+
+
+@pytest.mark.parametrize("load", [{"concurrency": 3}, {"speed": 1}])
+def test_a_dead_server_ends_the_run_and_its_victims_are_sent_again(play, loopback, tmp_path, load):
+    path, out = mooncake(tmp_path / "trace.jsonl", 30, gap_ms=100), tmp_path / "out"
+    dying = loopback(ttft_s=0.01, script={1: {"status": 400}, 6: {"fault": "die", "after": 1}})
+    with pytest.raises(TraceError, match=r"The server is gone: cannot reach .* resume=True"):
+        play(path, dying, out=out, **load)
+    counts = replay.load(out).summary["requests"]
+    assert counts["pending"] > 0 and counts["failed"] > 1
+
+    revived = loopback()
+    run = play(path, revived, out=out, resume=True, **load)
+    assert sorted(run.requests["http_status"]) == [200] * 29 + [400]
+    assert set(times_sent(revived).values()) == {1}
+    assert len(times_sent(revived)) == 30 - counts["ok"] - 1
+
+
+def test_a_server_that_dies_on_the_last_request_leaves_the_run_unfinished(loopback, tmp_path):
+    server = loopback(script={2: {"fault": "die"}})
+    path = mooncake(tmp_path / "trace.jsonl", 3)
+    done = command(path, "--url", server.url, "--out", tmp_path / "out", "--concurrency", 1, "--json")
+    assert (done.returncode, json.loads(done.stdout)["finished"]) == (1, False)
+    assert "server is gone" in done.stderr and "--resume" in done.stderr
+
+
+def test_a_changed_trace_settings_or_server_is_refused(play, loopback, tmp_path):
+    path, out = mooncake(tmp_path / "trace.jsonl", 4), tmp_path / "out"
+    with pytest.raises(TraceError, match="gone"):
+        play(path, loopback(script={1: {"fault": "die"}}), out=out, concurrency=1)
+    before, server = (out / "journal.jsonl").read_bytes(), loopback()
+    same = {"out": out, "resume": True, "concurrency": 1}
+    attempts = {
+        "concurrency was 1, now 2": lambda: play(path, server, **same | {"concurrency": 2}),
+        "max_output was None, now 2": lambda: play(path, server, max_output=2, **same),
+        "served_model was": lambda: play(path, loopback(model="other"), **same),
+        "context was": lambda: play(path, loopback(max_model_len=4096), **same),
+        "trace was": lambda: play(mooncake(path, 4, output=5), server, **same),
+    }
+    for message, attempt in attempts.items():
+        with pytest.raises(TraceError, match=message):
+            attempt()
+    assert ((out / "journal.jsonl").read_bytes(), server.bodies()) == (before, [])
+
+
+def test_a_finished_run_is_never_overwritten_or_sent_again(play, loopback, tmp_path):
+    path, out, server = mooncake(tmp_path / "trace.jsonl", 3), tmp_path / "out", loopback()
+    first = play(path, server, out=out)
+    with pytest.raises(TraceError, match="already holds a run"):
+        play(path, server, out=out)
+    assert play(path, server, out=out, resume=True).summary == first.summary
+    (out / "summary.json").unlink()  # as after a kill while the results were being written
+    assert play(path, server, out=out, resume=True).summary == first.summary
+    (out / "journal.jsonl").unlink()
+    with pytest.raises(TraceError, match="never overwritten"):
+        play(path, server, out=out, resume=True)
+    assert server.stats()["requests"] == 3
+
+
+def test_a_format_1_folder_always_loads(play, loopback):
+    run = replay.load(FORMAT_1)
+    assert run.summary["requests"] == {"selected": 4, "ok": 2, "failed": 1, "skipped": 1, "pending": 0}
+    assert run.requests["real_cached"].to_list() == [0, 32, None, None]
+    today = play(trace_of({}), loopback())
+    assert run.summary.keys() <= today.summary.keys()
+    assert run.requests.schema.items() <= today.requests.schema.items()
+
+
+def test_a_newer_or_foreign_folder_is_refused(tmp_path):
+    with pytest.raises(TraceError, match="not a run folder"):
+        replay.load(tmp_path)
+    (tmp_path / "summary.json").write_text('{"format_version": 2}')
+    with pytest.raises(TraceError, match="newer"):
+        replay.load(tmp_path)
