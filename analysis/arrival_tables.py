@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +19,7 @@ from analysis.rows import (
     Groups,
     Kept,
     Rows,
+    Tables,
     aggregate,
     choose,
     count,
@@ -61,7 +61,7 @@ def arrivals(
     window_s: the length of the windows of "busiest".
     top: how many lines "busiest" and "idle" give for each group.
     """
-    tables = {
+    tables: Tables = {
         **TABLES,
         "idle": partial(windows.idle, top=top),
         "busiest": partial(windows.busiest, window_s=window_s, top=top),
@@ -143,7 +143,7 @@ def _errors(rows: Rows) -> Table:
 
 
 def _with_gaps(rows: Rows) -> Kept:
-    """A request's gap is the time since the one before it in its series, which may lie in an earlier period."""
+    """A request's gap is the time since the one before it in its series, even in an earlier period."""
     gap = ARRIVAL.diff().over(rows.series) if rows.series else ARRIVAL.diff()
     frame = rows.frame.select(*rows.keys, "arrival", gap_s=gap / NS).collect().lazy()
     return replace(rows, frame=frame).keep(rows.timed, {"first of its series": pl.col("gap_s").is_not_null()})
@@ -277,7 +277,7 @@ def _in_flight(rows: Rows) -> Table:
     )
 
 
-TABLES: dict[str, Callable[[Rows], Table]] = {
+TABLES: Tables = {
     "rates": _rates,
     "over_time": _over_time,
     "gaps": _gaps,

@@ -23,8 +23,10 @@ _OUTPUT_FORMATS = ("csv", "parquet", *_FIGURE_FORMATS)
 # The first is the default. A test holds these lists to the analyses, which are too slow to import here.
 TABLE_NAMES = {
     "latency": "percentiles cdf over_time by_input by_output per_token fit concurrency within",
-    "tokens": "percentiles input_cdf output_cdf joint totals output_share offset max_tokens unknown parameters",
-    "arrivals": "rates over_time gaps gap_cdf burstiness peaks published_peaks heatmap in_flight errors idle busiest",
+    "tokens": "percentiles input_cdf output_cdf joint totals output_share offset max_tokens "
+    "unknown parameters",
+    "arrivals": "rates over_time gaps gap_cdf burstiness peaks published_peaks heatmap "
+    "in_flight errors idle busiest",
 }
 
 
@@ -108,8 +110,7 @@ def _table_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
                 multiple=True,
                 type=click.Path(dir_okay=False, path_type=Path),
                 callback=_outputs,
-                help="Save the table (.csv, .parquet) or its figure (.png, .svg, .pdf) in place of printing it. "
-                "Repeatable.",
+                help="Save the table (.csv, .parquet) or its figure (.png, .svg, .pdf). Repeatable.",
             ),
             _group_option,
             _by_option,

@@ -11,9 +11,19 @@ from traceio.trace import Trace
 
 
 def quality(trace: Trace) -> list[str]:
-    remarks = [
-        "The counts below are after cleaning. `python -m traceio check` lists every value that was coerced."
-    ]
+    """What reading found in the whole source, whatever was selected."""
+    found = trace.quality
+    counts = {
+        "Rows that arrive before the row above them, and were put in order": found.out_of_order,
+        "Duplicates that differ from their first copy in some field": found.duplicates_that_differ,
+        "Rows that repeat an id at another time, and are used": found.ids_at_other_times,
+    }
+    remarks = [f"{what}: {rows:,}." for what, rows in counts.items() if rows]
+    for what, columns in (("Time spellings", found.time_spellings), ("Coerced values", found.coerced)):
+        for column, kinds in columns.items():
+            remarks.append(
+                f"{what} of {column}: {'; '.join(f'{kind} ({n:,})' for kind, n in kinds.items())}."
+            )
     if trace.relative_clock and trace.timed:
         remarks.append("The clock is relative, so the trace has no dates or weekdays.")
     return remarks
@@ -31,8 +41,8 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator
         )
     if inputs["count"] and outputs["count"]:
         yield (
-            f"The median input is {number(inputs['p50'])} tokens and the median output {number(outputs['p50'])} "
-            f"(p99: {number(inputs['p99'])} and {number(outputs['p99'])}). "
+            f"The median input is {number(inputs['p50'])} tokens and the median output "
+            f"{number(outputs['p50'])} (p99: {number(inputs['p99'])} and {number(outputs['p99'])}). "
             f"In all there are {inputs['sum']:,} input and {outputs['sum']:,} output tokens."
         )
     if models := [line for line in lines("tokens.totals.model") if line["model"] and line["share"]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,20 @@ import numpy as np
 import polars as pl
 
 from analysis.distribution import cdf, log_bins
-from analysis.rows import ARRIVAL, ENDED, INPUT, OUTPUT, By, Groups, Rows, choose, count, percentiles, ratio
+from analysis.rows import (
+    ARRIVAL,
+    ENDED,
+    INPUT,
+    OUTPUT,
+    By,
+    Groups,
+    Rows,
+    Tables,
+    choose,
+    count,
+    percentiles,
+    ratio,
+)
 from analysis.table import Table
 from analysis.timeline import END, in_flight
 from traceio.errors import TraceError
@@ -46,7 +59,7 @@ def latency(
     groups: names for sets of models, such as {"reasoning": ["*Thinking*"]}. Other models are "rest".
     within_s: the limits of the table "within".
     """
-    tables = {**TABLES, "within": partial(_within, within_s=within_s)}
+    tables: Tables = {**TABLES, "within": partial(_within, within_s=within_s)}
     return choose(tables, table)(Rows.of(trace, by, groups))
 
 
@@ -151,7 +164,7 @@ def _within(rows: Rows, within_s: float | Sequence[float] = LIMITS_S) -> Table:
     return kept.table(result, "latency.within", "Share of requests within a latency limit")
 
 
-TABLES: dict[str, Callable[[Rows], Table]] = {
+TABLES: Tables = {
     "percentiles": _percentiles,
     "cdf": _cdf,
     "over_time": lambda rows: _percentiles(rows.over_time(), "over_time"),

@@ -135,7 +135,8 @@ h1{font-size:1.7rem;margin:0}h2{margin:2.2rem 0 .8rem;border-bottom:2px solid #0
 h3{font-size:1rem;margin:1.4rem 0 .3rem}li{margin:.25rem 0}
 nav a{margin-right:1.2rem;color:#0072b2;white-space:nowrap;display:inline-block}
 .note{color:#57606a;font-size:.82rem;margin:.3rem 0}
-figure{display:inline-block;vertical-align:top;box-sizing:border-box;width:50%;margin:.8rem 0;padding-right:1rem}
+figure{display:inline-block;vertical-align:top;box-sizing:border-box;width:50%;margin:.8rem 0;
+padding-right:1rem}
 img{width:100%}@media(max-width:800px){figure{width:100%}}
 .scroll{overflow-x:auto}summary{cursor:pointer;color:#0072b2;font-size:.85rem}
 table{border-collapse:collapse;font-size:.85rem;font-variant-numeric:tabular-nums;overflow-wrap:normal}

@@ -93,7 +93,7 @@ def _sections(trace: Trace, groups: Groups | None, advance: Callable[[float], No
     facts = overview(make.hot, statistics)
     what, accounting = row_sentences(trace, facts)
     body = [
-        Section("Data quality", [accounting, *findings.quality(trace), make(tokens, "unknown", "status")]),
+        Section("Data quality", [[accounting, *findings.quality(trace)], make(tokens, "unknown", "status")]),
         Section("Latency", _latency(make)),
         *_side_by_side(make, groups),
         Section("Tokens", _tokens(make)),

@@ -17,6 +17,7 @@ from traceio.trace import Trace
 By = str | Sequence[str] | None
 Groups = Mapping[str, str | Sequence[str]]
 Needs = Mapping[str, pl.Expr]  # the reason for leaving a row out -> the condition for keeping it
+Tables = Mapping[str, Callable[["Rows"], Table]]
 
 NS = 10**9
 # Name -> seconds. On a real clock, weeks start on Monday and months are calendar months.
@@ -248,7 +249,7 @@ def aggregate(frame: pl.LazyFrame, keys: Sequence[str | pl.Expr], *values: pl.Ex
     return frame.group_by(*keys).agg(*values) if keys else frame.select(*values)
 
 
-def choose(tables: Mapping[str, Callable[[Rows], Table]], name: str) -> Callable[[Rows], Table]:
+def choose(tables: Tables, name: str) -> Callable[[Rows], Table]:
     if name not in tables:
         raise TraceError(f"There is no table {name!r}. Choose from {', '.join(tables)}.")
     return tables[name]

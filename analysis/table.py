@@ -77,9 +77,10 @@ class Table(pl.DataFrame):
 
     def _repr_html_(self, *, _from_series: bool = False) -> str:
         body = super()._repr_html_(_from_series=_from_series)
-        if self.used is None:
-            return body
-        return f"<b>{html.escape(self.title)}</b>{body}<small>{html.escape(self.account)}</small>"
+        if self.used is not None:
+            body = f"<b>{html.escape(self.title)}</b>{body}<small>{html.escape(self.account)}</small>"
+        # Without these classes, Jupyter typesets a model name that holds dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 def records(frame: pl.DataFrame) -> list[dict[str, Any]]:

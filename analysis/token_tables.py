@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import polars as pl
 
 from analysis.distribution import cdf, log_bins
 from analysis.overview import describe
-from analysis.rows import INPUT, OUTPUT, By, Groups, Rows, aggregate, choose, count, ratio, total
+from analysis.rows import INPUT, OUTPUT, By, Groups, Rows, Tables, aggregate, choose, count, ratio, total
 from analysis.table import Table
 from traceio.trace import Trace
 
@@ -118,7 +117,7 @@ def _parameters(rows: Rows) -> Table:
     )
 
 
-TABLES: dict[str, Callable[[Rows], Table]] = {
+TABLES: Tables = {
     "percentiles": _percentiles,
     "input_cdf": partial(_cdf, side="input"),
     "output_cdf": partial(_cdf, side="output"),

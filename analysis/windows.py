@@ -65,7 +65,7 @@ def busiest(rows: Rows, window_s: float = WINDOW_S, top: int = TOP) -> Table:
 
 
 def _fullest(times: Ints, width: int, top: int) -> list[tuple[int, int]]:
-    """(first row, rows) of the fullest window that starts at an arrival, then of the next that is clear of it."""
+    """(first row, rows) of the fullest window that starts at an arrival, then of the next clear of it."""
     sizes = np.searchsorted(times, times + width) - np.arange(len(times))
     found: list[tuple[int, int]] = []
     while len(found) < top and sizes[first := int(sizes.argmax())]:

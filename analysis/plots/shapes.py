@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -40,7 +41,7 @@ def _say_cut(ax: Axes, shown: int, of: int) -> None:
 def _series(
     ax: Axes, table: Table, by: Sequence[str], columns: Columns
 ) -> list[tuple[str, pl.DataFrame, str]]:
-    """(label, rows, column) of each line: every column of a lone group, else the first of the busiest groups."""
+    """(label, rows, column) of each line: a lone group's columns, else the busiest groups' first."""
     parts = table.partition_by(by, as_dict=True) if by else {(): table}
     if len(parts) == 1 and len(columns) > 1:
         return [(name, table, column) for column, name in columns.items()]
@@ -51,9 +52,8 @@ def _series(
     return [(_name(key) if any(key) else "", part, column) for key, part in list(parts.items())[:MOST_LINES]]
 
 
-def _scale(ax: Axes, which: str, values: np.ndarray, kind: str) -> None:
+def _scale(ax: Axes, axis: Literal["x", "y"], values: np.ndarray, kind: str) -> None:
     """`kind` is "log", "count" (log, but with room for 0), "share" or "linear"."""
-    axis = "x" if which == "x" else "y"
     limit = ax.set_xlim if axis == "x" else ax.set_ylim
     positive = values[values > 0]
     if kind in ("log", "count") and len(positive) and positive.max() > 3 * positive.min():
@@ -96,8 +96,9 @@ def curves(
         xs = _floats(part, x)
         if x.endswith("_from"):  # a bin of whole numbers is drawn at its middle
             xs = np.sqrt(xs * (_floats(part, x.replace("_from", "_below")) - 1))
-        marks = {"marker": _MARKERS[index], "markersize": 3.5}
-        ax.plot(xs, _floats(part, column), label=name, **marks, **style.line(index))
+        ax.plot(
+            xs, _floats(part, column), label=name, marker=_MARKERS[index], markersize=3.5, **style.line(index)
+        )
     _scale(ax, "x", _drawn(ax, "x"), "count" if x.endswith("_from") else "log")
     _scale(ax, "y", _drawn(ax, "y"), scale)
     style.legend(ax)
@@ -128,7 +129,7 @@ def over_time(table: Table, ax: Axes, columns: Columns, label: str, scale: str =
     if dated:
         if not span_s:
             middle, margin = np.datetime64(int(ns[0]), "ns"), np.timedelta64(3 * PERIODS[table._period], "s")
-            ax.set_xlim(middle - margin, middle + margin)
+            ax.set(xlim=(middle - margin, middle + margin))
         style.date_axis(ax)
     else:
         ax.set_xlabel(f"Time on the trace's clock ({unit})")
@@ -178,7 +179,12 @@ def dots(
         return over_time(table, ax, columns, label)
     shown = _categories(table, ax, also, order)
     for index, (column, name) in enumerate(columns.items()):
-        look = {"color": style.COLOURS[index], "markersize": 4.5, "label": name, "clip_on": False}
+        look: dict[str, Any] = {
+            "color": style.COLOURS[index],
+            "markersize": 4.5,
+            "label": name,
+            "clip_on": False,
+        }
         ax.plot(_floats(shown, column), range(shown.height), _MARKERS[index], **look)
     ax.set_xlabel(label)
     ax.grid(True, axis="y")

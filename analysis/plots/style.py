@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from pathlib import Path
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, Literal
 
 import matplotlib as mpl
 from matplotlib import dates, ticker
@@ -126,7 +126,7 @@ def write(ax: Axes, target: Path | IO[bytes], kind: str) -> None:
     metadata = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
     with mpl.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # model names come in any script
-        cast(Figure, ax.figure.figure).savefig(target, format=kind, dpi=200, metadata=metadata)
+        ax.figure.figure.savefig(target, format=kind, dpi=200, metadata=metadata)
 
 
 def save(ax: Axes, path: str | Path) -> Path:
