@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from traceio import coerce, jsonlines
 from traceio.batch import HEAD_ROWS, Batch, from_rows
@@ -130,16 +132,21 @@ class _Decoder:
 
 
 def _json_texts(values: list[msgspec.Raw], role: str | None) -> pl.Series:
-    joined = b"\n".join(values)
+    """The values as a column of JSON text, made with no Python string for each."""
+    joined = b"".join(values)
+    sizes = np.fromiter(map(len, values), np.int64, len(values))
+    offsets = np.concatenate([[0], sizes.cumsum()])
     if role == "block_ids":
         if b'"' in joined or b"{" in joined:
             raise ValueError("not lists of numbers")
-    elif joined.startswith(b'"') or (role and b'\n"' in joined):
+    elif role and (np.frombuffer(joined, np.uint8)[offsets[:-1]] == ord('"')).any():
         raise ValueError("text in place of an object")
-    elif max(map(len, values)) > 2 * jsonlines.MAX_DEPTH - 2:
-        if any(jsonlines.too_deep(b"[" + value) for value in joined.split(b"\n")):
-            raise ValueError("nested too deeply")
-    return pl.Series([joined.decode()]).str.split("\n")[0]
+    elif any(jsonlines.too_deep(b"[" + values[at]) for at in np.flatnonzero(sizes > jsonlines.MAX_DEPTH)):
+        raise ValueError("nested too deeply")
+    if not joined.isascii():
+        joined.decode()  # msgspec does not check the UTF-8 of what it leaves raw
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
+    return pl.Series(pa.Array.from_buffers(pa.large_string(), len(values), buffers))
 
 
 def _scalars(values: list[Any], role: str) -> pl.Series:

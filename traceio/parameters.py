@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from traceio import coerce, vectors
@@ -35,9 +36,8 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
 
     The column `model_parameters` is `raw` again, with equal texts sharing their memory.
     """
-    texts = raw.drop_nulls().unique()
-    places = vectors.positions(raw, texts)
-    uses = places.drop_nulls().value_counts(name="uses").sort("index")["uses"]
+    texts, places = vectors.distinct(raw)
+    uses = pl.Series(np.bincount(places.drop_nulls().to_numpy(), minlength=len(texts)))
     tally: Counter[tuple[str, str]] = Counter()
     rows = []
     for at, text in enumerate(texts.to_list()):
@@ -55,10 +55,7 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
             )
     columns = [texts.alias("model_parameters")]
     for at, name in enumerate(coerce.PARAMETERS):
-        joined = b"\n".join([row[at] for row in rows]).decode() if rows else None
-        values = pl.Series([joined]).str.split("\n")[0] if joined and joined.count("\n") < len(rows) else None
-        if values is None:
-            values = pl.Series([bytes(row[at]).decode() for row in rows], dtype=pl.String)
+        values = pl.Series([str(row[at], "utf-8") for row in rows], dtype=pl.String)
         columns.append(_coerce(values, uses, name, rules[name], tally).alias(name))
     return pl.DataFrame(columns)[places] if rows else pl.DataFrame(columns).clear(len(raw)), tally
 

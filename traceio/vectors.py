@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import polars as pl
+import pyarrow as pa
 
 from traceio import coerce
 
@@ -29,16 +30,16 @@ def complete(source: pl.Series, fast: pl.Series | None, plain: Callable[[Any], A
         return Coerced(fast, {})
     left = fast.is_null() & source.is_not_null()
     rows, odd = left.arg_true(), source.filter(left).cast(pl.String)
-    distinct = odd.unique()
+    texts, places = distinct(odd)
     values, problems = [], {}
-    for value in distinct.to_list():
+    for value in texts.to_list():
         try:
             values.append(plain(value))
         except ValueError as error:
             values.append(None)
             problems[value] = str(error)
     if any(value is not None for value in values):
-        results = pl.Series(values, dtype=dtype).gather(positions(odd, distinct))
+        results = pl.Series(values, dtype=dtype).gather(places)
         if len(rows) == len(source):
             fast = results
         else:
@@ -48,10 +49,10 @@ def complete(source: pl.Series, fast: pl.Series | None, plain: Callable[[Any], A
     return Coerced(fast, {row: problems[value] for row, value in pairs if value in problems})
 
 
-def positions(values: pl.Series, distinct: pl.Series) -> pl.Series:
-    """Where each value stands in `distinct`."""
-    index = distinct.to_frame("value").with_row_index()
-    return values.to_frame("value").join(index, on="value", how="left", maintain_order="left")["index"]
+def distinct(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """The distinct texts, and where each of `texts` stands among them."""
+    encoded = texts.to_arrow().dictionary_encode()
+    return pl.Series(encoded.dictionary), pl.Series(encoded.indices)
 
 
 def _where(values: pl.Series, keep: pl.Series) -> pl.Series:
@@ -143,8 +144,6 @@ def instants_ns(source: pl.Series, date_order: str | None = None) -> tuple[Coerc
 
 def _arrow_times(text: pl.Series, zone: str | None) -> pl.Series:
     # Arrow parses ISO times ten times as fast as polars. It fails as a whole on, say, 30 February.
-    import pyarrow as pa
-
     try:
         return pl.Series(text.to_arrow().cast(pa.timestamp("ns", zone)).view(pa.int64()))
     except pa.ArrowInvalid:
