@@ -53,7 +53,7 @@ CONFIGS = {
 
 def config_named(name: str) -> Config:
     if name not in CONFIGS:
-        raise TraceError(f"no config is named {name!r}; choose one of {', '.join(CONFIGS)}")
+        raise TraceError(f"No config is named {name!r}. Choose from: {', '.join(CONFIGS)}.")
     return CONFIGS[name]
 
 
@@ -83,17 +83,9 @@ def locate(config: str, data_dir: str | os.PathLike[str] | None = None) -> Path:
 
 
 def not_found(config: str, why: str) -> TraceError:
-    synth = (
-        "" if CONFIGS[config].kind == "reuse" else ", or `python -m traceio synth data` for synthetic rows"
-    )
+    synth = "" if CONFIGS[config].kind == "reuse" else " `python -m traceio synth data` makes synthetic rows."
     return TraceError(
-        f"cannot find {CONFIGS[config].file}: {why}.\n"
+        f"Cannot find {CONFIGS[config].file}: {why}.\n"
         "Give its path (data_files= or data_dir= in load_dataset), set DATASYS_TRACE_DIR to its folder, "
-        f"put it in ./data, or run `python -m traceio download {config}`{synth}."
+        f"put it in ./data, or run `python -m traceio download {config}`.{synth}"
     )
-
-
-def is_synthetic(path: str | os.PathLike[str]) -> bool:
-    """Whether a plain file starts with rows from `synth`. For a table, test the ids' ending instead."""
-    with Path(path).open("rb") as file:
-        return f':{SYNTHETIC_SUFFIX}"'.encode() in file.read(1 << 20).replace(b"\0", b"")

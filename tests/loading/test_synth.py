@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from traceio.errors import TraceError
-from traceio.locate import is_synthetic
+from traceio.published import is_synthetic
 from traceio.synth import BUCKETS, SAMPLE_ROWS, synth
 
 
@@ -127,8 +127,8 @@ def test_a_renamed_file_is_still_known_as_synthetic(samples, tmp_path):
     line = (samples / "trace.jsonl").read_text().splitlines()[7]
     (tmp_path / "production.jsonl").write_text(line)
     (tmp_path / "synthetic.jsonl").write_text(line.replace("synthetic", "something"))
-    assert is_synthetic(tmp_path / "production.jsonl")
-    assert not is_synthetic(tmp_path / "synthetic.jsonl")
+    assert is_synthetic(rows_of(tmp_path / "production.jsonl"))
+    assert not is_synthetic(rows_of(tmp_path / "synthetic.jsonl"))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,119 @@
+"""The SwissAI serving trace as a Hugging Face data set: `load_dataset("datasys_trace", CONFIG)`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+import _datasys_trace_hook
+from traceio import dataset_files, published, swissai
+from traceio.errors import TraceError
+from traceio.locate import CONFIGS
+
+__all__ = ["DataSysTrace", "DataSysTraceConfig"]
+
+_datasys_trace_hook.register()
+
+_VERSION = datasets.Version("1.0.0")
+
+
+@dataclass
+class DataSysTraceConfig(datasets.BuilderConfig):
+    """One of the published files."""
+
+
+class DataSysTrace(datasets.GeneratorBasedBuilder):
+    """Every row of a file, in file order. Streaming goes row by row, and preparing in Arrow batches."""
+
+    VERSION = _VERSION
+    BUILDER_CONFIG_CLASS = DataSysTraceConfig
+    BUILDER_CONFIGS = [  # noqa: RUF012
+        DataSysTraceConfig(name=name, version=_VERSION, description=published.DESCRIPTIONS[config.kind])
+        for name, config in CONFIGS.items()
+    ]
+    DEFAULT_CONFIG_NAME = "trace"
+    DEFAULT_WRITER_BATCH_SIZE = 20_000  # opening a data set touches the memory of each batch
+
+    hash: str | None
+
+    def __init__(self, *args: Any, data_files: Any = None, data_dir: Any = None, **kwargs: Any):
+        kwargs["base_path"] = dataset_files.base_folder(data_dir)
+        data_files = dataset_files.patterns(data_files, kwargs["base_path"])
+        super().__init__(*args, data_files=data_files, data_dir=data_dir and kwargs["base_path"], **kwargs)
+        self._follow_files()
+
+    @property
+    def _kind(self) -> str:
+        return CONFIGS[self.config.name].kind
+
+    def _info(self) -> datasets.DatasetInfo:
+        return datasets.DatasetInfo(
+            description=f"{self.config.description} {published.CREDIT}",
+            features=datasets.Features.from_arrow_schema(published.SCHEMAS[self._kind]),
+            homepage=published.HOMEPAGE,
+            license="other",
+        )
+
+    def _follow_files(self) -> None:
+        """Name the cache after the files as they are now. `datasets` would go by the arguments alone."""
+        self._files = dataset_files.Files(self.config, self.token, self.storage_options)
+        if (state := self._files.state()) != self.hash:
+            self.hash = state
+            self._cache_dir = self._output_dir = self._build_cache_dir()
+            self.info.splits = self.info.dataset_size = self.info.size_in_bytes = None
+            with suppress(FileNotFoundError):
+                self.info = datasets.DatasetInfo.from_directory(self._cache_dir)
+
+    def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
+        self._follow_files()
+        self._announce()
+        # The reader runs its own threads, and polars can hang in the forked processes of `num_proc`.
+        super().download_and_prepare(*args, **kwargs | {"num_proc": None})
+
+    def as_streaming_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        self._follow_files()
+        self._announce()
+        return super().as_streaming_dataset(*args, **kwargs)
+
+    def _announce(self) -> None:
+        warning = "SYNTHETIC rows, in the layout of the real trace. " * self._files.announce_synthetic()
+        self.info.description = warning + self._info().description
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        return [
+            datasets.SplitGenerator(name=split, gen_kwargs={"files": files})
+            for split, files in self._files.by_split(dl_manager).items()
+        ]
+
+    def _generate_examples(self, files: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        # Ids repeat, so the key is the position.
+        yield from enumerate(itertools.chain.from_iterable(map(self._files.rows, files)))
+
+    def _generate_tables(self, files: list[str]) -> Iterator[tuple[int, pa.Table]]:
+        tables = (table for file in files for table in swissai.batches(file, self._kind))
+        yield from enumerate(table.cast(published.SCHEMAS[self._kind]) for table in tables)
+
+    def _prepare_split_single(
+        self,
+        gen_kwargs: dict[str, Any],
+        fpath: str,
+        file_format: str,
+        max_shard_size: int,
+        job_id: int,
+        **_: Any,
+    ) -> Iterator[Any]:
+        """Borrow the loop that writes whole tables, whose results have the same form in each version."""
+        try:
+            yield from datasets.ArrowBasedBuilder._prepare_split_single(
+                self, gen_kwargs, fpath, file_format, max_shard_size, job_id
+            )
+        except datasets.exceptions.DatasetGenerationError as error:
+            if isinstance(error.__cause__, TraceError):
+                raise error.__cause__ from None  # the wrapper's message has no file or line
+            raise

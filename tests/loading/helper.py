@@ -1,0 +1,105 @@
+"""Fresh Python processes, and a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+from traceio.locate import REPOSITORY, REVISION
+
+
+def python(*arguments, cwd, hub=None, check=True, **variables):
+    """Run Python with caches of its own. It knows no Hub but the stand-in."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    environment |= {"HF_HOME": str(cwd / ".hf"), "DATASYS_TRACE_CACHE": str(cwd / ".cache")}
+    environment |= {"HF_ENDPOINT": hub.url} if hub else {"HF_HUB_OFFLINE": "1"}
+    environment |= {
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "no_proxy": "127.0.0.1",
+    }
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=environment | {name: str(value) for name, value in variables.items()},
+        capture_output=True,
+        text=True,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, body=b"", **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def entries(self, names):
+        return [
+            {
+                "type": "file",
+                "path": name,
+                "size": len(content),
+                "oid": "0" * 40,
+                "lfs": {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 134},
+            }
+            for name, content in self.server.files.items()
+            if name in names
+        ]
+
+    def answer(self):
+        hub, path = self.server, urlsplit(self.path).path
+        api = f"/api/datasets/{REPOSITORY}"
+        name = path.removeprefix(f"/datasets/{REPOSITORY}/resolve/{REVISION}/")
+        name = name.removeprefix("/plain/")
+        if name in hub.files:
+            content = hub.files[name]
+            content = content[:-2] + b"!\n" if hub.damaging else content
+            # As on the Hub, the ETag looks like the file's hash and is not.
+            etag = hashlib.sha3_256(content).hexdigest()
+            headers = {"X_Repo_Commit": REVISION, "ETag": f'"{etag}"', "Accept_Ranges": "bytes"}
+            span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+            if span:
+                content = content[int(span[1]) : int(span[2]) + 1 if span[2] else None]
+            hub.sent += len(content) * (self.command == "GET")
+            self.reply(206 if span else 200, content, **headers)
+        elif path == f"{api}/paths-info/{REVISION}":
+            body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            names = json.loads(body)["paths"] if body.startswith("{") else parse_qs(body)["paths"]
+            self.reply(200, self.entries(names))
+        elif path.rstrip("/") == f"{api}/tree/{REVISION}":
+            self.reply(200, self.entries(hub.files))
+        elif path == f"{api}/revision/{REVISION}":
+            self.reply(200, {"id": REPOSITORY, "sha": REVISION})
+        else:
+            self.reply(404, X_Error_Code="EntryNotFound")
+
+    do_GET = do_HEAD = do_POST = answer
+
+
+@contextmanager
+def stand_in(files):
+    """Serves `files` (name: bytes) at the pinned revision only, and counts the bytes in `.sent`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
+        hub.files, hub.sent, hub.damaging = files, 0, False
+        hub.url = f"http://127.0.0.1:{hub.server_port}"
+        threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()

@@ -1,0 +1,148 @@
+"""Both exports and `synth`, through their commands."""
+
+import json
+import shutil
+
+import datasets
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import traceio
+from tests.loading.helper import python
+from traceio import export_hub
+from traceio.cli import main
+from traceio.commandline import run_command
+from traceio.export_chain import Chain
+
+BUCKETS = "qwen3-32b-buckets"
+
+
+@pytest.fixture
+def command(load, capsys):
+    def command(*arguments, status=0):
+        with pytest.raises(SystemExit) as end:
+            run_command(main, list(map(str, arguments)))
+        told = capsys.readouterr().err
+        assert end.value.code == status, told
+        return told
+
+    return command
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def chained(requests):
+    nodes, answer = {}, []
+    for ids in requests:
+        answer.append([nodes.setdefault(tuple(ids[: end + 1]), len(nodes)) for end in range(len(ids))])
+    return answer
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.lists(st.lists(st.lists(st.sampled_from([0, 1, 2, -1, 2**63 - 1]), max_size=6), max_size=5)))
+def test_chained_ids_name_whole_prefixes_across_batches(batches):
+    chain, found = Chain(), []
+    for batch in batches:
+        lengths = np.array(list(map(len, batch)), np.int64)
+        found += list(chain.renumber(np.array([i for ids in batch for i in ids], np.int64), lengths, lengths))
+    assert found == [i for ids in chained(ids for batch in batches for ids in batch) for i in ids]
+
+
+def test_mooncake_keeps_times_lengths_and_shared_prefixes(command, samples, tmp_path):
+    told = command("export", "mooncake", samples / f"{BUCKETS}.jsonl", "-o", "m.jsonl")
+    source = traceio.read(samples / f"{BUCKETS}.jsonl").requests.collect()
+    usable = source.drop_nulls("output_tokens")
+    assert f"Left out {len(source) - len(usable)} with no output length" in told
+
+    rows = rows_of(tmp_path / "m.jsonl")
+    assert [row["hash_ids"] for row in rows] == chained(usable["block_ids"].to_list())
+    assert [row["input_length"] for row in rows] == usable["token_count"].to_list()
+    assert [row["output_length"] for row in rows] == usable["output_tokens"].to_list()
+    since_first = usable["arrival"] - usable["arrival"][0]
+    assert [row["timestamp"] for row in rows] == since_first.dt.total_milliseconds().to_list()
+    back = traceio.read("m.jsonl")
+    assert (back.format, back.block_size, back.synthetic, back.num_requests) == (
+        "mooncake",
+        16,
+        True,
+        len(rows),
+    )
+
+
+def test_rows_without_ids_share_nothing(command, samples, tmp_path):
+    told = command("export", "mooncake", samples / "trace.jsonl", "-o", "m.jsonl", "--sample", "200")
+    assert "share nothing" in told and " failed" in told
+    rows = rows_of(tmp_path / "m.jsonl")
+    assert 100 < len(rows) <= 200
+    assert all(len(row["hash_ids"]) == -(-row["input_length"] // 512) for row in rows)
+    ids = [i for row in rows for i in row["hash_ids"]]
+    assert len(set(ids)) == len(ids)
+
+
+def test_the_real_mooncake_trace_keeps_its_hits(command, shared, tmp_path):
+    command("export", "mooncake", shared / "traces/mooncake/conversation_trace.jsonl", "-o", "m.jsonl")
+    ids = [i for row in rows_of(tmp_path / "m.jsonl") for i in row["hash_ids"]]
+    assert (len(ids), len(ids) - len(set(ids))) == (288_500, 105_710)
+
+
+def test_mooncake_refusals_lose_nothing(command, write, tmp_path):
+    path = write("t.jsonl", {"status": "ERROR", "reported_token_input": -1, "reported_token_output": -1})
+    before = path.read_text()
+    assert "1 failed" in command("export", "mooncake", path, "-o", "m.jsonl", status=2)
+    assert "being read" in command("export", "mooncake", path, "-o", path.name, status=2)
+    assert path.read_text() == before
+    assert not (tmp_path / "m.jsonl").exists()
+
+
+def test_stock_load_dataset_opens_the_hub_folder(command, load, samples, tmp_path):
+    shutil.copytree(samples, "data")
+    command("export", "hub", "-o", "hub")
+    assert (tmp_path / "hub/README.md").read_text().count("is synthetic") == 2
+    code = """
+import json, sys, datasets
+sys.modules.update(traceio=None, datasys_trace=None)
+loaded = [datasets.load_dataset("hub", name, split="train") for name in (None, "qwen3-32b-buckets")]
+print(json.dumps([[one.features.to_dict(), one.to_list()] for one in loaded]))
+"""
+    stock = json.loads(python("-c", code, cwd=tmp_path, DATASYS_TRACE_HOOK=0).stdout)
+    assert stock == [[load(name).features.to_dict(), load(name).to_list()] for name in ("trace", BUCKETS)]
+
+
+def test_hub_takes_the_same_selection_as_every_command(command, samples, monkeypatch, tmp_path):
+    monkeypatch.setattr(export_hub, "_SHARD_BYTES", 1)
+    lines = (samples / "trace.jsonl").read_text().splitlines()
+    (tmp_path / "a.jsonl").write_text("\n\n".join(lines[:900]))
+    (tmp_path / "b.jsonl").write_text("\n".join(lines[900:]))
+    sources = ("a.jsonl", "b.jsonl", samples / f"{BUCKETS}.jsonl")
+    assert f"no row of {BUCKETS}" in command(
+        "export", "hub", *sources, "-o", "hub", "--only-status", "failed"
+    )
+    assert len(list((tmp_path / "hub/trace").iterdir())) == 2
+    failed = traceio.read(samples / "trace.jsonl").select(status="failed").requests.collect()
+    assert (
+        list(datasets.load_dataset("hub", split="train")["id"]) == failed.sort("source_row")["id"].to_list()
+    )
+
+
+def test_hub_refusals_lose_and_leave_nothing(command, write, tmp_path):
+    path = write("mine/t.jsonl", *[{}] * 30)
+    assert "not an empty folder" in command("export", "hub", path, "-o", "mine", status=2)
+    path.write_text(path.read_text() + '{"id": "cut')
+    assert "line 31" in command("export", "hub", path, "-o", "hub", status=2)
+    assert not (tmp_path / "hub").exists()
+
+
+def test_synth_replaces_only_synthetic_files(command, write, tmp_path):
+    command("synth", "out")
+    command("synth", "out", "--config", "trace", "--rows", 300, "--span", "5m")
+    arrivals = traceio.read("out/trace.jsonl", keep_duplicates=True).requests.collect()["arrival"]
+    assert len(arrivals) == 300
+    assert 250 < (arrivals[-1] - arrivals[0]).total_seconds() <= 300
+    real = write(f"out/{BUCKETS}.jsonl", {})
+    assert "is not synthetic" in command("synth", "out", status=2)
+    assert (len(rows_of(real)), len(rows_of(tmp_path / "out/trace.jsonl"))) == (1, 300)
+    assert "duration" in command("synth", "other", "--span", "soon", status=2)
