@@ -39,15 +39,14 @@ def generate(folder: Path, rows: int, words: int, arguments: list[object]) -> tu
 @click.command(help=__doc__)
 @click.option("--rows", type=click.IntRange(min=10), default=20_000, help="The small run has a tenth.")
 @click.option("--words", default=1_000, help="The shortest prompt.")
-@click.option("--max-tokens", default=256)
+@click.option("--max-tokens", default=512)
 @click.option("--url", help="A real server instead of the loopback one.")
 @click.argument("more", nargs=-1)
 def main(rows: int, words: int, max_tokens: int, url: str | None, more: tuple[str, ...]) -> None:
     results = Results(f"replay.generate, synthetic prompts, on {url or 'the loopback server'}")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(scratch()))
-        # Long fake tokens, so that keeping the answers in memory would show.
-        address = url or stack.enter_context(Loopback(text=" sixteen letters")).url
+        address = url or stack.enter_context(Loopback()).url
         arguments = ["--url", address, "--max-tokens", max_tokens, *more]
         peaks = []
         for size in (rows // 10, rows):

@@ -84,6 +84,8 @@ class Builder:
 
     def __init__(self, settings: Settings, engine: Engine, server: ServerInfo):
         self._settings, self._engine, self._server = settings, engine, server
+        limits = (engine.max_model_len, server.max_model_len)
+        self._context = min((limit for limit in limits if limit and limit > 0), default=None)
         self._common = {"model": server.model, **STREAMING} | {
             name: getattr(settings, name) for name in SAMPLING
         }
@@ -96,7 +98,7 @@ class Builder:
             size = len(msgspec.json.encode(text.fields))
         except (TraceError, TypeError) as error:
             return Answer(number, "failed", error=str(error))
-        limit, context = settings.max_tokens, self._server.max_model_len
+        limit, context = settings.max_tokens, self._context
         # A token is at least a byte, so a prompt this small needs no counting.
         if context and size + _TEMPLATE_TOKENS + limit > context:
             tokens = text.count(self._tokenizer).tokens or 0

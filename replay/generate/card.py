@@ -14,6 +14,7 @@ import click
 from replay.engine import Engine
 from replay.engine_options import engine_options
 from replay.generate.settings import SAMPLING, Settings, flag
+from replay.settings import without_secrets
 
 _HEADER = """\
 ---
@@ -58,7 +59,7 @@ def command_line(source: str, out: Path, url: str | None, engine: Engine, settin
         if (value := getattr(settings, name)) is not None:
             words += [flag(name), str(value)]
     words.append("--enable-thinking" if settings.thinking else "--no-enable-thinking")
-    return shlex.join([*words, *_constraint_words(settings), *_engine_words(engine)])
+    return shlex.join([*words, *_constraint_words(settings), *map(without_secrets, _engine_words(engine))])
 
 
 def _engine_words(engine: Engine) -> list[str]:

@@ -20,6 +20,7 @@ from replay.generate.settings import Settings
 from replay.journal import FORMAT_VERSION, Journal, check_settings, read_header
 from replay.launch import serve
 from replay.offline import OfflineEngine
+from replay.target import refuse_start_options
 from traceio.atomic import replacing
 from traceio.display import note, progress
 from traceio.errors import TraceError
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 WORK = ".progress"  # hidden, so that `load_dataset` does not take the journal for data
 # Those of an engine's settings that change what it answers.
 _ENGINE_KEYS = ("model", "tokenizer", "dtype", "reasoning_parser", "dummy_weights")
+_KINDS = {"server": "vLLM as a server", "offline": "vLLM in process"}
 
 Ask = Callable[[Iterable[Request], Settings, Callable[[Answer], None]], None]
 
@@ -87,11 +89,8 @@ class _Job:
         self._header = read_header(self._journal)
         self._fitted: FittedEngine | None = None if url else engine.fitted()
         self._engine = self._fitted.settings if self._fitted else engine
-        if url and replace(engine, model=None, tokenizer=None, trust_remote_code=False) != Engine():
-            raise TraceError(
-                "--url uses a server that is already running, which the engine's options cannot change. "
-                "Of those, give only --model, --tokenizer and --trust-remote-code."
-            )
+        if url:
+            refuse_start_options(engine)
 
     def check_folder(self, resume: bool) -> None:
         if self._header and not resume:
@@ -127,7 +126,6 @@ class _Job:
             if self._header:
                 # Before an engine takes minutes to start. A server's model is compared once it is known.
                 model = self._engine.model or self._header["settings"]["model"]
-                check_settings(self._header, self._identity(model), self._journal)
                 journal = stack.enter_context(Journal(self._journal, self._identity(model)))
                 for answer in journal.records(Answer):
                     answered[answer.row] = answer.status != "failed"
@@ -208,11 +206,7 @@ class _Job:
     def _notes(self, server: ServerInfo) -> dict[str, Any]:
         engine = {
             "model": self._engine.model or server.model,
-            "kind": "vLLM in process"
-            if self._engine.kind == "offline"
-            else "vLLM server"
-            if self._fitted
-            else "server",
+            "kind": _KINDS[self._engine.kind] if self._fitted else "a running server",
             "version": server.version,
             "max_model_len": server.max_model_len,
             "hardware": self._fitted and self._fitted.hardware,

@@ -7,7 +7,7 @@ import shutil
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from replay.generate.source import BATCH_ROWS, Source
 from replay.journal import read_at, read_records
 
 SHARD_BYTES = 500_000_000
+_SHARD_GROUPS = 500  # a writer holds every row group's metadata until its file closes
 _DTYPES = {"prompt_tokens": "int64", "completion_tokens": "int64", "complete": "bool", "valid": "bool"}
 _FIELDS = Answer.__struct_fields__[1:]
 _OUTPUTS = {name: datasets.Value(_DTYPES.get(name, "string")) for name in _FIELDS}
@@ -85,11 +86,12 @@ def _write_shards(tables: Iterator[pa.Table], schema: pa.Schema, folder: Path) -
     for first in tables:
         shards.append(folder / f"{len(shards)}.part")
         with pq.ParquetWriter(shards[-1], schema, compression="zstd") as writer:
-            table, size = first, 0
-            while table is not None:
+            size = 0
+            for table in chain([first], islice(tables, _SHARD_GROUPS - 1)):
                 writer.write_table(table)
-                size += table.nbytes
-                table = next(tables, None) if size < SHARD_BYTES else None
+                pa.default_memory_pool().release_unused()
+                if (size := size + table.nbytes) >= SHARD_BYTES:
+                    break
     return shards
 
 

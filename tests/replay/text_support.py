@@ -47,12 +47,13 @@ def small_tokenizer(folder, template=THINKING_TEMPLATE):
 
 
 def thinking_tokenizer(folder):
-    """The real model's tokenizer, with a template that knows `enable_thinking`."""
+    """The real model's tokenizer, with a template that knows `enable_thinking` and trims content."""
     from huggingface_hub import hf_hub_download
 
     shutil.copy(hf_hub_download(MODEL, "tokenizer.json"), folder)
     settings = json.loads(Path(hf_hub_download(MODEL, "tokenizer_config.json")).read_text())
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": THINKING_TEMPLATE}))
+    settings["chat_template"] = THINKING_TEMPLATE.replace("m.content", "m.content | trim")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 
@@ -83,3 +84,37 @@ def run_module(module, *arguments, python=sys.executable, env=None):
 def processes_naming(text):
     listing = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True, check=True).stdout
     return [line for line in listing.splitlines() if text in line]
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+CONSTRAINED_ROWS = [
+    ask("Is water wet?", structured_outputs={"json": SCHEMA}),
+    ask("Name a year.", structured_outputs={"regex": "(?P<century>19|20)[0-9]{2}"}),
+    ask("Yes or no?", guided_choice=["yes", "no"]),
+    ask("Left or right?", structured_outputs={"grammar": 'root ::= "go " ("left" | "right")'}),
+    ask("Spell it out.", structured_outputs={"regex": "[0-9]{200}"}),
+    ask("Anything.", structured_outputs={"grammar": "root ::= missing"}),
+    ask("Anything.", structured_outputs={"regex": "("}),
+    ask("Hi"),
+]
+
+
+def check_constrained(results):
+    """The results of `CONSTRAINED_ROWS`, from either command and either engine."""
+    schema, regex, choice, grammar, cut, bad_grammar, bad_regex, free = results
+    assert [row["status"] for row in results] == [*["ok"] * 5, "failed", "failed", "ok"]
+    assert [(row["complete"], row["valid"]) for row in results[:5]] == [
+        *[(True, True)] * 3,
+        (True, None),
+        (False, False),
+    ]
+    assert json.loads(schema["captures"]) in ({"ok": True}, {"ok": False})
+    assert json.loads(regex["captures"]) == {"century": regex["text"][:2]}
+    assert choice["text"] in ("yes", "no") and grammar["text"] in ("go left", "go right")
+    assert cut["text"].isdigit() and free["valid"] is None
+    assert "grammar" in bad_grammar["error"].lower() and "does not compile" in bad_regex["error"]
