@@ -10,7 +10,7 @@ _GROUPS = {
     "traceio.cli": ["download", "check", "convert", "export", "synth"],
     "analysis.cli": ["summary", "latency", "tokens", "arrivals", "reuse", "report"],
 }
-_COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.cli"}
+_COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.command"}
 
 
 class _Verbs(click.Group):

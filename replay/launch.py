@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replay.engine import FittedEngine
+from replay.settings import without_secrets
 from traceio.display import note
 from traceio.errors import TraceError
 
@@ -125,7 +126,7 @@ def _started(engine: FittedEngine, log: Path) -> Iterator[Server]:
     note(f"Starting vLLM; its log is {log}")
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab", buffering=0) as output:
-        output.write(f"$ {shlex.join(command)}\n".encode())
+        output.write(f"$ {without_secrets(shlex.join(command))}\n".encode())
         log_start = output.tell()
         process = subprocess.Popen(
             command,
