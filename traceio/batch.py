@@ -12,13 +12,11 @@ from typing import Any
 import polars as pl
 
 from traceio import coerce
-from traceio.formats import PROMPTS, Layout, flatten
+from traceio.formats import PROMPTS, REQUEST_KEYS, Layout, flatten
 from traceio.jsonlines import BadRow
 
 HEAD_ROWS = 200  # the rows from which a file's layout is decided
 BATCH_BYTES = 32 << 20
-
-_REQUEST_KEYS = ("messages", "prompt", "prompt_token_ids")
 
 
 @dataclass
@@ -65,15 +63,15 @@ def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) ->
     """The row's request as JSON text: its `body` if it has one, as in a batch file, else the row itself."""
     body = coerce.structure(flat.get(layout.columns.get("body", "")))
     source = body if isinstance(body, dict) else row
-    request = {(name if (name := coerce.fold(k)) in _REQUEST_KEYS else k): v for k, v in source.items()}
+    request = {(name if (name := coerce.fold(k)) in REQUEST_KEYS else k): v for k, v in source.items()}
     for role in PROMPTS:
         name = layout.columns.get(role, "")
-        if name not in _REQUEST_KEYS and flat.get(name) is not None:
+        if name not in REQUEST_KEYS and flat.get(name) is not None:
             request = {k: v for k, v in request.items() if coerce.fold(k) != name} | {role: flat[name]}
     for key in ("messages", "prompt_token_ids"):
         if key in request:
             request[key] = coerce.structure(request[key])
-    if all(request.get(key) is None for key in _REQUEST_KEYS):
+    if all(request.get(key) is None for key in REQUEST_KEYS):
         return None
     text = coerce.text(request) or ""
     if "NaN" in text or "Infinity" in text:

@@ -114,8 +114,8 @@ class Build:
             else:
                 text = textfile.chunks(file, name, watch)
                 head = next(text)
-                reader = jsonbatches if jsonlines.is_json(head) else csvbatches
-                yield *reader.read(itertools.chain([head], text), name, options), "line"
+                read = jsonbatches.read if jsonlines.is_json(head) else csvbatches.read
+                yield *read(itertools.chain([head], text), name, options), "line"
 
     def _admit(self, name: str, layout: Layout) -> None:
         """Refuse files that are not parts of one trace, such as the SwissAI trace and its buckets file."""

@@ -40,9 +40,9 @@ class _OutputLast(click.Command):
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
         parsed, _, _ = self.make_parser(context).parse_args(list(args))
         named = parsed.get("trace_sources")
-        if not isinstance(parsed.get("out"), str) and isinstance(named, tuple) and len(named) > 1:
-            if named[-1].endswith(".parquet") and not Path(named[-1]).exists():
-                args.insert(args.index(named[-1]), "--out")
+        last = named[-1] if isinstance(named, tuple) and len(named) > 1 else ""
+        if not isinstance(parsed.get("out"), str) and last.endswith(".parquet") and not Path(last).exists():
+            args.insert(args.index(last), "--out")
         return super().parse_args(context, args)
 
 

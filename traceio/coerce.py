@@ -80,11 +80,11 @@ def _exact(value: Any) -> Decimal | None:
     return Decimal(spelled) if len(spelled) <= 400 and _NUMBER.fullmatch(spelled) else None
 
 
-def decimal_mark(value: str, whole: bool) -> str | None:
-    """The decimal mark that a number's spelling proves, if any. `whole` says that it is a count."""
+def decimal_mark(value: str) -> str | None:
+    """The decimal mark that a number's spelling proves, if any."""
     value = _SPACERS.sub("", value.strip())
     if _EITHER_MARK.fullmatch(value):
-        return ("," if "." in value else ".") if whole and not value.endswith("000") else None
+        return None
     for mark, grouped in _GROUPED.items():
         if grouped.fullmatch(value) or (mark in value and _NUMBER.fullmatch(value.replace(mark, "."))):
             return mark
@@ -92,17 +92,21 @@ def decimal_mark(value: str, whole: bool) -> str | None:
 
 
 def quantity(value: Any, decimal: str | None = None) -> Decimal | None:
-    """A number as people write it. `decimal` is the file's decimal mark, where that is known."""
+    """A number as people write it.
+
+    `decimal` is the file's decimal mark, which decides what 1,234 and 1.234 mean. With none, a point marks
+    decimals; with "?", not even that is taken for granted.
+    """
     if is_missing(value):
         return None
     if isinstance(value, str):
         value = _SPACERS.sub("", value.strip()).replace("\u2212", "-")
         if _EITHER_MARK.fullmatch(value):
-            if decimal is None and "," in value:
-                raise ValueError("has a comma that may mark decimals or thousands; give --decimal , or .")
+            if decimal == "?" or (decimal is None and "," in value):
+                raise ValueError("may have decimals or thousands; give the decimal mark, as in --decimal ,")
             mark = decimal or "."
         else:
-            mark = decimal_mark(value, whole=False) or "."
+            mark = decimal_mark(value) or "."
         if _GROUPED[mark].fullmatch(value):
             value = value.replace("," if mark == "." else ".", "")
         value = value.replace(mark, ".")
@@ -113,8 +117,12 @@ def quantity(value: Any, decimal: str | None = None) -> Decimal | None:
 
 def count(value: Any, decimal: str | None = None) -> int | None:
     """A token count. A negative one is kept here, and means unknown."""
-    if str(value).strip().lower() == "nan":
+    spelled = str(value).strip()
+    if spelled.lower() == "nan":
         return None
+    if decimal in (None, "?"):
+        # Of the two readings of 1,234 only one is whole. Both readings of 1,000 and 1.000 are.
+        decimal = "." if "," in spelled and not spelled.endswith(",000") else "?"
     if (exact := quantity(value, decimal)) is None:
         return None
     if exact != int(exact):
@@ -171,6 +179,12 @@ def instant_ns(value: Any, date_order: str | None = None) -> int | None:
     return ns
 
 
+def proven_date_order(value: str) -> str | None:
+    """The order "dmy" or "mdy", where a date such as 31/01/2025 can be read only so."""
+    parts = re.match(r"\s*([0-9]{1,2})[-/]([0-9]{1,2})[-/][0-9]{4}", value)
+    return parts and ("dmy" if int(parts[1]) > 12 else "mdy" if int(parts[2]) > 12 else None)
+
+
 def _date(spelled: str, order: str | None) -> date:
     first, second, third = re.split(r"[-/., ]+", spelled)
     if len(first) == 4 and first.isdigit():
@@ -180,9 +194,9 @@ def _date(spelled: str, order: str | None) -> date:
     elif first.isalpha() or second.isalpha():
         year, month, day = (third, first, second) if first.isalpha() else (third, second, first)
     else:
-        if order is None and ("." in spelled or int(first) > 12 or int(first) == int(second)):
-            order = "dmy"
-        elif order is None and int(second) <= 12:
+        certain = "." in spelled or int(first) == int(second)
+        order = order or ("dmy" if certain else proven_date_order(spelled))
+        if order is None:
             raise ValueError("may have the day or the month first; give --date-order dmy or mdy")
         year, month, day = (third, second, first) if order == "dmy" else (third, first, second)
     try:

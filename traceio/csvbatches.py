@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import polars as pl
 from traceio import coerce, textfile
 from traceio.batch import HEAD_ROWS, Batch, from_rows
 from traceio.errors import TraceError
-from traceio.formats import Layout, Options, choose_layout, flatten, recognise
+from traceio.formats import Layout, Options, choose_layout, recognise
 from traceio.jsonlines import BadRow
 from traceio.textfile import Block
 
@@ -32,8 +33,10 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     table = _Table(name, delimiter, header)
     first = Block(range(at + 2, len(lines) + 1), lines[at + 1 :])
     records = itertools.islice(table.records([first], whole=False), HEAD_ROWS)
-    head = [flatten(row) for _, row, _ in records if isinstance(row, dict)]
-    layout = choose_layout(name, [dict.fromkeys(table.names), *head], options)
+    head = [row for _, row, _ in records if isinstance(row, dict)]
+    layout = choose_layout(name, [dict.fromkeys(header), *head], options)
+    if delimiter == ";" and layout.decimal is None:
+        layout = dataclasses.replace(layout, decimal="?")  # such files mostly come from where 1.000 is 1000
     for column in layout.columns.values():
         if table.names.count(column) > 1:
             raise TraceError(
@@ -51,7 +54,7 @@ def _decode(line: bytes) -> str:
 
 def _find_header(lines: list[bytes], name: str, options: Options) -> tuple[int, str, list[str]]:
     """The first line that names a known format's columns, else the first of the widest."""
-    candidates = []
+    candidates: list[tuple[int, str, list[str]]] = []
     for at, line in enumerate(lines[:_TITLE_LINES]):
         if line == textfile.TOO_LONG and not candidates:
             raise TraceError(f"{name}, line {at + 1}: {textfile.TOO_LONG_MESSAGE}.")
@@ -133,7 +136,7 @@ class _Table:
         def lines() -> Iterator[str]:
             nonlocal start, size, last, ended
             for block in blocks:
-                for number, last in zip(*block, strict=True):  # noqa: B020
+                for number, last in zip(*block, strict=True):
                     start, size = start if size else number, size + len(last)
                     yield _decode(last)
             ended = True
@@ -160,7 +163,7 @@ class _Table:
             return BadRow("line too long", textfile.TOO_LONG_MESSAGE)
         while len(cells) > width and not cells[-1].strip():
             cells.pop()
-        if not "".join(cells).strip(" \t\x1a") or (cells[0].startswith("#") and len(cells) < width):
+        if textfile.is_blank("".join(cells).encode()) or (cells[0].startswith("#") and len(cells) < width):
             return None
         if (unclosed or len(cells) < width) and not line.endswith(b"\n"):
             return BadRow("cut off", "the last line is cut off, as by an unfinished download or write")

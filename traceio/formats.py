@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from traceio.display import mask_model
 from traceio.errors import TraceError
 
 COUNTS = ("input_tokens", "output_tokens", "token_count", "reused_buckets", "total_buckets", "block_size")
-DURATIONS = ("latency_s", "latency_ms")
+DURATIONS = {"latency_s": 1, "latency_ms": 1000}  # units in a second
 TIMES = ("arrival", "end")
 PROMPTS = ("messages", "prompt")
+REQUEST_KEYS = (*PROMPTS, "prompt_token_ids")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class _Format:
 
 
 _MOONCAKE = {
+    "id": "id",
     "arrival": "timestamp",
     "input_tokens": "input_length",
     "output_tokens": "output_length",
@@ -123,7 +125,7 @@ _FORMATS = {
         },
         block_size=16,
     ),
-    "bailian": _Format(("chat_id timestamp input_length",), {"id": "chat_id", **_MOONCAKE}, "s", 16),
+    "bailian": _Format(("chat_id timestamp input_length",), {**_MOONCAKE, "id": "chat_id"}, "s", 16),
     "mooncake": _Format(
         ("timestamp input_length output_length", "input_length hash_ids"),
         {**_MOONCAKE, "model": "model"},
@@ -131,8 +133,12 @@ _FORMATS = {
         512,
     ),
     "azure": _Format(
-        ("timestamp contexttokens generatedtokens",),
-        {"arrival": "timestamp", "input_tokens": "contexttokens", "output_tokens": "generatedtokens"},
+        ("timestamp contexttokens", "timestamp context_tokens generated_tokens"),
+        {
+            "arrival": "timestamp",
+            "input_tokens": "contexttokens context_tokens",
+            "output_tokens": "generatedtokens generated_tokens",
+        },
     ),
     "burstgpt": _Format(
         ("timestamp request_tokens response_tokens",),
@@ -150,7 +156,9 @@ _FORMATS = {
         {"arrival": "arrived_at", "input_tokens": "num_prefill_tokens", "output_tokens": "num_decode_tokens"},
         "s",
     ),
-    "chat": _Format(("messages", "prompt", "prompt_token_ids", "custom_id body"), _OWN),
+    "chat": _Format(
+        ("messages", "prompt", "prompt_token_ids", "custom_id body", "body.messages", "body.prompt"), _OWN
+    ),
     "table": _Format(
         (
             "arrival",
@@ -190,6 +198,10 @@ class Layout:
     date_order: str | None = None
     model: str | None = None
     timed: bool = True
+    spellings: Mapping[str, str] = field(default_factory=dict)  # folded name -> as the file has it
+
+    def spelled(self, role: str) -> str:
+        return self.spellings.get(self.columns[role], self.columns[role])
 
     @property
     def present_columns(self) -> list[str]:
@@ -220,10 +232,13 @@ def recognise(names: Sequence[str], options: Options) -> str | None:
     return "table" if mapped & set(names) else None
 
 
-def choose_layout(name: str, head: Sequence[Mapping[str, Any]], options: Options) -> Layout:
-    """Decide from a file's first rows, as `flatten` gives them, how to read all of it."""
+def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options) -> Layout:
+    """Decide from a file's first rows how to read all of it."""
+    head = [flatten(row) for row in rows]
     names = list(dict.fromkeys(key for row in head for key in row))
-    listed = ", ".join(mask_model(key)[:40] for key in names[:20]) + (", ..." if len(names) > 20 else "")
+    spellings = {coerce.fold(key): key.strip() for row in rows for key in row}
+    shown = [mask_model(spellings.get(key, key))[:40] for key in names[:20]]
+    listed = ", ".join(shown) + (", ..." if len(names) > 20 else "")
     format = options.format or recognise(names, options)
     if format is None and not options.columns:
         raise TraceError(
@@ -232,31 +247,27 @@ def choose_layout(name: str, head: Sequence[Mapping[str, Any]], options: Options
         )
     format = format or "table"
     known = _FORMATS[format]
-    columns = _choose_columns(known, names, options)
+    columns = _choose_columns(known, head, options)
     present = frozenset(role for role, column in columns.items() if column in names)
     if format == "table" and present & {*PROMPTS} and not options.format:
         format = "chat"
     may_lack_times = format == "chat" or (format == "mooncake" and "input_tokens" in present)
     needed = [*options.columns, *([] if may_lack_times else ["arrival"])]
     if known.columns is not _OWN and not format.startswith("swissai"):
-        needed.append("input_tokens")
+        needed += ["input_tokens", *["output_tokens"] * ("block_ids" not in present)]
     for role in needed:
         if role not in present:
             wanted = options.columns.get(role) or columns.get(role, role)
-            raise TraceError(
-                f"{name} has no column {wanted!r}, only {listed}. Name the right one with --column {role}=NAME."
-            )
+            raise TraceError(f"{name} has no column {wanted!r}, only {listed}. Give --column {role}=NAME.")
 
     def values(*roles: str) -> list[Any]:
         cells = (row.get(columns[role]) for role in roles if role in present for row in head)
         return [cell for cell in cells if not coerce.is_missing(cell)]
 
-    marks = {
-        coerce.decimal_mark(value, whole)
-        for whole, roles in ((True, COUNTS), (False, TIMES + DURATIONS))
-        for value in values(*roles)
-        if isinstance(value, str)
-    } - {None}
+    def proven(proof: Callable[[str], str | None], *roles: str) -> str | None:
+        found = {proof(value) for value in values(*roles) if isinstance(value, str)} - {None}
+        return found.pop() if len(found) == 1 else None
+
     unit = None
     if numbers := _numeric_times(values("arrival")):
         suffix = re.search(r"_(s|ms|us|ns)$", columns["arrival"])
@@ -284,14 +295,16 @@ def choose_layout(name: str, head: Sequence[Mapping[str, Any]], options: Options
         time_unit=unit,
         unit_assumed=bool(unit and known.time_unit and not options.time_unit and not options.format),
         block_size=options.block_size or (sizes.most_common(1)[0][0] if sizes else known.block_size),
-        decimal=options.decimal or (marks.pop() if len(marks) == 1 else None),
-        date_order=options.date_order,
+        decimal=options.decimal or proven(coerce.decimal_mark, *COUNTS, *TIMES, *DURATIONS),
+        date_order=options.date_order or proven(coerce.proven_date_order, *TIMES),
+        spellings=spellings,
         model=next(models, None) if format == "swissai-reuse" else None,
         timed=not may_lack_times or bool(values("arrival")),
     )
 
 
-def _choose_columns(known: _Format, names: Sequence[str], options: Options) -> dict[str, str]:
+def _choose_columns(known: _Format, head: Sequence[Mapping[str, Any]], options: Options) -> dict[str, str]:
+    names = {name for row in head for name in row}
     mapped = {role: coerce.fold(column) for role, column in options.columns.items()}
     candidates = {role: _OWN[role] for role in PROMPTS} | dict(known.columns)
     batch_file = "custom_id" in names and "body" in names
@@ -303,8 +316,9 @@ def _choose_columns(known: _Format, names: Sequence[str], options: Options) -> d
         column = next((choice for choice in choices if choice in names), choices[0])
         if column not in mapped.values():
             columns[role] = column
-    # A log's own `body` may be anything, so it counts only beside the marks of a request.
-    if not (batch_file or {"body.messages", "body.prompt"} & set(names) or "source_row" in names):
+    # A log's own `body` may be anything, so it counts only where it looks like a request.
+    bodies = (coerce.structure(row.get("body")) for row in head)
+    if not (batch_file or any(isinstance(body, dict) and body.keys() & REQUEST_KEYS for body in bodies)):
         columns.pop("body", None)
     if "parameters" in columns and columns["parameters"] in names:
         columns = {role: column for role, column in columns.items() if role not in coerce.PARAMETERS}

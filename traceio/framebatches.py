@@ -10,10 +10,10 @@ from typing import Any
 
 import polars as pl
 
-from traceio import coerce
+from traceio import coerce, vectors
 from traceio.batch import HEAD_ROWS, Batch, from_rows
 from traceio.errors import TraceError
-from traceio.formats import Layout, Options, choose_layout, flatten
+from traceio.formats import DURATIONS, Layout, Options, choose_layout
 
 _SLICE_ROWS = 20_000
 
@@ -45,9 +45,9 @@ def _from_pandas(column: Any) -> pl.Series:
     if column.dtype != object:
         return pl.from_pandas(column)  # type: ignore[return-value]
     # Mixed values go as text: Arrow would refuse them, or turn a bool among numbers into 1.
-    values = (None if gap else value for value, gap in zip(column, column.isna(), strict=True))
+    values: list[Any] = [None if gap else value for value, gap in zip(column, column.isna(), strict=True)]
     if column.name == "prompt":
-        return pl.Series(list(values), dtype=pl.Object)
+        return pl.Series(values, dtype=pl.Object)
     return pl.Series(
         [v.isoformat() if hasattr(v, "isoformat") else coerce.text(v) for v in values], dtype=pl.String
     )
@@ -75,7 +75,7 @@ def read(frames: Iterator[pl.DataFrame], name: str, options: Options) -> tuple[L
     head = first.head(HEAD_ROWS).with_columns(
         pl.selectors.temporal().cast(pl.Int64).cast(pl.String) + " ticks"
     )
-    layout = choose_layout(name, [flatten(row) for row in head.to_dicts()], options)
+    layout = choose_layout(name, head.to_dicts(), options)
     arrival = _column(first, layout.columns.get("arrival", ""))
     if arrival is not None and arrival.dtype == pl.Duration:
         layout = dataclasses.replace(layout, time_unit="ns", unit_assumed=False)
@@ -121,7 +121,7 @@ def _plain_type(column: pl.Series, role: str) -> pl.Series:
         return _plain_type(column.arr.to_list(), role)
     if dtype == pl.Duration:
         ns = column.dt.total_nanoseconds()
-        return ns / {"latency_s": 1e9, "latency_ms": 1e6}[role] if role.startswith("latency") else ns
+        return vectors.divide(ns, 1e9 / DURATIONS[role]) if role in DURATIONS else ns
     if dtype == pl.Struct:
         return column.struct.json_encode()
     if isinstance(dtype, pl.List) and role == "block_ids" and dtype.inner.is_signed_integer():

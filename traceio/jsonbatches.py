@@ -19,7 +19,7 @@ import pyarrow as pa
 from traceio import coerce, jsonlines
 from traceio.batch import HEAD_ROWS, Batch, from_rows
 from traceio.errors import TraceError
-from traceio.formats import COUNTS, DURATIONS, PROMPTS, TIMES, Layout, Options, choose_layout, flatten
+from traceio.formats import COUNTS, DURATIONS, PROMPTS, TIMES, Layout, Options, choose_layout
 from traceio.jsonlines import BadRow
 from traceio.textfile import Block, is_blank
 
@@ -43,7 +43,7 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     if not rows:
         line = next(n for block in taken for n, line in zip(*block, strict=True) if not is_blank(line))
         raise TraceError(f"{name}, line {line}: {head[0]}.")
-    layout = choose_layout(name, [flatten(row) for row in rows], options)
+    layout = choose_layout(name, rows, options)
     return layout, batches(itertools.chain(taken, blocks), layout, rows)
 
 
@@ -98,7 +98,8 @@ class _Decoder:
         # Keys left out here are unknown to the record, so rows that have them go the plain way.
         plain_only = {name.split(".")[0] for name in roles if "." in name}
         plain_only |= {name for name, role in roles.items() if role in (*PROMPTS, "body")}
-        fields, keys, self._fields = [], {}, []
+        fields: list[tuple[str, Any, Any]] = []
+        keys, self._fields = {}, []
         for key, nested in list(self._seen.items())[:_MAX_KEYS]:
             name, field = coerce.fold(key), f"f{len(fields)}"
             if name in plain_only or not key.isprintable() or '"' in key or "\\" in key:
@@ -110,7 +111,7 @@ class _Decoder:
             fields.append((field, msgspec.Raw, _NULL) if raw else (field, kind, None))
             keys[field] = key
             self._fields.append((field, role, raw))
-        record = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)  # type: ignore[arg-type]
+        record = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
         self._decode = msgspec.json.Decoder(record).decode
 
     def decode(self, block: Block) -> Batch | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -71,7 +72,7 @@ class Normaliser:
         return f"{self._name}, {self._place} {self._batch.line(row)}"
 
     def _checked(self, role: str, result: vectors.Coerced) -> pl.Series:
-        name = self._layout.columns[role]
+        name = self._layout.spelled(role)
         for listed, (row, problem) in enumerate(result.problems.items()):
             value = str(self._batch.columns[role][row]) if listed < MAX_LISTED else ""
             shown = repr(value if len(value) <= 50 else value[:47] + "...")
@@ -103,12 +104,12 @@ class Normaliser:
             self._check_unit(arrival)
         columns = {"arrival": arrival.cast(pl.Datetime("ns", "UTC"))}
         latencies = [
-            self._checked(role, vectors.durations(raw[role], layout.decimal)) / (1000 if "ms" in role else 1)
-            for role in DURATIONS
+            vectors.divide(self._checked(role, vectors.durations(raw[role], layout.decimal)), per_second)
+            for role, per_second in DURATIONS.items()
             if role in raw
         ]
         if "end" in raw and layout.timed:
-            latencies.append(_seconds(self._time("end") - arrival))
+            latencies.append(vectors.divide(self._time("end") - arrival, 1e9))
         if latencies:
             latency = pl.select(pl.coalesce(latencies)).to_series()
             if negative := int((latency < 0).sum()):
@@ -119,14 +120,14 @@ class Normaliser:
 
     def _check_unit(self, arrival: pl.Series) -> None:
         """Refuse times that suggest another unit. No row can be trusted then, so none is just skipped."""
-        unit, name = self._layout.time_unit or "", self._layout.columns["arrival"]
+        unit, name = self._layout.time_unit or "", self._layout.spelled("arrival")
         scale = coerce.NS_PER_UNIT[unit]
-        doubts = {}
-        if unit == "ms":
-            doubts["has a fraction, as seconds would"] = arrival % scale != 0
-            # Milliseconds from the start do get this large, but not in the first row of a file.
-            if self._batch.line(0) < 100 and (arrival.min() or 0) >= 10**9 * scale:  # type: ignore[operator]
-                doubts["looks like a Unix time in seconds"] = arrival < 10**11 * scale
+        if unit != "ms":
+            return
+        doubts = {"has a fraction, as seconds would": arrival % scale != 0}
+        # Milliseconds from the start do get this large, but not in a file's first batch.
+        if self._batch.line(0) < 100 and (arrival >= 10**9 * scale).all():
+            doubts["looks like a Unix time in seconds"] = arrival < 10**11 * scale
         for doubt, rows in doubts.items():
             if rows.any():
                 row = rows.arg_true()[0]
@@ -136,7 +137,8 @@ class Normaliser:
                 )
 
     def _identity(self) -> dict[str, pl.Series]:
-        raw, columns = self._batch.columns, {}
+        raw = self._batch.columns
+        columns: dict[str, pl.Series] = {}
         for role in ("id", "model"):
             if role in raw:
                 text = raw[role].cast(pl.String)
@@ -192,7 +194,7 @@ class Normaliser:
                     )
         # SwissAI's reported input includes a chat header that its buckets leave out.
         roles = ("token_count",) if self._layout.format == "swissai" else ("token_count", "input_tokens")
-        lengths = [role for role in roles if role in frame] or [pl.lit(None, pl.Int64)]
+        lengths = [pl.col(role) for role in roles if role in frame] or [pl.lit(None, pl.Int64)]
         sized = (
             counted.select("row", "ids", tokens=pl.coalesce(lengths)).drop_nulls().filter(pl.col("ids") > 0)
         )
@@ -233,11 +235,6 @@ class Normaliser:
         return frame
 
 
-def _seconds(ns: pl.Series) -> pl.Series:
-    # Polars divides by a constant through its reciprocal, which makes 1.5 s into 1.5000000000000002.
-    return ns / pl.repeat(1e9, len(ns), eager=True).rechunk()
-
-
 def _may_be_missing(text: pl.Series) -> bool:
     return (text.str.len_bytes() <= 2).any()
 
@@ -248,9 +245,9 @@ def _json_value(column: pl.Series) -> pl.Series:
     def spell(text: str) -> str | None:
         if coerce.is_missing(text) or text.lower() == "nan":
             return None
-        text = text.replace(",", ".") if coerce.number(text.replace(",", ".")) is not None else text
-        values = (coerce.integer(text), coerce.number(text))
-        return coerce.text(next((value for value in values if value is not None), [text])).strip("[]")  # type: ignore[union-attr]
+        pointed = text.replace(",", ".")
+        values = (coerce.integer(pointed), coerce.number(pointed), text)
+        return json.dumps(next(value for value in values if value is not None))
 
     whole = column.cast(pl.String).cast(pl.Int64, strict=False).cast(pl.String)
     return vectors.complete(column, whole, spell, pl.String).values

@@ -61,7 +61,7 @@ class Sorter:
         self._bytes += size
         self.rows += len(frame)
         if self._held_bytes >= RUN_BYTES and self._spill_folder:
-            paths = []
+            paths: list[Path] = []
             for piece in self._sorted_held(PIECE_BYTES):
                 paths.append(self._spill_folder() / f"{len(self._runs)}-{len(paths)}.arrow")
                 buffer = io.BytesIO()

@@ -125,7 +125,7 @@ def _temporary_folder() -> Path:
     """A folder that lasts as long as this process."""
     stack, owner = ExitStack(), os.getpid()
     folder = stack.enter_context(copies.scratch(Path(tempfile.gettempdir())))
-    atexit.register(lambda: os.getpid() == owner and stack.close())
+    atexit.register(lambda: stack.close() if os.getpid() == owner else None)
     return folder
 
 

@@ -59,7 +59,7 @@ def _prefix_hashes(lists: pl.Series) -> tuple[Hashes, NDArray[np.int64], NDArray
 
 
 def _common_prefixes(trace: Trace, largest: float) -> pl.Series:
-    """The prefixes of more than `largest` requests. In a large trace, evenly spaced requests stand for all."""
+    """The prefixes of more than `largest` requests. In a large trace, every nth stands for all."""
     num_ids = sum(int(batch["block_ids"].list.len().sum()) for batch in trace.batches(["block_ids"]))
     step = max(1, int(largest // _WITNESSES), -(-num_ids // _MAX_SURVEYED_IDS))
     seen, hashes = 0, []

@@ -22,7 +22,7 @@ def files(sources: Sequence[str | os.PathLike[str]]) -> list[Path]:
     for source in sources:
         if not isinstance(source, str | os.PathLike):
             raise TraceError(
-                f"Cannot read a {type(source).__name__}. Give paths, a config name, a data frame or a Dataset."
+                f"Cannot read a {type(source).__name__}. Give paths, a config name, a frame or a Dataset."
             )
         for path in _expand(os.fspath(source)):
             found.setdefault(path.resolve(), path)

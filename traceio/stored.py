@@ -11,9 +11,9 @@ from typing import Any
 
 import polars as pl
 
+from traceio.atomic import replacing
 from traceio.display import progress
 from traceio.errors import TraceError
-from traceio.atomic import replacing
 from traceio.trace import SCHEMA, Quality, Trace
 
 FORMAT_VERSION = 1
@@ -105,7 +105,9 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     """The trace of stored rows, without its twice-exported rows."""
     known = {field.name for field in dataclasses.fields(Quality)}
     quality = Quality(**{name: value for name, value in facts["quality"].items() if name in known})
-    settings = {name: facts[name] for name in _FIELDS} | {"selection": tuple(facts["selection"])}
+    settings: dict[str, Any] = {name: facts[name] for name in _FIELDS} | {
+        "selection": tuple(facts["selection"])
+    }
     has_copies = quality.duplicates and "copy_of" in rows.collect_schema()
     requests = rows.filter(pl.col("copy_of").is_null()) if has_copies else rows
     return Trace(requests.select(SCHEMA.names()), quality, **settings, _stored=rows)

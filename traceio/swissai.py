@@ -125,8 +125,8 @@ def _blocks(source: Source, kind: str, name: str | None) -> Iterator[tuple[str, 
         found = recognise(list(keys), Options())
         if keys and ("created_at" not in keys or (found == "swissai-reuse") != (kind == "reuse")):
             raise TraceError(
-                f"{name} is {f'in the {found} format' if found else 'in no known format'}, not a SwissAI {kind} "
-                "file. Choose its own config, or use traceio.read, which takes every format."
+                f"{name} is {f'in the {found} format' if found else 'in no known format'}, not a SwissAI "
+                f"{kind} file. Choose its own config, or use traceio.read, which takes every format."
             )
         yield name, itertools.chain([first], blocks)
 

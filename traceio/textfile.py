@@ -17,6 +17,7 @@ CHUNK_BYTES = 1 << 20
 TOO_LONG = b"\0too long\n"  # stands in for a line past the limit
 TOO_LONG_MESSAGE = f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
 
+_BLANK = re.compile(rb"[\s\x1a]*|```[a-z]*\s*")
 _NOT_A_TRACE = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch the file with `git lfs pull`",
     rb"(?i)<(!doctype|html|head|body|title|\?xml|error)": (
@@ -113,7 +114,7 @@ def chunks(file: IO[bytes], name: str, watch: Callable[[bytes], object] | None =
     for pattern, problem in _NOT_A_TRACE.items():
         if re.match(pattern, text):
             raise TraceError(f"{name}, line {line}: this {problem}.")
-    if b"\0" in text[:512] and not text.startswith(b"{"):
+    if b"\0" in text[:512].split(b"\n")[0] and not text.startswith(b"{"):
         raise TraceError(f"{name}, line {line}: this is binary data. A trace is JSONL, CSV or Parquet.")
     old_mac = b"\r" in text and b"\n" not in text and not text.endswith(b"\r\r") and text.count(b"\r") > 1
     for chunk in itertools.chain([head], raw):
@@ -161,5 +162,5 @@ def line_blocks(text: Iterable[bytes]) -> Iterator[Block]:
 
 
 def is_blank(line: bytes) -> bool:
-    """Whether a line holds only white space, or the end-of-file mark of DOS."""
-    return not line.strip(b" \t\r\n\x0b\x0c\x1a")
+    """Whether a line holds only white space, the end-of-file mark of DOS, or a Markdown code fence."""
+    return _BLANK.fullmatch(line) is not None

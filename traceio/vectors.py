@@ -80,6 +80,11 @@ def numbers(source: pl.Series) -> pl.Series:
     return complete(source, _decimals(source, None), coerce.number, pl.Float64).values
 
 
+def divide(values: pl.Series, divisor: float) -> pl.Series:
+    # Polars multiplies by the reciprocal of a constant, which can be one bit off.
+    return pl.Series(values.cast(pl.Float64).to_numpy() / divisor, nan_to_null=True)
+
+
 def _mark(source: pl.Series, decimal: str | None) -> str | None:
     return decimal if source.dtype == pl.String else "."
 
@@ -92,7 +97,7 @@ def _decimals(source: pl.Series, decimal: str | None) -> pl.Series:
 
 
 def _plain_number(decimal: str | None, digits: int) -> str:
-    fraction = "" if decimal == "," else rf"(?:\.[0-9]{{1,{digits}}})?"
+    fraction = "" if decimal in (",", "?") else rf"(?:\.[0-9]{{1,{digits}}})?"
     return rf"^-?[0-9]{{1,19}}{fraction}$"
 
 
