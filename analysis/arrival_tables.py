@@ -23,6 +23,7 @@ from analysis.rows import (
     aggregate,
     choose,
     count,
+    if_trace,
     percentiles,
     ratio,
     total,
@@ -120,40 +121,36 @@ def _every_period(kept: Kept, *sums: pl.Expr) -> pl.LazyFrame:
 def _over_time(rows: Rows) -> Table:
     kept = rows.over_time().keep()
     # A period without requests has no tokens. One whose requests all lack counts has an unknown number.
-    sums = [pl.when(side.count() > 0).then(total(side)) for side in (_INPUT, _OUTPUT)]
-    result = _every_period(kept, count(), *sums).with_columns(
+    result = _every_period(kept, count(), total(_INPUT), total(_OUTPUT)).with_columns(
         pl.when(pl.col("requests").is_null()).then(0).otherwise(name).cast(pl.Int64).alias(name)
         for name in ("requests", "input_tokens", "output_tokens")
     )
-    return kept.table(result, "arrivals.over_time", "Requests and tokens", _TOKEN_NOTE)
+    note = f"The first and last periods may be partial. {_TOKEN_NOTE}"
+    return kept.table(result, "arrivals.over_time", "Requests and tokens", note)
 
 
 def _errors(rows: Rows) -> Table:
-    kept = rows.over_time().keep()
+    kept = rows.over_time().keep({"no status": if_trace(rows.trace.records_failures)})
     result = (
         _every_period(kept, count(), (~pl.col("ok")).sum().cast(pl.Int64).alias("failed"))
         .with_columns(pl.col("requests", "failed").fill_null(0))
         .with_columns(error_rate=ratio(pl.col("failed"), pl.col("requests")))
-        .collect()
     )
-    note = (
-        "" if result["failed"].sum() else "No request is marked as failed; not every format records failures."
-    )
-    return kept.table(result, "arrivals.errors", "Error rate", note)
+    return kept.table(result, "arrivals.errors", "Error rate")
 
 
 def _with_gaps(rows: Rows) -> Kept:
     """A request's gap is the time since the one before it in its series, even in an earlier period."""
     gap = ARRIVAL.diff().over(rows.series) if rows.series else ARRIVAL.diff()
     frame = rows.frame.select(*rows.keys, "arrival", gap_s=gap / NS).collect().lazy()
-    return replace(rows, frame=frame).keep(rows.timed, {"first of its series": pl.col("gap_s").is_not_null()})
+    return replace(rows, frame=frame).keep(rows.timed, {"no earlier arrival": pl.col("gap_s").is_not_null()})
 
 
 def _gaps(rows: Rows) -> Table:
     kept, gap = _with_gaps(rows), pl.col("gap_s")
     result = kept.aggregate(
         *percentiles(gap, "_s"),
-        ratio(gap.std(ddof=0), gap.mean()).alias("cv"),
+        pl.when(gap.count() > 1).then(ratio(gap.std(ddof=0), gap.mean())).alias("cv"),
         (gap == 0).mean().alias("zero_share"),
         ratio((gap * (gap > _IDLE_S)).sum(), gap.sum()).alias("idle_share"),
     )
@@ -223,12 +220,11 @@ def _peaks(rows: Rows, published: bool = False) -> Table:
         (tokens.max() / tokens.mean()).alias("peak_over_mean"),
     )
     name = "arrivals.published_peaks" if published else "arrivals.peaks"
-    return kept.table(result, name, "Peak over mean tokens per active minute", note)
+    return kept.table(result, name, "Peak over mean token rate", note)
 
 
 def _heatmap(rows: Rows) -> Table:
-    dated = pl.lit(not rows.trace.relative_clock) & pl.col("arrival").is_not_null()
-    kept = rows.keep(rows.timed, {"no calendar date": dated})
+    kept = rows.keep(rows.timed, {"no calendar date": if_trace(not rows.trace.relative_clock)})
 
     def cell(hour: pl.Expr) -> list[pl.Expr]:
         weekday = ((hour // 24 + 3) % 7).cast(pl.UInt8)  # 1970 began on a Thursday
@@ -271,7 +267,7 @@ def _in_flight(rows: Rows) -> Table:
         busy = np.diff(timeline.busy_microseconds(starts, ends, edges))
         means = busy / np.maximum(np.diff(edges // 1000), 1)
         parts.append((key, pl.DataFrame({"period": own["period"], "mean": means, "peak": peaks})))
-    note = "The mean is over time. Failed requests count until they end."
+    note = f"The mean is over time. Failed requests count until they end.{timeline.partial_load(rows)}"
     return kept.table(
         kept.stack(parts, rows.series, schema), "arrivals.in_flight", "Requests in flight", note
     )

@@ -51,6 +51,13 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator
             f"{shorten(top['model'], 80)} carries {top['share']:.1%} of the tokens, "
             f"the most of the {plural(len(models), 'model')} that served any."
         )
+    for fit in lines("latency.fit.model" if "latency.fit.model" in tables else "latency.fit")[:1]:
+        if fit["s_per_output_token"] is not None and fit["r2"] is not None:
+            whose = f" of {shorten(fit['model'], 80)}" if fit.get("model") else ""
+            yield (
+                f"A linear fit on token counts explains {fit['r2']:.0%} of the variance in the "
+                f"latency{whose}, at {number(1000 * fit['s_per_output_token'])} ms for each output token."
+            )
     rates = {line["per"]: line for line in lines("arrivals.rates")}
     if "second" in rates and rates["second"]["mean_requests"]:
         second = rates["second"]
@@ -60,7 +67,7 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator
             f"and peak at {second['peak_requests']:,} in one second{minute}."
         )
     for gaps in lines("arrivals.gaps"):
-        if gaps["cv"] is not None and gaps["count"] > 1:
+        if gaps["cv"] is not None:
             yield (
                 f"The gaps between arrivals have a coefficient of variation of {number(gaps['cv'])} "
                 f"(Poisson arrivals have 1), and the longest lasts {duration(gaps['max_s'])}."

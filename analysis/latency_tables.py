@@ -26,7 +26,7 @@ from analysis.rows import (
     ratio,
 )
 from analysis.table import Table
-from analysis.timeline import END, in_flight
+from analysis.timeline import END, in_flight, partial_load
 from traceio.errors import TraceError
 from traceio.trace import Trace
 
@@ -144,6 +144,7 @@ def _concurrency(rows: Rows) -> Table:
     kept = replace(rows.keep(rows.timed, rows.succeeded, ENDED), frame=frame)
     result = kept.aggregate(*percentiles(_LATENCY, "_s"), also=log_bins(pl.col("in_flight"), "in_flight"))
     note = "Concurrency is the requests of the same model in flight at arrival, the request itself included."
+    note += partial_load(rows)
     return kept.table(
         result.sort("in_flight_from"), "latency.concurrency", "Latency against concurrency", note
     )

@@ -27,7 +27,14 @@ def describe(rows: Rows, measures: tuple[str, ...], name: str, title: str) -> Ta
         known, *statistics = percentiles(values)
         unknown = values.null_count().cast(pl.Int64).alias("unknown")
         data = kept.frame.select(*rows.keys, values).collect().lazy()
-        part = aggregate(data, rows.keys, known, unknown, values.sum().alias("sum"), *statistics)
+        part = aggregate(
+            data,
+            rows.keys,
+            known,
+            unknown,
+            pl.when(values.count() > 0).then(values.sum()).alias("sum"),
+            *statistics,
+        )
         parts.append(part.select(pl.lit(measure).alias("measure"), pl.all()).collect())
     frame = pl.concat(parts)
     absent = [part["measure"][0] for part in parts if part.height and not part["count"].sum()]
@@ -60,7 +67,7 @@ def overview(trace: Trace, statistics: Table) -> dict[str, Any]:
     }
     lines = {line.pop("measure"): line for line in records(statistics)}
     for measure in _MEASURES:
-        nothing = {**dict.fromkeys(statistics.columns[1:]), "count": 0, "unknown": 0, "sum": 0}
+        nothing = {**dict.fromkeys(statistics.columns[1:]), "count": 0, "unknown": 0}
         line = facts[measure] = lines.get(measure, nothing)
         if measure != "latency_s":
             line.update({key: int(line[key]) for key in ("sum", "max") if line[key] is not None})

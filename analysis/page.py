@@ -116,9 +116,15 @@ def _table(frame: pl.DataFrame, title: str, note: str) -> str:
     return heading + body + footer
 
 
+def _heading(name: str) -> str:
+    return _text(name).replace("_", "_<wbr>")
+
+
 def _grid(frame: pl.DataFrame) -> str:
     kinds = ["" if dtype.is_numeric() else ' class="t"' for dtype in frame.dtypes]
-    head = "".join(f"<th{kind}>{_text(name)}</th>" for kind, name in zip(kinds, frame.columns, strict=True))
+    head = "".join(
+        f"<th{kind}>{_heading(name)}</th>" for kind, name in zip(kinds, frame.columns, strict=True)
+    )
     rows = "\n".join(
         "<tr>"
         + "".join(f"<td{kind}>{escape(words.cell(v))}</td>" for kind, v in zip(kinds, row, strict=True))
@@ -141,5 +147,6 @@ img{width:100%}@media(max-width:800px){figure{width:100%}}
 .scroll{overflow-x:auto}summary{cursor:pointer;color:#0072b2;font-size:.85rem}
 table{border-collapse:collapse;font-size:.85rem;font-variant-numeric:tabular-nums;overflow-wrap:normal}
 th,td{padding:.2rem .6rem;text-align:right;border-bottom:1px solid #e1e4e8;white-space:nowrap}
-th{border-bottom-color:#57606a}.t{text-align:left}td.t:last-child{white-space:normal}
+th{border-bottom-color:#57606a;white-space:normal;vertical-align:bottom}
+.t{text-align:left}td.t:last-child{white-space:normal}
 """

@@ -59,7 +59,7 @@ def _with_reuse(trace: Trace, sections: list[Section]) -> list[Section]:
 
     reuse = reuse_section(trace)
     if reuse is None:
-        return [*sections, Section("Bucket reuse", ["Left out: the trace has no block ids."])]
+        return [*sections, Section("Reuse", ["Left out: the trace has no block ids."])]
     (headlines, *others), first = sections[0].blocks, reuse.blocks[0]
     if isinstance(headlines, list) and isinstance(first, list):
         headlines = headlines + first[:1]
@@ -160,7 +160,7 @@ def _arrivals(make: _Tables, duration_s: float) -> list[Block]:
     if errors["failed"].sum():
         shapes.append(errors)
     else:
-        remarks.append(f"Error rate: {errors.note}")
+        remarks.append(f"Error rate: {errors.note or 'no request failed.'}")
     if duration_s >= 86400:
         shapes.append(make(arrivals, "heatmap"))
     else:

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from analysis.cli import _by_option, _json_option, _only_for, _outputs, _print, _save, _seconds
+from analysis.terminal import (
+    by_option,
+    check_outputs,
+    json_option,
+    only_for,
+    parse_seconds,
+    save_table,
+    show_table,
+)
 from traceio.commandline import print_json, trace_options
 from traceio.display import note, printable
 
@@ -43,7 +51,7 @@ def _sizes(context: click.Context, parameter: click.Parameter, value: str | None
 
 @click.command("reuse")
 @click.option("--table", type=click.Choice(TABLE_NAMES.split()), help="Show this table, not the overview.")
-@_by_option
+@by_option
 @click.option("--capacity-blocks", metavar="N,...", callback=_sizes, help="Cache sizes, such as 1000,10000.")
 @click.option("--capacity-tokens", metavar="N,...", callback=_sizes, help="Cache sizes in tokens.")
 @click.option("--capacity-gib", metavar="N,...", callback=_sizes, help="Cache sizes in GiB.")
@@ -54,7 +62,7 @@ def _sizes(context: click.Context, parameter: click.Parameter, value: str | None
     "--warmup", type=int, default=0, help="Leading requests that fill the cache but are not scored."
 )
 @click.option("--tiers", metavar="GPU,CPU", callback=_sizes, help="Two tiers' sizes, such as 40GiB,500GiB.")
-@click.option("--ttl", metavar="SECONDS", callback=_seconds, help="Times to live, such as 60,300,3600.")
+@click.option("--ttl", metavar="SECONDS", callback=parse_seconds, help="Times to live, such as 60,300,3600.")
 @click.option(
     "--engine",
     "pool",
@@ -69,11 +77,11 @@ def _sizes(context: click.Context, parameter: click.Parameter, value: str | None
     "--out",
     multiple=True,
     type=click.Path(dir_okay=False, path_type=Path),
-    callback=_outputs,
+    callback=check_outputs,
     help="Save the table (the curve, or with --by the totals) as .csv or .parquet, or its figure as .png, "
     ".svg or .pdf. Repeatable.",
 )
-@_json_option
+@json_option
 @trace_options
 def reuse_command(
     trace: Trace, table: str | None, by: tuple[str, ...], out: tuple[Path, ...], as_json: bool, **options: Any
@@ -91,7 +99,7 @@ def reuse_command(
     result = getattr(study, name)(**_arguments(name, keys, capacities, options))
     for path in out:
         if path.suffix.lower() in (".csv", ".parquet"):
-            _save(result, path)
+            save_table(result, path)
         else:
             from analysis.plots import reuse_plots, style
 
@@ -105,7 +113,7 @@ def reuse_command(
         settings = {name: getattr(study, name) for name in ("block_size", "bytes_per_token")}
         print_json({**settings, **facts, "synthetic": trace.synthetic})
     elif not out and table:
-        _print(result)
+        show_table(result)
     elif not out:
         _print_overview(trace, study, capacities, result if keys else None)
 
@@ -122,11 +130,11 @@ def _implied_table(
         ("--top", "top", "prefixes"),
     ):
         if options[option] not in (None, []):
-            table = _only_for(flag, table, name)
+            table = only_for(flag, table, name)
     if capacities:
-        _only_for("A capacity", table, "curve", "policies")
+        only_for("A capacity", table, "curve", "policies")
     if keys:
-        _only_for("--by", table, *_GROUPED)
+        only_for("--by", table, *_GROUPED)
     if table == "tiers" and not options["tiers"]:
         raise click.UsageError("Give the tiers' sizes, such as --tiers 40GiB,500GiB.")
     if table == "engine" and not options["pool"]:
@@ -171,7 +179,7 @@ def _print_overview(trace: Trace, study: Reuse, capacities: Any, groups: Table |
     sentences = headlines(study, totals)
     print_table(overview(totals), f"{totals.title}, {totals.used:,} requests")
     if groups is not None:
-        _print(groups)
+        show_table(groups)
         print()
     for table in (study.curve(capacities), study.needed()):
         print_table(table, table.title)

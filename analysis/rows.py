@@ -42,9 +42,14 @@ INPUT: Needs = {"no input count": pl.col("input_tokens").is_not_null()}
 OUTPUT: Needs = {"no output count": pl.col("output_tokens").is_not_null()}
 
 
+def if_trace(holds: bool) -> pl.Expr:
+    """A fact about the whole trace as a condition on each row, so that the rows can be counted."""
+    return pl.col("arrival").is_not_null() & holds
+
+
 def total(values: pl.Expr) -> pl.Expr:
-    """A sum of counts that is null, not wrapped around, where absurd counts pass 64 bits."""
-    return values.cast(pl.Int128).sum().cast(pl.Int64, strict=False)
+    """A sum of counts. It is null where none is known, and where absurd ones would wrap around."""
+    return pl.when(values.count() > 0).then(values.cast(pl.Int128).sum().cast(pl.Int64, strict=False))
 
 
 def ratio(top: pl.Expr, bottom: pl.Expr) -> pl.Expr:
@@ -105,7 +110,7 @@ class Rows:
 
     @property
     def timed(self) -> Needs:
-        return {"no arrival time": pl.lit(self.trace.timed) & pl.col("arrival").is_not_null()}
+        return {"no arrival time": if_trace(self.trace.timed)}
 
     def over_time(self) -> Rows:
         return self if self.period else self._in_periods("period")
@@ -143,9 +148,7 @@ class Rows:
     def _in_periods(self, period: str) -> Rows:
         if period == "period":
             span = (self.frame.select(ARRIVAL.max() - ARRIVAL.min()).collect().item() or 0) / NS
-            # A day is the natural unit of anything up to a few years, so it is allowed more bins.
-            limits = {name: 1000 if name == "day" else _MOST_PERIODS for name in PERIODS}
-            period = next((name for name, size in PERIODS.items() if span / size <= limits[name]), "month")
+            period = next((name for name, size in PERIODS.items() if span / size <= _MOST_PERIODS), "month")
         rows = replace(self, period=period)
         return replace(rows, frame=self.frame.with_columns(period=rows.period_of(ARRIVAL)))
 
@@ -212,9 +215,7 @@ class Kept:
             names = frame.select(model.unique().drop_nulls()).to_series()
             frame = frame.with_columns(model.replace({name: mask_model(name) for name in names}))
         if not self.used:
-            reasons = " or ".join(reason for reason, number in self.left_out.items() if number)
-            why = f"Not available, as every row is left out: {reasons}." if reasons else "No row is selected."
-            frame, note = frame.clear(), why
+            frame, note = frame.clear(), self._why_none()
         keys = [key for key in rows.keys if key in frame.columns]
         table = Table.of(
             frame.select(*keys, pl.exclude(keys)),
@@ -224,8 +225,16 @@ class Kept:
             left_out=self.left_out,
             note=f"{note} {rows.note}".strip(),
         )
-        table._series, table._period = rows.series, rows.period
+        table._series, table._period, table._synthetic = rows.series, rows.period, rows.trace.synthetic
         return table
+
+    def _why_none(self) -> str:
+        lacks = [reason for reason, number in self.left_out.items() if number and reason not in SUCCEEDED]
+        if lacks:
+            return f"Not available for this trace: {', '.join(lacks)}."
+        return (
+            "Not available: every request failed." if any(self.left_out.values()) else "No row is selected."
+        )
 
     def stack(
         self,

@@ -27,6 +27,7 @@ class Table(pl.DataFrame):
     note: str = ""
     _series: Sequence[str] = ()  # the columns that tell the lines of a figure apart
     _period: str = ""
+    _synthetic: bool = False
 
     @classmethod
     def of(

@@ -57,6 +57,12 @@ def beside(left: pl.DataFrame, right: pl.LazyFrame, keys: list[str]) -> pl.LazyF
     return left.lazy().join(right, on=keys, how="left", nulls_equal=True, maintain_order="left")
 
 
+def partial_load(rows: Rows) -> str:
+    """A warning for the note, where the selection hides requests that shared the server."""
+    hidden = any(not phrase.startswith("model ") for phrase in rows.trace.selection)
+    return " Only selected requests count, so the real load may be higher." if hidden else ""
+
+
 def in_flight(starts: Ints, sorted_ends: Ints, instants: Ints) -> Ints:
     """How many requests have arrived by each instant and end after it."""
     return np.searchsorted(starts, instants, "right") - np.searchsorted(sorted_ends, instants, "right")

@@ -47,11 +47,9 @@ def _joint(rows: Rows) -> Table:
 def _totals(rows: Rows) -> Table:
     kept = rows.keep(rows.succeeded, {"no token counts": _INPUT.is_not_null() | _OUTPUT.is_not_null()})
     both = pl.col("tokens").cast(pl.Float64)
-    result = (
-        kept.aggregate(count(), total(_INPUT), total(_OUTPUT))
-        .with_columns(tokens=(_INPUT.cast(pl.Int128) + _OUTPUT).cast(pl.Int64, strict=False))
-        .with_columns(share=ratio(both, both.sum()))
-    )
+    each = _INPUT.cast(pl.Int128).fill_null(0) + _OUTPUT.fill_null(0)
+    sums = kept.aggregate(count(), total(_INPUT), total(_OUTPUT), total(each).alias("tokens"))
+    result = sums.with_columns(share=ratio(both, both.sum()))
     return kept.table(result, "tokens.totals", "Token totals")
 
 

@@ -30,8 +30,8 @@ def cell(value: Any) -> str:
     if isinstance(value, datetime):
         return value.strftime("%Y-%m-%d %H:%M:%S").removesuffix(" 00:00:00")
     if isinstance(value, timedelta):
-        return str(value - timedelta(microseconds=value.microseconds))
-    return shorten(format_cell(value), 2000)
+        return str(timedelta(seconds=round(value.total_seconds())))
+    return shorten(format_cell(value), 500)
 
 
 def plural(size: int, noun: str) -> str:

@@ -46,10 +46,16 @@ def _series(
     if len(parts) == 1 and len(columns) > 1:
         return [(name, table, column) for column, name in columns.items()]
     _say_cut(ax, MOST_LINES, len(parts))
+    if list(by) == ["period"]:  # periods come in time order, so the first few would show only the start
+        spread = set(np.linspace(0, len(parts) - 1, MOST_LINES).round())
+        parts = {key: part for index, (key, part) in enumerate(parts.items()) if index in spread}
     column, name = next(iter(columns.items()))
     if len(columns) > 1:
         ax.set_ylabel(f"{ax.get_ylabel()}, {name}")
-    return [(_name(key) if any(key) else "", part, column) for key, part in list(parts.items())[:MOST_LINES]]
+    return [
+        (_name(key) if key not in ((), (None,)) or len(parts) > 1 else "", part, column)
+        for key, part in list(parts.items())[:MOST_LINES]
+    ]
 
 
 def _scale(ax: Axes, axis: Literal["x", "y"], values: np.ndarray, kind: str) -> None:
@@ -137,19 +143,18 @@ def over_time(table: Table, ax: Axes, columns: Columns, label: str, scale: str =
     style.legend(ax)
 
 
-def _categories(table: Table, ax: Axes, also: Sequence[str], order: str = "") -> pl.DataFrame:
-    """The busiest lines of the table, as labels on the y axis from the top down."""
-    shown = pl.DataFrame(table.get_columns()).head(MOST_BARS)
+def _largest_first(lines: pl.DataFrame, column: str) -> pl.DataFrame:
+    return lines.sort(column, descending=True, nulls_last=True, maintain_order=True)
+
+
+def _categories(table: Table, shown: pl.DataFrame, ax: Axes, also: Sequence[str]) -> None:
+    """Some lines of the table, as labels on the y axis from the top down."""
     _say_cut(ax, shown.height, table.height)
-    if order:
-        shown = shown.sort(order, descending=True, nulls_last=True, maintain_order=True)
     names = [*keys(table), *also]
     width = 34 if len(names) < 2 else 24
     labels = [_name(line, width) for line in shown.select(names).iter_rows()] if names else ["all"]
     ax.set_yticks(range(shown.height), labels, fontsize=7.5 if shown.height > 12 else 9)
     ax.set_ylim(max(shown.height, 3) - 0.4, -0.6)
-    ax.grid(False, axis="y")
-    return shown
 
 
 def bars(
@@ -163,7 +168,12 @@ def bars(
 ) -> None:
     if table._period and not also:
         return over_time(table, ax, {column: ""}, label, scale)
-    shown = _categories(table, ax, also, order=column)
+    shown = _largest_first(table.drop_nulls(column).head(MOST_BARS), column)  # no bar would read as 0
+    if shown.is_empty():
+        style.empty(ax, "Too few rows to draw.")
+        return
+    _categories(table, shown, ax, also)
+    ax.grid(False, axis="y")
     values = _floats(shown, column)
     errors = np.nan_to_num(_floats(shown, error)) if error else None
     ax.barh(range(shown.height), values, 0.7, xerr=errors, color=style.COLOURS[0], error_kw={"linewidth": 1})
@@ -177,7 +187,8 @@ def dots(
     """Values that span orders of magnitude, which bars cannot show fairly."""
     if table._period and not also:
         return over_time(table, ax, columns, label)
-    shown = _categories(table, ax, also, order)
+    shown = (_largest_first(table, order) if order else table).head(MOST_BARS)
+    _categories(table, shown, ax, also)
     for index, (column, name) in enumerate(columns.items()):
         look: dict[str, Any] = {
             "color": style.COLOURS[index],
@@ -187,7 +198,6 @@ def dots(
         }
         ax.plot(_floats(shown, column), range(shown.height), _MARKERS[index], **look)
     ax.set_xlabel(label)
-    ax.grid(True, axis="y")
     _scale(ax, "x", _drawn(ax, "x"), "count")
     style.legend(ax)
 
@@ -231,7 +241,7 @@ def week(table: Table, ax: Axes) -> None:
 
 
 def burstiness(table: Table, ax: Axes) -> None:
-    curves(table, ax, "window_s", {"dispersion": ""}, ("Window", "Variance / mean of requests per window"))
+    curves(table, ax, "window_s", {"dispersion": ""}, ("Window", "Variance / mean of requests"))
     ax.axhline(1, color="grey", linewidth=1, linestyle=":", label="Poisson")
     low, high = ax.get_ylim()
     ax.set_ylim(min(low, 0.7), max(high, 1.3))

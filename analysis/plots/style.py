@@ -83,15 +83,21 @@ def log_axis(ax: Axes, which: Literal["x", "y"], *, zero: bool = False) -> None:
     else:
         scale("log")
     axis = ax.xaxis if which == "x" else ax.yaxis
-    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: short(value)))
-
-    def minor(value: float, _: int) -> str:
-        low, high = sorted(axis.get_view_interval())
-        wanted = high < low * 4 or (high < low * 40 and f"{value:e}"[0] in "25")
-        return short(value) if wanted else ""
-
-    axis.set_minor_formatter(ticker.FuncFormatter(minor))
+    for set_formatter in (axis.set_major_formatter, axis.set_minor_formatter):
+        set_formatter(lambda value, _: short(value))
+    axis.set_minor_locator(ticker.NullLocator() if zero else _BetweenDecades())
     axis.set_tick_params(which="minor", labelsize=9)
+
+
+class _BetweenDecades(ticker.LogLocator):
+    """Minor ticks only where too few decades are in view to read the axis by. They are slow to draw."""
+
+    def tick_values(self, vmin: float, vmax: float) -> Any:
+        low, high = sorted((vmin, vmax))
+        if high > low * 100:
+            return []
+        self.set_params(subs=(2, 5) if high > low * 4 else tuple(range(2, 10)))
+        return super().tick_values(vmin, vmax)
 
 
 def short(value: float) -> str:
@@ -103,7 +109,7 @@ def short(value: float) -> str:
 
 def percent_axis(ax: Axes, which: Literal["x", "y"] = "y") -> None:
     """Shares from 0 to 1, shown as percentages."""
-    (ax.xaxis if which == "x" else ax.yaxis).set_major_formatter(ticker.PercentFormatter(1.0))
+    (ax.xaxis if which == "x" else ax.yaxis).set_major_formatter(lambda share, _: f"{100 * share:g}%")
 
 
 def date_axis(ax: Axes) -> None:
@@ -111,6 +117,11 @@ def date_axis(ax: Axes) -> None:
     ax.xaxis.set_major_locator(locator)
     ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, tz="UTC"))
     ax.set_xlabel("Arrival time (UTC)")
+
+
+def mark_synthetic(ax: Axes) -> None:
+    """A figure travels without its page, so it says itself that its data is made up."""
+    ax.text(0.99, 0.015, "synthetic data", ha="right", color="grey", fontsize=7, transform=ax.transAxes)
 
 
 def empty(ax: Axes, reason: str) -> Axes:

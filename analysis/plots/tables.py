@@ -22,6 +22,14 @@ _PLAIN = {"p50": "median", "p90": "p90", "p99": "p99"}
 _TOKENS = {"input_tokens": "input", "output_tokens": "output"}
 _PEAKS = partial(bars, column="peak_over_mean", label="Peak / mean tokens per active minute")
 
+
+def _load(table: Table, ax: Axes) -> None:
+    if table._series:
+        return over_time(table, ax, {"requests": ""}, f"Requests per {table._period}")
+    columns = {"requests": "requests", "input_tokens": "input tokens", "output_tokens": "output tokens"}
+    over_time(table, ax, columns, f"Number per {table._period}")
+
+
 _FIGURES: dict[str, Callable[[Table, Axes], None]] = {
     "summary": partial(dots, columns=_PLAIN, label="Seconds or tokens", also=["measure"]),
     "latency.percentiles": partial(dots, columns=_SECONDS, label=_LATENCY),
@@ -64,12 +72,7 @@ _FIGURES: dict[str, Callable[[Table, Axes], None]] = {
     "arrivals.rates": partial(
         dots, columns={"mean_requests": "mean", "peak_requests": "peak"}, label="Requests", also=["per"]
     ),
-    "arrivals.over_time": lambda table, ax: over_time(
-        table,
-        ax,
-        {"requests": "requests", "input_tokens": "input tokens", "output_tokens": "output tokens"},
-        f"Number per {table._period}",
-    ),
+    "arrivals.over_time": _load,
     "arrivals.gaps": partial(bars, column="cv", label="Coefficient of variation of the gaps"),
     "arrivals.gap_cdf": partial(cdf, column="gap_s", label="Gap to the previous arrival (s)"),
     "arrivals.burstiness": shapes.burstiness,
@@ -97,6 +100,8 @@ def draw(table: Table, ax: Axes | None = None) -> Axes:
     if table.is_empty():
         return style.empty(ax, "Too few rows to draw." if table.used else table.note)
     _FIGURES[table.name](table, ax)
+    if table._synthetic:
+        style.mark_synthetic(ax)
     return ax
 
 

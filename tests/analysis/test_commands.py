@@ -83,7 +83,7 @@ def test_real_azure_medians_and_missing_end_times(run, shared):
     summary = json.loads(run("summary", azure, "--json")[1])
     assert (summary["input_tokens"]["p50"], summary["output_tokens"]["p50"]) == (1020, 129)
     assert (summary["input_tokens"]["sum"], summary["output_tokens"]["sum"]) == (22_361_870, 4_088_665)
-    assert (summary["latency_s"]["count"], summary["latency_s"]["p50"]) == (0, None)
+    assert [summary["latency_s"][key] for key in ("count", "sum", "p50")] == [0, None, None]
     status, out, _ = run("latency", azure)
     assert status == 0 and "no end time: 19,366" in out
 
@@ -106,6 +106,13 @@ def test_options_choose_their_table_and_files_are_written(run, samples, tmp_path
     lines = {(line["group"], line["limit_s"]) for line in json.loads(out)["data"]}
     assert (status, lines) == (0, {("qwen", 1), ("qwen", 60), ("rest", 1), ("rest", 60)})
     assert files[0].read_text().startswith("group,") and all(file.stat().st_size for file in files)
+
+
+def test_a_table_never_overwrites_its_trace(run, tmp_path):
+    log, text = tmp_path / "log.csv", "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 00:00:00,5,6\n"
+    log.write_text(text)
+    status, _, err = run("tokens", log, "-o", log)
+    assert (status, log.read_text()) == (2, text) and "the trace itself" in err
 
 
 def test_report_with_reuse_and_saved_figures(run, samples, tmp_path):

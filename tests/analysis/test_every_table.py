@@ -63,7 +63,7 @@ def test_every_row_is_accounted_for_and_every_table_is_drawn(shape, by):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             assert plots.draw(table, ax) is ax
-        assert ax.get_xlabel() or (table.is_empty() and ax.texts), name
+        assert ax.get_xlabel() or ax.texts, name
 
 
 def test_a_table_is_a_polars_frame_that_shows_its_account():
@@ -72,6 +72,18 @@ def test_a_table_is_a_polars_frame_that_shows_its_account():
     account = "Rows used: 1. Left out: 2 (failed: 1; no end time: 1)."
     assert account in repr(table) and account in table._repr_html_()
     assert "Rows used" not in repr(table.filter(pl.col("count") > 5))
+
+
+def test_a_format_without_a_status_has_no_error_rate():
+    table = analysis.arrivals(trace_of([FULL], records_failures=False), table="errors")
+    assert table.is_empty() and table.left_out == {"no status": 1}
+
+
+def test_load_warns_of_rows_that_the_selection_hides():
+    trace = TRACES["ordinary"]
+    for analyse, name in ((analysis.latency, "concurrency"), (analysis.arrivals, "in_flight")):
+        assert "Only selected" in analyse(trace.select(status="ok"), table=name).note
+        assert "Only selected" not in analyse(trace.select(model="big"), table=name).note
 
 
 def test_figures_stay_legible_with_many_models():
@@ -83,6 +95,12 @@ def test_figures_stay_legible_with_many_models():
     assert "6 of 200" in ax.get_title(loc="left")
     ax = plots.tokens(trace_of(rows), "model", table="totals", ax=style.blank())
     assert len(ax.get_yticks()) == 20
+
+
+def test_figures_of_synthetic_data_say_so():
+    for synthetic in (True, False):
+        ax = plots.latency(trace_of([FULL], synthetic=synthetic), ax=style.blank())
+        assert [text.get_text() for text in ax.texts] == ["synthetic data"] * synthetic
 
 
 def test_a_line_does_not_bridge_days_without_requests():

@@ -1,0 +1,106 @@
+"""The options and the output that the analysis commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from analysis import words
+from traceio.atomic import replacing
+from traceio.display import print_table, printable
+from traceio.errors import TraceError
+
+if TYPE_CHECKING:
+    from analysis.table import Table
+
+FIGURE_FORMATS = ("png", "svg", "pdf")
+_OUTPUT_FORMATS = ("csv", "parquet", *FIGURE_FORMATS)
+
+
+def _groups(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for value in values:
+        name, _, patterns = value.partition("=")
+        if not name or not patterns:
+            raise click.BadParameter(f"{value!r} is not NAME=MODELS, such as 'reasoning=*Thinking*,*-R1*'")
+        groups.setdefault(name, []).extend(pattern.strip() for pattern in patterns.split(","))
+    return groups
+
+
+def parse_seconds(
+    context: click.Context, parameter: click.Parameter, value: str | None
+) -> list[float] | None:
+    try:
+        return None if value is None else [float(part) for part in value.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not a list of seconds, such as 1,10,60") from None
+
+
+def check_outputs(
+    context: click.Context, parameter: click.Parameter, paths: tuple[Path, ...]
+) -> tuple[Path, ...]:
+    for path in paths:
+        if path.suffix.lower()[1:] not in _OUTPUT_FORMATS:
+            raise click.BadParameter(f"{str(path)!r} must end in .{', .'.join(_OUTPUT_FORMATS)}")
+    return paths
+
+
+out_option = click.option(
+    "-o",
+    "--out",
+    multiple=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=check_outputs,
+    help="Save the table (.csv, .parquet) or its figure (.png, .svg, .pdf). Repeatable.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+by_option = click.option(
+    "--by",
+    multiple=True,
+    metavar="KEY",
+    help="Group by model, status, second, minute, hour, day, week, month, or period for one that suits. "
+    "Combine as model,day.",
+)
+group_option = click.option(
+    "--group",
+    "groups",
+    multiple=True,
+    metavar="NAME=MODELS",
+    callback=_groups,
+    help="Compare a named set of models with the rest, such as 'reasoning=*Thinking*,*-R1*'. Repeatable.",
+)
+
+
+def only_for(flag: str, table: str | None, *tables: str) -> str:
+    if table not in (None, *tables):
+        raise click.UsageError(f"{flag} goes with --table {' or '.join(tables)}, not {table}.")
+    return table or tables[0]
+
+
+def save_table(table: Table, path: Path) -> None:
+    kind = path.suffix.lower()[1:]
+    if kind in FIGURE_FORMATS:
+        from analysis import plots
+
+        plots.save(plots.draw(table, plots.style.blank()), path)
+        return
+    sources = map(Path, click.get_current_context().params["trace_sources"])
+    if path.exists() and any(source.exists() and source.samefile(path) for source in sources):
+        raise TraceError(f"{path} is the trace itself. Choose another name for the table.")
+    with replacing(path) as temporary:
+        (table.write_csv if kind == "csv" else table.write_parquet)(temporary)
+
+
+def show_table(table: Table) -> None:
+    import polars as pl
+
+    times = [pl.Series(s.name, [words.cell(value) for value in s]) for s in table if s.dtype.is_temporal()]
+    if table.is_empty():
+        print(table.title)
+    else:
+        print_table(table.with_columns(times), table.title)
+    print(printable(table.account))
