@@ -14,7 +14,7 @@ from typing import Any
 import polars as pl
 import xxhash
 
-from traceio import cache, csvbatches, framebatches, jsonbatches, jsonlines, stored, textfile
+from traceio import cache, coerce, csvbatches, framebatches, jsonbatches, jsonlines, stored, textfile
 from traceio.batch import Batch, gather
 from traceio.display import progress
 from traceio.errors import TraceError
@@ -74,7 +74,7 @@ class Build:
             raise TraceError(
                 f"{self._name} holds no {f'usable rows ({reasons})' if reasons else 'rows'}.{first}"
             )
-        self.sorter.find_copies()
+        self.sorter.find_copies(self._layouts[0][1].timed)
 
     def _take(self, normalise: Normaliser, batch: Batch) -> None:
         self.sorter.add(normalise(batch))
@@ -92,7 +92,7 @@ class Build:
         def watch_frames(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
             for frame in frames:
                 hashes = frame.select(pl.exclude(pl.Object)).hash_rows() if frame.width else pl.Series([0])
-                objects = [column.to_list() for column in frame if column.dtype == pl.Object]
+                objects = [coerce.text(column.to_list()) for column in frame if column.dtype == pl.Object]
                 self._content.update(hashes.to_numpy().tobytes() + repr((frame.columns, objects)).encode())
                 advance(len(frame))
                 yield frame

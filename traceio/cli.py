@@ -10,6 +10,7 @@ import click
 from traceio.commandline import print_json, trace_options
 from traceio.data_commands import download, export, synth
 from traceio.display import note
+from traceio.errors import TraceError
 
 if TYPE_CHECKING:
     from traceio.trace import Trace
@@ -54,7 +55,10 @@ def convert(trace: Trace, out: str) -> None:
 
     The file keeps the raw parameters and the quality record, and reads back as the same trace.
     """
-    from traceio import stored
+    from traceio import sources, stored
 
+    named = click.get_current_context().params["trace_sources"]
+    if Path(out).exists() and any(path.samefile(out) for path in sources.files(named)):
+        raise TraceError(f"{out} is a source of the trace, and would be lost. Give another name.")
     stored.convert(trace, out)
     note(f"Wrote {trace.num_requests:,} requests to {out}.")

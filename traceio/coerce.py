@@ -229,10 +229,11 @@ def succeeded(value: Any) -> bool | None:
 def block_ids(value: Any) -> list[int] | None:
     """A list of ids, or its text. Unsigned 64-bit hashes wrap round, which keeps them distinct."""
     if isinstance(value, str):
-        value = value.strip().strip('"').strip()
-        if not is_missing(value):
-            inner = (value[1:-1] if value[0] + value[-1] in ("[]", "()") else value).strip()
-            value = [item.strip("\"'") for item in re.split(r"\s*[,;|]\s*|\s+", inner)] if inner else []
+        value = structure(value.strip().strip('"'))
+    if isinstance(value, str) and not is_missing(value):
+        # As NumPy prints them, or joined in one cell of a table.
+        inner = value.strip().removeprefix("[").removesuffix("]").strip()
+        value = re.split(r"\s*[,;|]\s*|\s+", inner)
     if is_missing(value):
         return None
     if not isinstance(value, list):

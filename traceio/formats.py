@@ -228,7 +228,7 @@ def recognise(names: Sequence[str], options: Options) -> str | None:
     for format, known in _FORMATS.items():
         if any(set(mark.split()) <= set(names) for mark in known.marks):
             return format
-    mapped = {coerce.fold(name) for name in options.columns.values()}
+    mapped = {coerce.fold(name) for name in options.columns.values() if name}
     return "table" if mapped & set(names) else None
 
 
@@ -252,7 +252,7 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
     if format == "table" and present & {*PROMPTS} and not options.format:
         format = "chat"
     may_lack_times = format == "chat" or (format == "mooncake" and "input_tokens" in present)
-    needed = [*options.columns, *([] if may_lack_times else ["arrival"])]
+    needed = [role for role, column in options.columns.items() if column] + ["arrival"] * (not may_lack_times)
     if known.columns is not _OWN and not format.startswith("swissai"):
         needed += ["input_tokens", *["output_tokens"] * ("block_ids" not in present)]
     for role in needed:
@@ -269,9 +269,11 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
         return found.pop() if len(found) == 1 else None
 
     unit = None
+    # A format's unit holds for its own time column, not for one that the user maps.
+    usual_unit = None if "arrival" in options.columns and not options.format else known.time_unit
     if numbers := _numeric_times(values("arrival")):
         suffix = re.search(r"_(s|ms|us|ns)$", columns["arrival"])
-        unit = options.time_unit or (suffix[1] if suffix else known.time_unit)
+        unit = options.time_unit or (suffix[1] if suffix else usual_unit)
         if unit is None:
             guess = coerce.epoch_unit(numbers[0])
             raise TraceError(
@@ -283,7 +285,7 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
                 )
             )
     elif not values("arrival"):
-        unit = options.time_unit or known.time_unit
+        unit = options.time_unit or usual_unit
     sizes = Counter(size for size in map(coerce.integer, values("block_size")) if size and size > 0)
     models = (
         model for start, model in _REUSE_MODELS.items() if coerce.fold(Path(name).name).startswith(start)
@@ -293,7 +295,7 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
         columns,
         present,
         time_unit=unit,
-        unit_assumed=bool(unit and known.time_unit and not options.time_unit and not options.format),
+        unit_assumed=bool(unit and usual_unit and not options.time_unit and not options.format),
         block_size=options.block_size or (sizes.most_common(1)[0][0] if sizes else known.block_size),
         decimal=options.decimal or proven(coerce.decimal_mark, *COUNTS, *TIMES, *DURATIONS),
         date_order=options.date_order or proven(coerce.proven_date_order, *TIMES),
@@ -324,7 +326,7 @@ def _choose_columns(known: _Format, head: Sequence[Mapping[str, Any]], options: 
         columns = {role: column for role, column in columns.items() if role not in coerce.PARAMETERS}
     if not mapped.keys().isdisjoint(("end", *DURATIONS)):
         columns = {role: column for role, column in columns.items() if role not in ("end", *DURATIONS)}
-    return columns | mapped
+    return {role: column for role, column in (columns | mapped).items() if column}
 
 
 def _numeric_times(times: Sequence[Any]) -> list[float]:

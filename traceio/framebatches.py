@@ -13,7 +13,7 @@ import polars as pl
 from traceio import coerce, vectors
 from traceio.batch import HEAD_ROWS, Batch, from_rows
 from traceio.errors import TraceError
-from traceio.formats import DURATIONS, Layout, Options, choose_layout
+from traceio.formats import DURATIONS, Layout, Options, choose_layout, flatten
 
 _SLICE_ROWS = 20_000
 
@@ -42,15 +42,17 @@ def slices(source: Any) -> Iterator[pl.DataFrame]:
 
 
 def _from_pandas(column: Any) -> pl.Series:
-    if column.dtype != object:
+    from pandas.api.types import infer_dtype
+
+    if column.dtype != object or infer_dtype(column) == "string":
         return pl.from_pandas(column)  # type: ignore[return-value]
-    # Mixed values go as text: Arrow would refuse them, or turn a bool among numbers into 1.
-    values: list[Any] = [None if gap else value for value, gap in zip(column, column.isna(), strict=True)]
-    if column.name == "prompt":
-        return pl.Series(values, dtype=pl.Object)
-    return pl.Series(
-        [v.isoformat() if hasattr(v, "isoformat") else coerce.text(v) for v in values], dtype=pl.String
-    )
+    # Other objects stay as they are: Arrow would refuse mixed ones, or turn a bool among numbers into 1.
+    return _objects([None if gap else value for value, gap in zip(column, column.isna(), strict=True)])
+
+
+def _objects(values: list[Any]) -> pl.Series:
+    plain = [value.isoformat() if hasattr(value, "isoformat") else value for value in values]
+    return pl.Series(plain, dtype=pl.Object)
 
 
 def parquet_slices(path: Path) -> Iterator[pl.DataFrame]:
@@ -112,6 +114,8 @@ def _column(frame: pl.DataFrame, name: str) -> pl.Series | None:
             return column
         if name.startswith(f"{folded}.") and column.dtype == pl.Struct:
             return _column(column.struct.unnest(), name[len(folded) + 1 :])
+        if name.startswith(f"{folded}.") and column.dtype == pl.Object:
+            return _objects([flatten({folded: value}).get(name) for value in column])
     return None
 
 

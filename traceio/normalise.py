@@ -122,18 +122,24 @@ class Normaliser:
         """Refuse times that suggest another unit. No row can be trusted then, so none is just skipped."""
         unit, name = self._layout.time_unit or "", self._layout.spelled("arrival")
         scale = coerce.NS_PER_UNIT[unit]
-        if unit != "ms":
-            return
-        doubts = {"has a fraction, as seconds would": arrival % scale != 0}
-        # Milliseconds from the start do get this large, but not in a file's first batch.
-        if self._batch.line(0) < 100 and (arrival >= 10**9 * scale).all():
-            doubts["looks like a Unix time in seconds"] = arrival < 10**11 * scale
+        at_start = self._batch.line(0) < 100
+        doubts = {}
+        if unit == "ms":
+            doubts["has a fraction, as seconds would"] = arrival % scale != 0
+            # Milliseconds from the start do get this large, but not in a file's first batch.
+            if at_start and (arrival >= 10**9 * scale).all():
+                doubts["looks like a Unix time in seconds"] = arrival < 10**11 * scale
+        elif self._layout.format == "bailian" and at_start and (arrival % scale == 0).all():
+            # Its files last two hours, with several requests a second and times to the millisecond.
+            late = (arrival > max(7200, 20 * len(arrival)) * scale) & (len(arrival) >= 10)
+            doubts["is large, and no time has a fraction, as with milliseconds"] = late
         for doubt, rows in doubts.items():
             if rows.any():
                 row = rows.arg_true()[0]
                 raise TraceError(
                     f"{self._where(row)}: {name} {self._batch.columns['arrival'][row]} {doubt}, but "
-                    f"{self._layout.format} counts whole milliseconds. Give --time-unit s, or --time-unit ms."
+                    f"{self._layout.format} counts in {unit}. "
+                    f"Give --time-unit {'ms' if unit == 's' else 's'}, or --time-unit {unit} to confirm."
                 )
 
     def _identity(self) -> dict[str, pl.Series]:

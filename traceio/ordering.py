@@ -38,6 +38,7 @@ class Sorter:
         self._held: list[pl.DataFrame] = []
         self._held_bytes = self._bytes = 0
         self._runs: list[_Run] = []
+        self._schema: dict[str, pl.DataType] = {}
         self._keys: list[pl.DataFrame] = []
         self._copies = pl.DataFrame(schema={"source_row": pl.Int64, "copy_of": pl.Int64})
         self._contents: list[pl.DataFrame] = []
@@ -57,6 +58,7 @@ class Sorter:
         )
         size = int(frame.estimated_size())
         self._held.append(frame)
+        self._schema |= frame.schema
         self._held_bytes += size
         self._bytes += size
         self.rows += len(frame)
@@ -82,14 +84,15 @@ class Sorter:
         for start in range(0, len(frame), step):
             yield frame[order.slice(start, step)]
 
-    def find_copies(self) -> None:
+    def find_copies(self, timed: bool) -> None:
         """Count the rows out of order, and find those that repeat an earlier row's id and arrival."""
         keys = pl.concat(self._keys)
         self.out_of_order = int((keys["arrival"].to_physical().diff() < 0).sum())
         ids = keys["id"].drop_nulls().sort()
         repeated = ids.filter(ids == ids.shift())
         del ids
-        suspects = keys.filter(pl.col("id").is_in(repeated.implode()))
+        # With no times, nothing shows that two rows with one id are one request.
+        suspects = keys.filter(pl.col("id").is_in(repeated.implode())) if timed else keys.clear()
         suspects = suspects.with_columns(copy_of=pl.col("source_row").min().over("id", "arrival"))
         is_copy = pl.col("copy_of") != pl.col("source_row")
         self.copies = len(suspects.filter(is_copy))
@@ -135,7 +138,8 @@ class Sorter:
         for start in range(0, self.rows, step):
             counts = order.slice(start, step).value_counts().sort("run")
             parts = [part for run, count in counts.iter_rows() for part in self._runs[run].take(count)]
-            yield pl.concat(parts, how="diagonal", rechunk=True).sort("arrival", maintain_order=True)
+            window = pl.concat([pl.DataFrame(schema=self._schema), *parts], how="diagonal", rechunk=True)
+            yield window.sort("arrival", maintain_order=True)
 
 
 def _take_back(path: Path) -> pl.DataFrame:

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -22,9 +22,14 @@ from traceio.errors import TraceError
 from traceio.formats import Options
 from traceio.trace import Trace
 
+if TYPE_CHECKING:
+    from traceio.building import Build
+
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
 _READER_VERSION = 1
 _NOTED_ROWS = 10
+# Every copy gets this file time, so that a later write shows without reading the whole copy.
+_UNTOUCHED_S = 1_700_000_000
 
 
 def read(
@@ -114,9 +119,17 @@ def _converted(path: Path, facts: dict[str, Any], options: Options) -> Trace:
         raise TraceError(f"{path.name} is damaged. Convert the original again.") from error
 
 
+def _keep(build: Build, folder: Path, path: Path) -> Trace:
+    stored.write(folder / "copy", build.windows(), build.facts, "none")
+    os.utime(folder / "copy", (_UNTOUCHED_S, _UNTOUCHED_S))
+    return _open((folder / "copy").replace(path))
+
+
 def _open(path: Path) -> Trace:
     if not stored.is_small(path):
         copies.hold(path)
+    if path.stat().st_mtime != _UNTOUCHED_S:
+        raise OSError("the copy has changed since it was written")
     return stored.restore(stored.scan(path), stored.read_facts(path) or {})
 
 
@@ -148,9 +161,7 @@ def _build(parts: Sequence[Any], name: str, options: Options, copy: Path | None)
             with copies.scratch(copy.parent) as folder:
                 build = Build(name, options, lambda: folder)
                 build.load(parts)
-                stored.write(folder / "copy", build.windows(), build.facts, "none")
-                (folder / "copy").replace(copy)
-            return _open(copy)
+                return _keep(build, folder, copy)
         except OSError as error:
             note(
                 f"Cannot keep a copy in {copy.parent} ({error.strerror or error}), so {name} is read anew "
@@ -162,8 +173,7 @@ def _build(parts: Sequence[Any], name: str, options: Options, copy: Path | None)
         build.load(parts)
         if not build.sorter.spilled:
             return stored.restore(pl.concat(build.windows()).lazy(), build.facts())
-        stored.write(spill_folder() / "copy", build.windows(), build.facts, "none")
-        return _open((spill_folder() / "copy").replace(_temporary_file()))
+        return _keep(build, spill_folder(), _temporary_file())
     build = Build(name, options, None)
     build.load(parts)
     return stored.restore(pl.concat(build.windows()).lazy(), build.facts())

@@ -105,9 +105,8 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     """The trace of stored rows, without its twice-exported rows."""
     known = {field.name for field in dataclasses.fields(Quality)}
     quality = Quality(**{name: value for name, value in facts["quality"].items() if name in known})
-    settings: dict[str, Any] = {name: facts[name] for name in _FIELDS} | {
-        "selection": tuple(facts["selection"])
-    }
+    settings = {name: facts[name] for name in _FIELDS}
+    settings["selection"] = tuple(facts["selection"])
     has_copies = quality.duplicates and "copy_of" in rows.collect_schema()
     requests = rows.filter(pl.col("copy_of").is_null()) if has_copies else rows
     return Trace(requests.select(SCHEMA.names()), quality, **settings, _stored=rows)
