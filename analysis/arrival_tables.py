@@ -26,6 +26,7 @@ from analysis.rows import (
     if_trace,
     percentiles,
     ratio,
+    seconds,
     total,
 )
 from analysis.table import Table
@@ -73,7 +74,7 @@ def arrivals(
 def _rates(rows: Rows) -> Table:
     kept = rows.keep(rows.timed)
     span, parts = spans(kept), []
-    duration_s = (pl.col("stop") - pl.col("start")) / NS
+    duration_s = seconds(pl.col("stop") - pl.col("start"))
     requests, tokens = pl.col("requests"), pl.col("tokens")
     bins = kept.frame.select(*rows.keys, _TOKENS, requests=pl.lit(1, pl.Int64), start=ARRIVAL)
     has_tokens = rows.keep(_COUNTED).used > 0
@@ -142,7 +143,7 @@ def _errors(rows: Rows) -> Table:
 def _with_gaps(rows: Rows) -> Kept:
     """A request's gap is the time since the one before it in its series, even in an earlier period."""
     gap = ARRIVAL.diff().over(rows.series) if rows.series else ARRIVAL.diff()
-    frame = rows.frame.select(*rows.keys, "arrival", gap_s=gap / NS).collect().lazy()
+    frame = rows.frame.select(*rows.keys, "arrival", gap_s=seconds(gap)).collect().lazy()
     return replace(rows, frame=frame).keep(rows.timed, {"no earlier arrival": pl.col("gap_s").is_not_null()})
 
 

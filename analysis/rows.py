@@ -52,6 +52,11 @@ def total(values: pl.Expr) -> pl.Expr:
     return pl.when(values.count() > 0).then(values.cast(pl.Int128).sum().cast(pl.Int64, strict=False))
 
 
+def seconds(ns: pl.Expr) -> pl.Expr:
+    """Polars divides by multiplying with the reciprocal, which alone makes a minute 60.00000000000001 s."""
+    return (ns / NS).round(9)
+
+
 def ratio(top: pl.Expr, bottom: pl.Expr) -> pl.Expr:
     return pl.when(bottom > 0).then(top / bottom)
 

@@ -69,7 +69,7 @@ class Table(pl.DataFrame):
         """As in polars, but text that a spreadsheet would run as a formula gets a leading apostrophe."""
         plain = pl.DataFrame(self.get_columns()).with_columns(
             pl.col(pl.String).str.replace(r"^(\s*[=+\-@]|[\t\r])", "'$1"),
-            pl.selectors.duration().dt.total_nanoseconds() / 1e9,
+            (pl.selectors.duration().dt.total_nanoseconds() / 1e9).round(9),
         )
         return plain.write_csv(*args, **options)
 

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 import numpy as np
 import polars as pl
 
-from analysis.rows import ARRIVAL, NS, Rows
+from analysis.rows import ARRIVAL, NS, Rows, seconds
 from analysis.table import Table
 from analysis.timeline import Ints
 from traceio.display import mask_model
@@ -32,7 +32,7 @@ def idle(rows: Rows, top: int = TOP) -> Table:
         gaps.filter(kept.within(length >= length.top_k(top).min()))
         .sort(length, "start", descending=[True, False])
         .filter(kept.within(pl.int_range(pl.len())) < top)
-        .select(*rows.keys, rows.instant(pl.col("start", "end")), idle_s=length / NS)
+        .select(*rows.keys, rows.instant(pl.col("start", "end")), idle_s=seconds(length))
     )
     return kept.table(result, "arrivals.idle", "Longest stretches without an arrival")
 

@@ -110,6 +110,13 @@ def test_gaps_and_idle_stretches(by):
         assert column(lines, "idle_s") == approx([(x["end"] - x["start"]).total_seconds() for x in lines])
 
 
+def test_a_gap_of_exactly_a_minute_is_not_idle():
+    line = analysis.arrivals(trace_of([{"at": START + i * 60 * NS} for i in range(9)]), table="gaps").row(
+        0, named=True
+    )
+    assert (line["max_s"], line["cv"], line["idle_share"]) == (60, 0, 0)
+
+
 @every_series
 def test_burstiness_counts_empty_windows(by):
     for lines, rows in pairs("burstiness", by):
