@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -183,7 +184,7 @@ PARTS = ("clock", "mooncake", "agreement", "cache", "offline")
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option("--out", type=Path, default=WORK / "gpu", help="A new folder for the runs and logs.")
+@click.option("--out", type=Path, help="A new folder for the runs and logs.")
 @click.option("--large", default=LARGE.name, help="A Hub name, or a folder with a config and a tokenizer.")
 @click.option("--small", default=SMALL.name, help="Likewise, for the parts `cache` and `offline`.")
 @click.option("--mooncake", "mooncake_file", type=click.Path(exists=True, resolve_path=True, path_type=Path))
@@ -195,10 +196,11 @@ PARTS = ("clock", "mooncake", "agreement", "cache", "offline")
 @click.option("--mooncake-speed", default=0.1)
 @click.option("--cache-blocks", multiple=True, default=[2000, 6000])
 @click.option("--max-output", type=int, help="Cap every output, to rehearse on a CPU.")
-def main(parts: tuple[str, ...], out: Path, **settings: Any) -> None:
+def main(parts: tuple[str, ...], out: Path | None, **settings: Any) -> None:
     results = Results(
         f"vLLM with random weights on {Engine().fitted().hardware}; bucket requests are synthetic"
     )
+    out = out or WORK / time.strftime("gpu-%Y%m%d-%H%M%S")
     out.mkdir(parents=True, exist_ok=True)
     experiment = Experiment(results, out.resolve(), **settings)
     for part in parts or [part for part in PARTS if part != "mooncake" or experiment.mooncake_file]:
