@@ -30,6 +30,8 @@ def slices(source: Any) -> Iterator[pl.DataFrame]:
     elif isinstance(source, pl.LazyFrame):
         yield from source.collect_batches(chunk_size=_SLICE_ROWS)
     elif hasattr(source, "iloc") and source.ndim == 2:
+        if source.columns.has_duplicates:
+            raise TraceError("Two columns of the frame have the same name. Remove or rename one.")
         named = [name for name in source.index.names if name is not None and name not in source.columns]
         source = source.reset_index(named) if named else source
         for start in range(0, len(source), _SLICE_ROWS):

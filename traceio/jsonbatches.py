@@ -127,7 +127,7 @@ class _Decoder:
                         columns[role] = texts
                 elif role:
                     columns[role] = _scalars(_getter(field)(rows), role)
-        except (ValueError, RecursionError):
+        except (msgspec.DecodeError, ValueError, RecursionError):
             return None
         return Batch(columns, [block.numbers], sum(map(len, block.lines)))
 

@@ -65,7 +65,7 @@ def parse(line: bytes) -> dict[str, Any]:
         raise BadRow("nested too deeply", f"the row is nested deeper than the limit of {MAX_DEPTH} levels")
     try:
         row = _decode(line)
-    except ValueError:
+    except (msgspec.DecodeError, ValueError):
         row = _parse_leniently(line)
     if not isinstance(row, dict):
         raise BadRow("not a JSON object", f"the row is {_excerpt(line)}, not a JSON object")

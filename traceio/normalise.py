@@ -210,7 +210,7 @@ class Normaliser:
             return
         misfits = sized.filter((pl.col("tokens") + size - 1) // size != pl.col("ids"))
         # Short prompts fit any size, so only those that it could get wrong speak for this one.
-        wrong_size = not self._block_size_confirmed and 0 < len(misfits) >= (sized["ids"] > 1).sum() / 2
+        wrong_size = not self._block_size_confirmed and len(misfits) > (sized["ids"] > 1).sum() / 2
         advice = _fitting_size(sized if wrong_size else misfits.head(1)) if len(misfits) else ""
         for row, ids, tokens in misfits.iter_rows():
             problem = (

@@ -43,7 +43,7 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
     for at, text in enumerate(texts.to_list()):
         try:
             rows.append(msgspec.structs.astuple(_decode(text)))
-        except (ValueError, RecursionError):
+        except (msgspec.DecodeError, ValueError, RecursionError):
             found = coerce.parameters(text)
             if found is None and not coerce.is_missing(text):
                 tally["model_parameters", "not an object: nulled"] += uses[at]

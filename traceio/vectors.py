@@ -13,6 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from traceio import coerce
+from traceio.idlists import short_id_lists
 
 _CLOCK = r"^(?:19|20)[0-9]{2}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(?:\.[0-9]{1,9})?"
 _IDS = r"^\[-?[0-9]+(?:, ?-?[0-9]+)*\]$"
@@ -167,6 +168,8 @@ def block_ids(source: pl.Series) -> Coerced:
         lists = source
     else:
         source = source.cast(pl.String)
+        if (short := short_id_lists(source)) is not None:
+            return Coerced(short, {})
         inner = _where(source, source.str.contains(_IDS)).str.strip_chars("[]")
         spaced = inner.str.contains(", ", literal=True).any()
         lists = inner.str.split(", " if spaced else ",").cast(dtype, strict=False)

@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 import traceio
 from tests.traceio.reader_rows import lines, mooncake, swiss, write
-from traceio import batch, coerce, csvbatches, jsonbatches, ordering, swissai, textfile, vectors
+from traceio import batch, coerce, csvbatches, idlists, jsonbatches, ordering, swissai, textfile, vectors
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -222,3 +222,18 @@ def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, c
     assert frame["source_row"].to_list() == sorted(firsts.values(), key=lambda n: rows[n]["created_at"])
     assert_frame_equal(frame, whole.requests.collect())
     assert trace.quality == whole.quality
+
+
+@quick
+@given(
+    st.lists(
+        st.lists(st.integers(0, 99) | st.integers(10**7, 10**9 - 1), max_size=5), min_size=2, max_size=9
+    ),
+    st.sampled_from([",", ", "]),
+)
+def test_short_ids(lists, separator):
+    texts = pl.Series([json.dumps(ids, separators=(separator, ":")) for ids in lists])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(idlists, "_PIECE_BYTES", 24)
+        assert idlists.short_id_lists(texts[1:]).to_list() == lists[1:]
+    assert idlists.short_id_lists(pl.Series([*texts, "[1000000000]"])) is None
