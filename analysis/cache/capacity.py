@@ -11,7 +11,7 @@ import polars as pl
 
 from analysis.cache import policies
 from analysis.cache.blocks import Array
-from analysis.cache.sharing import per_request
+from analysis.cache.sharing import is_per_request, per_request
 from analysis.cache.sizes import Units
 from analysis.cache.workload import Workload, share
 from analysis.engine import check_pool
@@ -100,7 +100,7 @@ def engine(work: Workload, block_size: int, num_blocks: int, by: By) -> Table:
     )
     values = pl.DataFrame({"tokens": work.tokens, "cached_tokens": pl.Series(cached).replace(-1, None)})
     title = f"vLLM's cached tokens, one request at a time, with {num_blocks:,} blocks of {block_size}"
-    if by == "request":
+    if is_per_request(by):
         return per_request(work, values, "engine", title, "Null where the request is larger than the pool.")
     kept = work.grouped(values, by)
     kept = kept.rows.keep({"larger than the pool": pl.col("cached_tokens").is_not_null()})

@@ -29,7 +29,7 @@ def totals(work: Workload, by: By) -> Table:
             f"{work.guessed_lengths:,} requests have no length that fits their ids, "
             "so their blocks count as full in the token figures."
         )
-    if by == "request":
+    if is_per_request(by):
         return per_request(work, work.reuse.with_columns(**_RATES), "requests", title, note)
     kept = work.grouped(work.reuse, by)
     sums = kept.aggregate(
@@ -40,6 +40,10 @@ def totals(work: Workload, by: By) -> Table:
         _RATES["prefix_rate"].mean().alias("mean_request_prefix_rate"),
     )
     return kept.table(sums.with_columns(**_RATES), "reuse.totals", title, note)
+
+
+def is_per_request(by: By) -> bool:
+    return ([by] if isinstance(by, str) else list(by or ())) == ["request"]
 
 
 def per_request(work: Workload, values: pl.DataFrame, name: str, title: str, note: str) -> Table:

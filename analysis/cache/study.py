@@ -70,6 +70,7 @@ class Reuse:
                 token_bytes = sizes.SHAPES[kv_model] * sizes.value_bytes(kv_dtype)
             elif kv_dtype is not None:
                 raise TraceError(f"The KV type {kv_dtype} needs a model too. Give --kv-model (kv_model=).")
+        self.trace = trace
         self.block_size: int = self._work.block_size
         self.kv_model: str | None = None if kv_model is None else str(kv_model)
         self.bytes_per_token: int | None = token_bytes

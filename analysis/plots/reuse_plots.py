@@ -55,12 +55,16 @@ def reuse(source: Trace | Reuse, by: By = None, *, table: str | None = None, ax:
         raise TraceError(f"The figure {table!r} is of one cache and cannot be grouped. Select rows instead.")
     study = source if isinstance(source, Reuse) else Reuse(source)
     if table == "working_set":
-        return _working_set(study, by or "period", ax)
-    if table != "totals":
-        return _FIGURES[table](study, ax)
-    totals = study.totals(by or "period")
-    draw = _requests if by == "request" else _over_time if "period" in totals.columns else _groups
-    return draw(totals, ax)
+        ax = _working_set(study, by or "period", ax)
+    elif table == "totals":
+        totals = study.totals(by or "period")
+        draw = _requests if "id" in totals.columns else _over_time if "period" in totals.columns else _groups
+        ax = draw(totals, ax)
+    else:
+        ax = _FIGURES[table](study, ax)
+    if study.trace.synthetic:
+        style.mark_synthetic(ax)
+    return ax
 
 
 def _capacity_axes(study: Reuse, ax: Axes | None, title: str) -> tuple[Axes, str]:
