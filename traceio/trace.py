@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _BATCH_ROWS = 20_000
+_STRETCH_ROWS = 400_000
 
 # Unknown values are null. A column that the format lacks is all null.
 SCHEMA = pl.Schema(
@@ -129,8 +131,14 @@ class Trace:
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         """The requests in order, a part at a time, for work that should not hold all block ids at once."""
-        rows = self.requests if columns is None else self.requests.select(columns)
-        yield from filter(len, rows.collect_batches(chunk_size=_BATCH_ROWS))
+        # Polars fetches as far ahead as a query reaches, so each query covers only a stretch of time.
+        arrival = pl.col("arrival")
+        starts = self.requests.select(arrival.gather_every(_STRETCH_ROWS).unique().sort()).collect()
+        cuts = [pl.lit(ns).cast(SCHEMA["arrival"]) for ns in starts["arrival"].to_physical()[1:]]
+        for start, end in itertools.pairwise([None, *cuts, None]):
+            rows = self.requests if start is None else self.requests.filter(arrival >= start)
+            rows = rows if end is None else rows.filter(arrival < end)
+            yield from filter(len, rows.select(columns or pl.all()).collect_batches(chunk_size=_BATCH_ROWS))
 
     def to_pandas(self) -> pd.DataFrame:
         """The requests as a pandas frame. Whole numbers stay whole where some are unknown."""

@@ -144,3 +144,10 @@ def test_long_work_shows_progress(capsys, monkeypatch, terminal):
     with display.progress("Reading [a]", 2) as advance:
         advance(1)
     assert "1 of 2 rows" in capsys.readouterr().err
+
+
+def test_batches_give_every_row_once_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr("traceio.trace._STRETCH_ROWS", 3)
+    trace = traceio.read(write(tmp_path / "m.jsonl", [mooncake(n * 7 % 5) for n in range(23)]))
+    assert pl.concat(trace.batches(["source_row"]))["source_row"].to_list() == rows_of(trace)
+    assert list(trace.select(status="failed").batches()) == []
