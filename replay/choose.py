@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from analysis.words import duration
 from replay.settings import Settings
@@ -16,6 +15,7 @@ from traceio.trace import Trace
 
 DEFAULT_ROWS = 1000
 DEFAULT_SPAN_S = 300
+_KEYS = ("arrival", "source_row")
 
 OVER_CONTEXT = "context limit"
 Skip = pl.Enum(["failed in the trace", "no input length", "no output length", OVER_CONTEXT])
@@ -34,26 +34,29 @@ UNUSABLE = (
 
 
 class Choice(NamedTuple):
-    positions: NDArray[np.uint32]  # in `trace.requests`, ascending
+    keys: pl.DataFrame  # `arrival` and `source_row`, in the trace's order
     rule: str  # how they were chosen, in words
 
 
 def choose(trace: Trace, settings: Settings) -> Choice:
     """`--limit` and the default cut count usable rows only; otherwise unusable rows stay, as skipped."""
-    usable = trace.requests.with_row_index("position").filter(UNUSABLE.is_null())
-    first = _positions(usable.head(settings.limit or DEFAULT_ROWS + 1))
+    numbered = trace.requests.with_row_index("position").filter(UNUSABLE.is_null())
+    first = (
+        numbered.head(settings.limit or DEFAULT_ROWS + 1)
+        .select("position", *_KEYS)
+        .collect(engine="streaming")
+    )
     if not len(first):
         raise TraceError(_why_nothing(trace))
     if settings.limit is not None:
         rule = f"the first {len(first):,} usable"
-        if passed := int(first[-1]) + 1 - len(first):
+        if passed := first["position"][-1] + 1 - len(first):
             rule += f", passing over {passed:,} that failed or lack a length"
-        return Choice(first, rule)
+        return Choice(first.select(_KEYS), rule)
     if settings.all or trace.selection or len(first) <= DEFAULT_ROWS:
-        count = trace.requests.select(pl.len()).collect(engine="streaming").item()
         rule = "all that the selection holds" if trace.selection else "the whole trace"
-        return Choice(np.arange(count, dtype=np.uint32), rule)
-    return _default_cut(usable, trace.timed)
+        return Choice(trace.requests.select(_KEYS).collect(engine="streaming"), rule)
+    return _default_cut(trace.requests.filter(UNUSABLE.is_null()), trace.timed)
 
 
 def _default_cut(usable: pl.LazyFrame, timed: bool) -> Choice:
@@ -61,8 +64,8 @@ def _default_cut(usable: pl.LazyFrame, timed: bool) -> Choice:
     models = usable.group_by("model").len().collect(engine="streaming")
     model = models.sort("len", "model", descending=[True, False], nulls_last=True)["model"][0]
     rows = usable.filter(pl.col("model").eq_missing(pl.lit(model, pl.String)))
-    frame = rows.select("position", pl.col("arrival").dt.epoch("ns")).collect(engine="streaming")
-    times, count = frame["arrival"].to_numpy(), min(DEFAULT_ROWS, len(frame))
+    frame = rows.select(_KEYS).collect(engine="streaming")
+    times, count = frame["arrival"].to_physical().to_numpy(), min(DEFAULT_ROWS, len(frame))
     spans_s = (times[count - 1 :] - times[: len(times) - count + 1]) / 1e9
     start = int(np.abs(spans_s - DEFAULT_SPAN_S).argmin())
     rule = f"cut from {models['len'].sum():,} usable to {count:,} consecutive ones"
@@ -71,13 +74,7 @@ def _default_cut(usable: pl.LazyFrame, timed: bool) -> Choice:
         rule += f" of the busiest model ({name})"
     if timed:
         rule += f" whose span, {duration(spans_s[start])}, is nearest 5 min"
-    return Choice(
-        frame["position"][start : start + count].to_numpy().copy(), rule + "; --all replays every row"
-    )
-
-
-def _positions(rows: pl.LazyFrame) -> NDArray[np.uint32]:
-    return rows.select("position").collect(engine="streaming")["position"].to_numpy()
+    return Choice(frame[np.arange(start, start + count)], rule + "; --all replays every row")
 
 
 def _why_nothing(trace: Trace) -> str:

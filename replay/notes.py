@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from analysis.words import plural
 from replay.audit import NO_USAGE, UNEXPLAINED, requests_with
 from replay.prediction import Predictor
 from replay.records import History
@@ -62,7 +63,7 @@ def _load(summary: dict[str, Any], history: History) -> Iterator[str]:
         )
     if failed := summary["failures"].get("client"):
         yield (
-            f"{failed:,} requests failed in the client, not the server, for lack of open files or ports. "
+            f"{plural(failed, 'request')} failed in the client, not the server, for lack of files or ports. "
             "Raise the hard limit (ulimit -Hn), or lower the load."
         )
 
@@ -71,13 +72,13 @@ def _counts(summary: dict[str, Any]) -> Iterator[str]:
     counts = summary["counts"]
     for side in ("input", "output"):
         if odd := requests_with(counts, side, UNEXPLAINED):
-            yield f"The real {side} count differs from the sent one for no known reason in {odd:,} requests."
+            yield f"Real and sent {side} counts differ for no known reason in {plural(odd, 'request')}."
     if silent := requests_with(counts, "output", NO_USAGE):
-        yield f"{silent:,} responses had no usage, so their real counts and token rates are unknown."
+        yield f"{plural(silent, 'response')} had no usage, so some real counts and token rates are unknown."
     if summary["plan"]["forced"] == summary["plan"]["requests"] and (
         short := requests_with(counts, "output", "stopped early")
     ):
-        yield f"{short:,} outputs stopped before their forced length: the server may not honour ignore_eos."
+        yield f"{plural(short, 'forced output')} stopped early: the server may not honour ignore_eos."
     if (metrics := summary["metrics"]) and metrics["agrees"] is False:
         why = (
             "it also counts failed requests"

@@ -48,6 +48,11 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True, gc=False):
     text: str | None = None
     reasoning: str | None = None
 
+    @property
+    def blames_server(self) -> bool:
+        """It failed in a way that a dying server causes."""
+        return self.fault not in (None, "refused", "client") and self.http_status != 429
+
     @staticmethod
     def of(row: int, reply: Reply, origin: float, due: float | None = None) -> Result:
         """`origin` and `due` are `perf_counter()` readings, as the reply's times are."""
@@ -104,22 +109,18 @@ class History:
         self.part = np.full(rows, -1, np.int16)  # -1: no result
         self.first_s = np.full(rows, np.inf)  # the first token, or the end where that is not known
         self.settled = np.zeros(rows, np.bool_)  # has a result that a resumed run keeps
-        suspects: dict[int, float] = {}
+        self._suspects: list[tuple[int, float, Fault | None]] = []  # of the latest part: (row, end, fault)
         for offset, record in read_records(path, Record):
             if isinstance(record, Start):
+                self._reopen_victims()
                 self.parts.append(Part(record))
-                suspects = {}
             elif not self.parts or (isinstance(record, Result) and not 0 <= record.row < rows):
                 raise TraceError(f"{path}: damaged at byte {offset:,}. Start again in another folder.")
             elif isinstance(record, End):
                 self.parts[-1].end = record
-                if record.server_gone:
-                    since = self.parts[-1].last_success_s - _DYING_S
-                    self.settled[[row for row, end_s in suspects.items() if end_s >= since]] = False
             else:
                 self._add(offset, record)
-                if record.fault not in (None, "refused") and record.http_status != 429:
-                    suspects[record.row] = record.end_s
+        self._reopen_victims()
 
     def results(self, rows: NDArray[np.integer[Any]]) -> Iterator[Result | None]:
         return read_at(self._path, self._offsets[rows].tolist(), Record)
@@ -129,7 +130,20 @@ class History:
         self._offsets[row], self.part[row], self.settled[row] = offset, len(self.parts) - 1, True
         part.duration_s = max(part.duration_s, result.end_s)
         self.first_s[row] = np.inf if result.first_s is None else result.first_s
+        if result.blames_server:
+            self._suspects.append((row, result.end_s, result.fault))
         if result.error is None:
             part.last_success_s = max(part.last_success_s, result.end_s)
             if result.first_s is None:
                 self.first_s[row] = result.end_s if result.timed else result.sent_s
+
+    def _reopen_victims(self) -> None:
+        """The last failures of a part that lost its server say nothing of their requests."""
+        suspects, self._suspects = self._suspects, []
+        if not suspects:
+            return
+        end, last_success_s = self.parts[-1].end, self.parts[-1].last_success_s
+        # The user may have stopped the run before it noticed.
+        unnoticed = (end is None or end.stopped) and suspects[-1][2] == "unreachable"
+        if (end and end.server_gone) or (unnoticed and suspects[-1][1] > last_success_s):
+            self.settled[[row for row, end_s, _ in suspects if end_s >= last_success_s - _DYING_S]] = False

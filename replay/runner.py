@@ -180,7 +180,7 @@ class Replay:
     def _plan(self, target: Target, workload: Workload, prompts: Prompts) -> Plan:
         overhead = 0 if workload.lengths["own_prompt"].all() else prompts.overhead
         plan = make_plan(workload, self._settings, self._concurrency, target.context, overhead)
-        self._show(plan_text(self._trace, plan.facts, self._settings, target.describe()))
+        self._show(plan_text(self._trace, plan.facts, self._settings, target))
         return plan
 
     def _send(self, plan: Plan, prompts: Prompts, target: Target, journal: Journal) -> None:

@@ -152,10 +152,10 @@ class Sender:
             reply = await self._client.send(job.api, job.body, job.keep_text)
         else:
             reply = Reply(error=job.error, fault="refused", sent_at=(now := perf_counter()), ended_at=now)
-        self._record(Result.of(job.row, reply, self._origin, due))
+        self._record(result := Result.of(job.row, reply, self._origin, due))
         if reply.error is None:
             self._successes += 1
-        elif reply.fault not in ("refused", "client") and reply.http_status != 429:
+        elif result.blames_server:
             # Waiting here keeps a closed loop from spending its rows on a dead server.
             if self._check is None or self._check.done():
                 self._check = asyncio.ensure_future(self._why_gone())

@@ -43,6 +43,10 @@ class Target:
             note(f"The plan is made without the server: {error}")
 
     @property
+    def in_process(self) -> bool:
+        return self._engine.kind == "offline"
+
+    @property
     def model(self) -> str:
         return self.info.model if self.info else self._engine.model or "unknown"
 
@@ -60,7 +64,7 @@ class Target:
         if self._fitted is None:
             self.take = lambda sender: sender.to_server(str(self._url), lambda: None)
             yield
-        elif self._engine.kind == "offline":
+        elif self.in_process:
             from replay.offline import OfflineEngine
 
             with OfflineEngine(self._fitted, log) as engine:

@@ -8,10 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from analysis.words import duration, number
+from analysis.words import duration, number, plural
 from replay.folder import REPORT, Run
 from replay.settings import Settings
 from replay.summary import TIMINGS
+from replay.target import Target
 from traceio.display import print_table, printable
 from traceio.trace import Trace
 
@@ -19,16 +20,16 @@ _WIDTH = 110
 TIMING_NAMES = ("lag", "TTFT", "TPOT", "gap between tokens", "latency", "latency in the trace")
 
 
-def plan_text(trace: Trace, facts: dict[str, Any], settings: Settings, target: list[str]) -> str:
-    """`target` describes the server or the engine."""
+def plan_text(trace: Trace, facts: dict[str, Any], settings: Settings, target: Target) -> str:
+    timeout = f"{duration(settings.timeout)} a request (--timeout); no retries"
     lines = [
         ("Trace", f"{trace.name} ({trace.format}{', synthetic' if trace.synthetic else ''})"),
         ("Rows", f"{facts['rows']:,} chosen: {facts['rule']}"),
         ("Requests", f"{facts['requests']:,} to send{_listed('; skipped: ', facts['skipped'])}"),
         ("Tokens", _tokens(facts, settings)),
         *_load(facts),
-        *(("" if index else "Model", line) for index, line in enumerate(target)),
-        ("Timeout", f"{duration(settings.timeout)} a request (--timeout); no retries"),
+        *(("" if index else "Model", line) for index, line in enumerate(target.describe())),
+        ("Timeout", "none in process" if target.in_process else timeout),
         *(("Note", text) for text in _plan_notes(facts, settings)),
     ]
     return "\n".join(["Plan", *(_labelled(label, text) for label, text in lines), ""])
@@ -48,9 +49,9 @@ def _tokens(facts: dict[str, Any], settings: Settings) -> str:
     if facts["forced"] == facts["requests"]:
         text += f"{facts['output_tokens']:,} out, forced"
     else:
-        text += f"{facts['requests'] - facts['forced']:,} outputs stop by themselves"
+        text += f"{plural(facts['requests'] - facts['forced'], 'output')} not forced to a length"
     if facts["capped"]:
-        text += f"; {facts['capped']:,} outputs capped at {settings.max_output:,}"
+        text += f"; {plural(facts['capped'], 'output')} capped at {settings.max_output:,}"
     return text
 
 
@@ -61,7 +62,8 @@ def _load(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     seconds = facts["duration_s"]
     text = f"{duration(seconds)} on the trace's clock at speed {facts['speed']:g}"
     if facts["capped_gaps"]:
-        text += f"; --max-gap shortens {facts['capped_gaps']:,} idle gaps in {duration(facts['traced_s'])}"
+        text += f"; --max-gap shortens {plural(facts['capped_gaps'], 'idle gap')} "
+        text += f"in a span of {duration(facts['traced_s'])}"
     yield "Duration", text
     if not seconds:
         yield "Load", "every request at once"
@@ -79,21 +81,21 @@ def _plan_notes(facts: dict[str, Any], settings: Settings) -> Iterator[str]:
     if (bare := facts["without_block_ids"]) == facts["requests"]:
         yield "The trace has no block ids, so the prompts share nothing and the cache will see no hits."
     elif bare:
-        yield f"{bare:,} rows have no block ids, so their prompts share nothing and will see no hits."
+        yield f"Prompts with no block ids share nothing and will see no hits: {plural(bare, 'row')}."
     if facts["context"] is None:
         yield "The context length is unknown, so no row is checked against it; --max-model-len states it."
     if over := facts["skipped"].get("context limit"):
         remedy = (
             "--over-context clip shortens them" if settings.over_context == "skip" else "text is never cut"
         )
-        yield f"{over:,} rows do not fit the context length and are skipped; {remedy}."
+        yield f"Skipped as past the context length: {plural(over, 'row')}; {remedy}."
     if facts["clipped"]:
         yield (
-            f"{facts['clipped']:,} rows are clipped to the context length: the output first, and "
-            "the prompt's end where it leaves no room."
+            f"Clipped to the context length: {plural(facts['clipped'], 'row')}. The output is cut first, "
+            "and the prompt's end where it leaves no room."
         )
     if facts["uncounted"]:
-        yield f"We cannot count the prompts of {facts['uncounted']:,} rows; only the server does."
+        yield f"We cannot count the prompt of {plural(facts['uncounted'], 'row')}; only the server does."
     if facts["dropped_parameters"]:
         yield _listed("Values that vLLM would refuse are dropped: ", facts["dropped_parameters"]) + "."
     if settings.shared_cache:
@@ -180,11 +182,12 @@ def _counts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
             for cause in totals["causes"]:
                 yield (
                     "",
-                    f"  {cause['cause']}: {cause['requests']:,} requests{_range(cause['min'], cause['max'])}",
+                    f"  {cause['cause']}: {plural(cause['requests'], 'request')}{_range(cause)}",
                 )
 
 
-def _range(least: int | None, most: int | None) -> str:
+def _range(cause: dict[str, Any]) -> str:
+    least, most = cause["min"], cause["max"]
     if least is None:
         return ""
     return f", {least:+,} each" if least == most else f", {least:+,} to {most:+,} each"

@@ -7,6 +7,7 @@ import math
 import sys
 from collections import deque
 from time import perf_counter, thread_time
+from typing import NamedTuple
 
 from analysis.words import duration
 from replay.records import End, Result
@@ -18,8 +19,17 @@ _TICK_S = 0.02
 _REDRAW_S = 0.5
 _LOG_EVERY_S = 10.0
 _QUEUE_S = 1.0  # a wait this far above the shortest one is a queue
-_RECENT = 5  # so many requests in a row must have queued, as one long prompt is slow by itself
+_RECENT = 5  # so many requests in a row must have queued
+_BURST_S = 0.05  # no speed spreads out requests that arrive together
 _HEADROOM = 0.8
+
+
+class Wait(NamedTuple):
+    """How long a request waited for its first token."""
+
+    seconds: float
+    sent_s: float
+    row: int
 
 
 class Backlog:
@@ -27,24 +37,27 @@ class Backlog:
 
     def __init__(self, speed: float) -> None:
         self._speed = speed
-        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT)  # (wait, sent)
-        self._shortest = math.inf
-        self._calm = (0.0, 0.0)  # the latest request that met no queue
-        self._longest = 0.0  # the estimate comes from the worst of the queue
+        self._recent: deque[Wait] = deque(maxlen=_RECENT)
+        self._shortest_s = math.inf
+        self._calm = Wait(0, 0, 0)  # the latest request that met no queue
+        self._longest_s = 0.0  # the estimate comes from the worst of the queue
         self.sustainable_speed: float | None = None
 
-    def add(self, sent_s: float, wait_s: float) -> None:
-        self._shortest = min(self._shortest, wait_s)
-        if wait_s <= self._shortest + _QUEUE_S / 10 and sent_s >= self._calm[1]:
-            self._calm = (wait_s, sent_s)
-        self._recent.append((wait_s, sent_s))
-        wait_s, sent_s = min(self._recent)
-        grown_s, offered_s = wait_s - self._calm[0], sent_s - self._calm[1]
-        if len(self._recent) == _RECENT and grown_s > _QUEUE_S and offered_s > 0.05:
+    def add(self, wait: Wait) -> None:
+        self._shortest_s = min(self._shortest_s, wait.seconds)
+        if wait.seconds <= self._shortest_s + _QUEUE_S / 10 and wait.sent_s >= self._calm.sent_s:
+            self._calm = wait
+        self._recent.append(wait)
+        least, calm = min(self._recent), self._calm
+        grown_s, offered_s = least.seconds - calm.seconds, least.sent_s - calm.sent_s
+        if len(self._recent) < _RECENT or grown_s <= _QUEUE_S or offered_s < _BURST_S:
+            return
+        # Long prompts are slow by themselves. It is a queue only if others arrived during the wait.
+        queued = grown_s * (least.row - calm.row) / offered_s
+        if queued >= _RECENT and least.seconds >= self._longest_s:
             # What arrived in `offered_s` took `grown_s` longer than that to serve.
             speed = self._speed * _HEADROOM * offered_s / (offered_s + grown_s)
-            if self.sustainable_speed is None or wait_s >= self._longest:
-                self.sustainable_speed, self._longest = float(f"{speed:.2g}"), wait_s
+            self.sustainable_speed, self._longest_s = float(f"{speed:.2g}"), least.seconds
 
 
 class Watch:
@@ -70,7 +83,7 @@ class Watch:
             self._say_once("lag", f"The client is behind its plan: a request left {lag_ms:,.0f} ms late.")
         first_s = result.end_s if result.fault == "timeout" and result.first_s is None else result.first_s
         if self._backlog and first_s is not None:
-            self._backlog.add(result.sent_s, first_s - result.sent_s)
+            self._backlog.add(Wait(first_s - result.sent_s, result.sent_s, result.row))
             if "behind" not in self._said and (speed := self._backlog.sustainable_speed):
                 self._say_once(
                     "behind",

@@ -15,6 +15,7 @@ from traceio.errors import TraceError
 from traceio.trace import Trace
 
 BATCH_ROWS = 256  # read back inside the send loop, so one batch must take well under a millisecond
+_WINDOW_ROWS = 64 * BATCH_ROWS
 
 # What vLLM accepts. Every 64-bit seed is.
 ACCEPTED = {
@@ -96,14 +97,24 @@ class Workload:
 
 
 def _rows_at(trace: Trace, choice: Choice) -> Iterator[pl.DataFrame]:
-    positions = choice.positions
-    start, done = int(positions[0]), 0
-    span = trace.requests.slice(start, int(positions[-1]) + 1 - start)
-    for batch in span.collect_batches(chunk_size=16_384):
-        end = int(np.searchsorted(positions, np.uint32(start + len(batch))))
-        if end > done:
-            yield batch if end - done == len(batch) else batch[positions[done:end] - np.uint32(start)]
-        start, done = start + len(batch), end
+    """A window at a time: the ranges let a scan pass over the rest of the file, and it cannot read ahead."""
+    for keys in choice.keys.iter_slices(_WINDOW_ROWS):
+        within = [_within(key) for key in keys]
+        rows = trace.requests.filter(
+            *within, pl.col("source_row").is_in(keys["source_row"].implode())
+        ).collect()
+        if len(rows) != len(keys):
+            raise TraceError(
+                f"{trace.name}: each row needs an arrival and its own source_row. Use traceio.read."
+            )
+        yield rows
+
+
+def _within(values: pl.Series) -> pl.Expr:
+    # Python's datetime would lose the nanoseconds.
+    whole = values.to_physical()
+    least, most = (pl.lit(bound, pl.Int64).cast(values.dtype) for bound in (whole.min(), whole.max()))
+    return pl.col(values.name).is_between(least, most)
 
 
 def _lengths(rows: pl.DataFrame, inspect: Callable[[str], tuple[int | None, bool]]) -> pl.DataFrame:

@@ -1,5 +1,7 @@
 import json
+import shlex
 import signal
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -76,6 +78,48 @@ def test_a_server_that_dies_on_the_last_request_leaves_the_run_unfinished(loopba
     done = command(path, "--url", server.url, "--out", tmp_path / "out", "--concurrency", 1, "--json")
     assert (done.returncode, json.loads(done.stdout)["finished"]) == (1, False)
     assert "server is gone" in done.stderr and "--resume" in done.stderr
+
+
+def test_victims_are_sent_again_when_the_client_was_killed_before_it_noticed(play, loopback, tmp_path):
+    path, out = mooncake(tmp_path / "trace.jsonl", 8, gap_ms=100), tmp_path / "out"
+    with pytest.raises(TraceError, match="gone"):
+        play(path, loopback(script={2: {"fault": "die"}}), out=out)
+    journal = out / "journal.jsonl"
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
+    assert play(path, loopback(), out=out, resume=True).summary["requests"]["ok"] == 8
+
+
+FAKE_VLLM = """
+import os, pathlib, sys, time
+from benchmarks.loopback import Loopback
+first = not (marker := pathlib.Path(__file__).with_name("started")).exists()
+marker.touch()
+settings = {"cached": "prefix", "max_model_len": 2000, "script": {3: {"fault": "die"}} if first else {}}
+Loopback(int(sys.argv[sys.argv.index("--port") + 1]), **settings).process.wait()
+sys.exit("RuntimeError: the card fell out")
+"""
+
+
+def test_our_own_server_is_restarted_with_a_cache_known_to_be_empty(play, tmp_path):
+    (tmp_path / "fake.py").write_text(FAKE_VLLM)
+    words = [
+        "env",
+        f"PYTHONPATH={Path(__file__).parents[2]}",
+        "HF_TOKEN=hush",
+        sys.executable,
+        tmp_path / "fake.py",
+    ]
+    engine = replay.Engine(model="any", vllm_command=shlex.join(map(str, words)))
+    path, options = mooncake(tmp_path / "trace.jsonl", 6), {"out": tmp_path / "out", "concurrency": 1}
+    with pytest.raises(TraceError, match="the card fell out"):
+        play(path, None, engine=engine, **options)
+    run = play(path, None, engine=engine, resume=True, **options)
+    assert (
+        run.requests["predicted_cached"].to_list()
+        == run.requests["real_cached"].to_list()
+        == [0, 512, 512] * 2
+    )
+    assert not [file.name for file in run.path.iterdir() if b"hush" in file.read_bytes()]
 
 
 def test_a_changed_trace_settings_or_server_is_refused(play, loopback, tmp_path):

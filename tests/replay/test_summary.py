@@ -6,7 +6,7 @@ import pytest
 
 import replay
 from analysis.engine import EngineCache
-from replay.watch import Backlog
+from replay.watch import Backlog, Wait
 from tests.replay.replaying import blocks, trace_of
 from traceio.errors import TraceError
 
@@ -154,8 +154,15 @@ def test_the_suggested_speed_is_one_that_the_server_sustains(service_s, speed):
     backlog = Backlog(2)
     for n in range(200):
         one_long_prompt = 5 if n == 50 else 0
-        backlog.add(n * 0.1, service_s + n * (service_s - 0.1) + one_long_prompt)
+        backlog.add(Wait(service_s + n * (service_s - 0.1) + one_long_prompt, n * 0.1, n))
     assert backlog.sustainable_speed == speed
+
+
+def test_long_prompts_that_wait_for_nobody_are_no_backlog():
+    backlog = Backlog(1)
+    for n in range(50):
+        backlog.add(Wait(4.0 if n else 0.1, n * 5.0, n))
+    assert backlog.sustainable_speed is None
 
 
 def test_synthetic_traces_and_dummy_weights_are_said(play, loopback):
