@@ -85,7 +85,7 @@ def _per_token(rows: Rows) -> Table:
     result = kept.aggregate(
         *percentiles(_LATENCY / tokens, "_s"), ratio(_LATENCY.sum(), tokens.sum()).alias("overall_s")
     ).rename({"mean_s": "mean_of_ratios_s"})
-    note = "Latency includes queueing and the prompt, so this is an upper bound on the time between tokens."
+    note = "Latency includes queueing and the prompt, so this is not the time between tokens."
     return kept.table(result, "latency.per_token", "Seconds per output token", note)
 
 

@@ -121,7 +121,8 @@ def date_axis(ax: Axes) -> None:
 
 def mark_synthetic(ax: Axes) -> None:
     """A figure travels without its page, so it says itself that its data is made up."""
-    ax.text(0.99, 0.015, "synthetic data", ha="right", color="grey", fontsize=7, transform=ax.transAxes)
+    text = ax.text(0.99, 0.02, "synthetic data", ha="right", color="grey", fontsize=7, transform=ax.transAxes)
+    text.set_bbox({"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1})
 
 
 def empty(ax: Axes, reason: str) -> Axes:

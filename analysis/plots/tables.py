@@ -25,6 +25,7 @@ _PEAKS = partial(bars, column="peak_over_mean", label="Peak / mean tokens per ac
 
 def _load(table: Table, ax: Axes) -> None:
     if table._series:
+        ax.set_title(f"Requests, per {table._period}", loc="left", fontsize=11)
         return over_time(table, ax, {"requests": ""}, f"Requests per {table._period}")
     columns = {"requests": "requests", "input_tokens": "input tokens", "output_tokens": "output tokens"}
     over_time(table, ax, columns, f"Number per {table._period}")
