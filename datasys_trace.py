@@ -41,6 +41,7 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
     DEFAULT_WRITER_BATCH_SIZE = 20_000  # opening a data set touches the memory of each batch
 
     hash: str | None
+    info: datasets.DatasetInfo
 
     def __init__(self, *args: Any, data_files: Any = None, data_dir: Any = None, **kwargs: Any):
         kwargs["base_path"] = dataset_files.base_folder(data_dir)

@@ -11,6 +11,7 @@ from typing import Any
 from datasets import DownloadConfig
 from datasets.data_files import DataFilesDict, sanitize_patterns
 from datasets.utils.file_utils import xopen
+from huggingface_hub import HfFileSystem
 
 from traceio import cache, download, published, swissai
 from traceio.display import note
@@ -68,6 +69,10 @@ class Files:
         return cache.digest(_ROWS_VERSION, stamps or REVISION)[:16]
 
     def _remote_stamp(self, url: str) -> object:
+        if url.startswith("hf://"):  # `datasets` would go by the branch's name
+            return HfFileSystem(token=self._access.token).info(url, refresh=True).get(
+                "blob_id"
+            ) or os.urandom(8)
         known = DataFilesDict.from_patterns({"train": [url]}, download_config=self._access)
         # A server that gives no version or time leaves no way to tell, so its file is always read again.
         return known["train"].origin_metadata[0] or os.urandom(8)

@@ -20,7 +20,7 @@ _TIMEOUT_S = 20
 
 def download_folder() -> Path:
     """A file gets its name in here only once its hash has been checked."""
-    return cache_dir() / "downloads" / REVISION
+    return cache_dir() / "downloads" / REVISION[:8]
 
 
 def hub_url(config: str) -> str:

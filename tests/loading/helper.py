@@ -55,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "type": "file",
                 "path": name,
                 "size": len(content),
-                "oid": "0" * 40,
+                "oid": hashlib.sha1(content).hexdigest(),
                 "lfs": {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 134},
             }
             for name, content in self.server.files.items()
@@ -64,28 +64,31 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         hub, path = self.server, urlsplit(self.path).path
+        on_branch = hub.revision == "main"
+        commit = hashlib.sha1(b"".join(hub.files.values())).hexdigest() if on_branch else hub.revision
+        path = path.replace(commit, hub.revision)
         api = f"/api/datasets/{REPOSITORY}"
-        name = path.removeprefix(f"/datasets/{REPOSITORY}/resolve/{REVISION}/")
+        name = path.removeprefix(f"/datasets/{REPOSITORY}/resolve/{hub.revision}/")
         name = name.removeprefix("/plain/")
         if name in hub.files:
             content = hub.files[name]
             content = content[:-2] + b"!\n" if hub.damaging else content
             # As on the Hub, the ETag looks like the file's hash and is not.
             etag = hashlib.sha3_256(content).hexdigest()
-            headers = {"X_Repo_Commit": REVISION, "ETag": f'"{etag}"', "Accept_Ranges": "bytes"}
+            headers = {"X_Repo_Commit": commit, "ETag": f'"{etag}"', "Accept_Ranges": "bytes"}
             span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
             if span:
                 content = content[int(span[1]) : int(span[2]) + 1 if span[2] else None]
             hub.sent += len(content) * (self.command == "GET")
             self.reply(206 if span else 200, content, **headers)
-        elif path == f"{api}/paths-info/{REVISION}":
+        elif path == f"{api}/paths-info/{hub.revision}":
             body = self.rfile.read(int(self.headers["Content-Length"])).decode()
             names = json.loads(body)["paths"] if body.startswith("{") else parse_qs(body)["paths"]
             self.reply(200, self.entries(names))
-        elif path.rstrip("/") == f"{api}/tree/{REVISION}":
+        elif path.rstrip("/") == f"{api}/tree/{hub.revision}":
             self.reply(200, self.entries(hub.files))
-        elif path == f"{api}/revision/{REVISION}":
-            self.reply(200, {"id": REPOSITORY, "sha": REVISION})
+        elif path in (api, f"{api}/revision/{hub.revision}"):
+            self.reply(200, {"id": REPOSITORY, "sha": commit})
         else:
             self.reply(404, X_Error_Code="EntryNotFound")
 
@@ -94,9 +97,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in(files):
-    """Serves `files` (name: bytes) at the pinned revision only, and counts the bytes in `.sent`."""
+    """Serves `files` (name: bytes) at `.revision` only, and counts the bytes in `.sent`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
-        hub.files, hub.sent, hub.damaging = files, 0, False
+        hub.files, hub.revision, hub.sent, hub.damaging = files, REVISION, 0, False
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from tests.loading.helper import python, stand_in
-from traceio.locate import CONFIGS
+from traceio.locate import CONFIGS, REPOSITORY
 
 REUSE = "apertus-70b-bucket-reuse"
 REUSE_ROW = b'{"id": "r", "created_at": "2025-09-01 10:00:00.000", "bucket_ids": [4], "reused_buckets": 0}\n'
@@ -57,16 +57,21 @@ print(next(iter(datasets.load_dataset("datasys_trace", split="train", streaming=
     assert 0 < hub.sent < 20e6
 
 
-def test_a_changed_file_behind_a_url_is_read_again(hub, elsewhere, tmp_path):
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_a_changed_file_behind_a_url_is_read_again(on_hub, hub, elsewhere, tmp_path):
+    hub.revision = "main"
+    url = f"hf://datasets/{REPOSITORY}" if on_hub else f"{hub.url}/plain"
     code = f"""
-import datasets
+from datasets import load_dataset
 for streaming in (False, True):
-    rows = datasets.load_dataset("datasys_trace", data_files="{hub.url}/plain/trace.jsonl", streaming=streaming)
+    rows = load_dataset("datasys_trace", data_files="{url}/trace.jsonl", streaming=streaming)
     print([row["id"] for row in rows["train"]])
 """
     for name in ("t", "u"):
         hub.files["trace.jsonl"] = TRACE_ROW.replace(b'"t"', f'"{name}"'.encode())
-        assert python("-c", code, cwd=tmp_path, hub=elsewhere).stdout == f"['{name}']\n" * 2
+        assert (
+            python("-c", code, cwd=tmp_path, hub=hub if on_hub else elsewhere).stdout == f"['{name}']\n" * 2
+        )
 
 
 def test_download_checks_and_then_only_checks(hub, tmp_path):
