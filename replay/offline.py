@@ -301,6 +301,8 @@ def _flush() -> None:
 def _defaults_in_environment() -> Iterator[None]:
     """Taken out again afterwards, or a server started later would inherit them."""
     added = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
+    if os.environ.get("VLLM_LOGGING_CONFIG_PATH"):  # vLLM refuses to have both
+        added.pop("VLLM_CONFIGURE_LOGGING", None)
     os.environ.update(added)
     try:
         yield

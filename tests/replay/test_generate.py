@@ -331,7 +331,7 @@ def test_earlier_work_is_neither_overwritten_nor_mixed(loopback, server, numbere
         ({"top_p": 0}, "--top-p must be a number above 0 and at most 1"),
         ({"temperature": float("nan")}, "--temperature must be"),
         ({"max_samples": 0}, "--max-samples must be a whole number"),
-        ({"engine": Engine(reasoning_parser="qwen3")}, "already running"),
+        ({"engine": Engine(reasoning_parser="qwen3")}, "--reasoning-parser would have no effect"),
         ({"public": True}, "needs --push-to-hub"),
         ({"split": "test"}, "one file"),
     ],
