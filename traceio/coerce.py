@@ -69,6 +69,8 @@ def number(value: Any) -> float | None:
 
 def integer(value: Any) -> int | None:
     """A whole number that fits 64 bits, or its text. Nothing is rounded."""
+    if type(value) is int:
+        return value if value in INT64 else None
     exact = _exact(value)
     return int(exact) if exact is not None and exact == int(exact) and int(exact) in INT64 else None
 

@@ -37,7 +37,7 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
     The column `model_parameters` is `raw` again, with equal texts sharing their memory.
     """
     texts, places = vectors.distinct(raw)
-    uses = pl.Series(np.bincount(places.drop_nulls().to_numpy(), minlength=len(texts)))
+    uses = np.bincount(places.drop_nulls().to_numpy(), minlength=len(texts)).tolist()
     tally: Counter[tuple[str, str]] = Counter()
     rows = []
     for at, text in enumerate(texts.to_list()):
@@ -55,31 +55,28 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
             )
     columns = [texts.alias("model_parameters")]
     for at, name in enumerate(coerce.PARAMETERS):
-        values = pl.Series([str(row[at], "utf-8") for row in rows], dtype=pl.String)
-        columns.append(_coerce(values, uses, name, rules[name], tally).alias(name))
+        plain, dtype = rules[name]
+        spelled = [bytes(row[at]) for row in rows]
+        results, kinds = _coerce(set(spelled), plain)
+        columns.append(pl.Series(name, [results[text] for text in spelled], dtype))
+        for text, count in zip(spelled, uses, strict=True):
+            if text in kinds:
+                tally[name, kinds[text]] += count
     return pl.DataFrame(columns)[places] if rows else pl.DataFrame(columns).clear(len(raw)), tally
 
 
-def _coerce(
-    values: pl.Series, uses: pl.Series, name: str, rule: Rule, tally: Counter[tuple[str, str]]
-) -> pl.Series:
-    plain, dtype = rule
-    fast = values.cast(pl.Int64, strict=False) if dtype is pl.Int64 else None
-    kinds = {}
-
-    def convert(text: str) -> Any:
-        value = json.loads(text) if len(text) < 4000 or not text.lstrip("-").isdigit() else float("inf")
-        result = plain(value)
-        if kind := _kind(value, result):
+def _coerce(texts: set[bytes], plain: Callable[[Any], Any]) -> tuple[dict[bytes, Any], dict[bytes, str]]:
+    """Each JSON text's value and, unless it was taken as it stood, what was done to it."""
+    results, kinds = {}, {}
+    for text in texts:
+        try:
+            value = int(text) if text.isdigit() else json.loads(text)
+        except ValueError:  # Python refuses numbers of thousands of digits
+            value = float("inf")
+        results[text] = plain(value)
+        if kind := _kind(value, results[text]):
             kinds[text] = kind
-        return result
-
-    result = vectors.complete(values, fast, convert, dtype).values
-    if kinds:
-        odd = pl.DataFrame({"text": values, "uses": uses}).filter(pl.col("text").is_in(list(kinds)))
-        for text, count in odd.group_by("text").sum().iter_rows():
-            tally[name, kinds[text]] += count
-    return result
+    return results, kinds
 
 
 def _kind(value: Any, result: Any) -> str | None:
