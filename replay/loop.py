@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 BUILT_AHEAD = 32  # jobs kept ready, so that a burst does not wait for its own prompts
 TURN_S = 0.001  # the longest that dispatch keeps the streams in flight from being read
+_CONNECT_S = 0.003
 
 
 def run_sync(coroutine: Coroutine[Any, Any, Result]) -> Result:
@@ -79,8 +80,10 @@ async def open_loop(
                     turn = perf_counter()
                 elif now >= due:
                     tasks.create_task(handle(ready.popleft()[1], due))
-                    if ready and start + ready[0][0] > now:
-                        turn = -math.inf  # send before building more
+                    if ready and (slack_s := start + ready[0][0] - now) > 0:
+                        # Send before building more. A new connection takes several turns of the loop.
+                        await asyncio.sleep(_CONNECT_S if slack_s > 4 * _CONNECT_S else 0)
+                        turn = perf_counter()
                 elif len(ready) >= BUILT_AHEAD or not build():
                     # Timers count whole milliseconds, and rounding down would spin.
                     await asyncio.sleep(math.ceil((due - now) * 1000) / 1000)

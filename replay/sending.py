@@ -33,6 +33,7 @@ INTERRUPTED = "The run was interrupted."
 _CHECKS = 3  # of a server that may be gone, so that a restarting proxy or a full backlog is not its end
 _CHECK_EVERY_S = 0.7
 _COUNTERS_SETTLE_S = 0.3
+_SPARE_CONNECTIONS = 256
 _WARM_UP_TOKENS = 128, 16
 
 
@@ -119,7 +120,7 @@ class Sender:
     async def _send_all(self) -> None:
         concurrency = self.plan.facts["concurrency"]
         async with Client(self._url, self._key, self.settings.timeout) as self._client:
-            await self._client.connect(min(concurrency or 1, int(self.wanted.sum())))
+            await self._client.connect(self._opening_burst())
             watching = asyncio.ensure_future(self._watch.keep())
             try:
                 if concurrency:
@@ -128,6 +129,12 @@ class Sender:
                     await open_loop(self._timed_jobs(), self._send)
             finally:
                 watching.cancel()
+
+    def _opening_burst(self) -> int:
+        """How many requests leave at the very start."""
+        rows = np.flatnonzero(self.wanted)[: self.plan.facts["concurrency"] or _SPARE_CONNECTIONS]
+        planned_s = self.plan.columns["planned_s"].gather(rows)
+        return int(planned_s.eq_missing(planned_s[0]).sum())
 
     def _timed_jobs(self) -> Iterator[tuple[float, Job]]:
         """The clock starts at the first row that is left."""
