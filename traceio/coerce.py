@@ -105,7 +105,7 @@ def quantity(value: Any, decimal: str | None = None) -> Decimal | None:
         value = _SPACERS.sub("", value.strip()).replace("\u2212", "-")
         if _EITHER_MARK.fullmatch(value):
             if decimal == "?" or (decimal is None and "," in value):
-                raise ValueError("may have decimals or thousands; give the decimal mark, as in --decimal ,")
+                raise ValueError("may have decimals or thousands; give the decimal mark with --decimal")
             mark = decimal or "."
         else:
             mark = decimal_mark(value) or "."

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
 import json
 import os
 import sys
@@ -149,4 +151,5 @@ def run_command(
     except (TraceError, OSError) as error:
         note(f"Error: {error}")
         status = 2
+    atexit.register(gc.freeze)  # spares the last garbage collection, a tenth of a short command's time
     sys.exit(status if isinstance(status, int) else 0)

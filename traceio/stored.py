@@ -33,6 +33,7 @@ _FIELDS = (
     "fingerprint",
 )
 _SMALL_BYTES = 4 << 20
+_GROUP_ROWS = 32_768  # whoever wants one row decodes its whole group
 
 
 def describe(trace: Trace) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def describe(trace: Trace) -> dict[str, Any]:
 def write(
     path: Path, frames: Iterable[pl.DataFrame], facts: Callable[[], dict[str, Any]], codec: str
 ) -> None:
-    """Write each frame as a row group. `facts` is asked last, when all rows have been seen."""
+    """Write the frames in turn. `facts` is asked last, when all rows have been seen."""
     from concurrent.futures import ThreadPoolExecutor
 
     import pyarrow.parquet as pq
@@ -65,7 +66,7 @@ def write(
         ThreadPoolExecutor(1) as pool,
     ):
         while table is not None:
-            written = pool.submit(writer.write_table, table)
+            written = pool.submit(writer.write_table, table, _GROUP_ROWS)
             table = next(tables, None)
             written.result()
         writer.add_key_value_metadata({_KEY: json.dumps(facts())})
