@@ -28,6 +28,7 @@ from numpy.typing import ArrayLike, NDArray
 from traceio.errors import TraceError
 
 Tokens = Sequence[int] | NDArray[np.integer]
+MOST_BLOCK_TOKENS = 2**24
 _TOKEN_BYTES = 8
 
 
@@ -176,8 +177,8 @@ class EngineCache:
 
 
 def check_pool(block_size: int, num_blocks: int | None) -> None:
-    if block_size < 1:
-        raise TraceError(f"The engine's block size must be at least 1, not {block_size}.")
+    if not 1 <= block_size <= MOST_BLOCK_TOKENS:
+        raise TraceError(f"The engine's block size is at least 1 and at most 2^24 tokens, not {block_size}.")
     if num_blocks is not None and num_blocks < 2:
         raise TraceError(f"The engine reserves one block, so it needs at least 2, not {num_blocks}.")
 

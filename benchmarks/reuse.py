@@ -58,8 +58,8 @@ def simulator(path: Path, block_size: int, *options: object) -> Measured:
 
 
 def as_mooncake(source: Path, target: Path) -> Path:
-    """The same requests in arrival order, in the only layout that the simulator reads."""
-    traceio.read(source, cache=False).requests.filter(pl.col("token_count") > 0).select(
+    """The same rows in arrival order, in the only layout that the simulator reads."""
+    traceio.read(source, keep_duplicates=True, cache=False).requests.filter(pl.col("token_count") > 0).select(
         timestamp=pl.col("arrival").dt.epoch("ms") - pl.col("arrival").dt.epoch("ms").min(),
         input_length="token_count",
         output_length=pl.col("output_tokens").fill_null(1),
@@ -109,17 +109,17 @@ def process(results: Results, options: argparse.Namespace) -> None:
 
         theirs = simulator(path, 16)
         results.show(f"kvcache-simulator --policies lru, {rows:,} rows", theirs)
-        for label, file, flags in (
-            ("the same file", path, ["--block-size", 16]),
-            ("SwissAI layout", source, []),
-        ):
+
+        def median(file: Path, *flags: object) -> Measured:
             # Each run gets an empty cache folder, so it parses the JSONL and writes the Parquet copy.
-            runs = [ours(file, f"{folder}/{label}-{n}", *flags, **kernels) for n in range(3)]
-            median = sorted(runs, key=lambda run: run.wall_s)[1]
-            results.show(f"ours, {label}, median of 3", median)
-            results.at_least(
-                f"whole process against the simulator, {label}", theirs.wall_s / median.wall_s, 15
-            )
+            runs = [ours(file, f"{folder}/{file.stem}-{n}", *flags, **kernels) for n in range(3)]
+            return sorted(runs, key=lambda run: run.wall_s)[1]
+
+        same, swissai = median(path, "--block-size", 16), median(source)
+        results.show("ours on the same file, median of 3", same)
+        results.at_least("whole process against the simulator", theirs.wall_s / same.wall_s, 15)
+        results.show("ours on the larger, unsorted SwissAI layout", swissai)
+        results.show("  against the simulator's time above", f"{theirs.wall_s / swissai.wall_s:.2f}x")
         agree(results, "synthetic", path, 16, json.loads(theirs.stdout))
 
 

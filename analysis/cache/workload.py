@@ -13,6 +13,7 @@ from analysis.cache import buckets
 from analysis.cache.blocks import Array, Blocks, flatten
 from analysis.cache.curve import Curve
 from analysis.cache.tree import Tree, build_tree, number_blocks
+from analysis.engine import MOST_BLOCK_TOKENS
 from analysis.rows import By, Kept, Rows
 from analysis.table import Table
 from traceio.errors import TraceError
@@ -68,10 +69,14 @@ class Workload:
     def at_block_size(self, size: int) -> Workload:
         if size == self.block_size:
             return self
-        if not isinstance(size, int | np.integer) or not 0 < size <= 2**24 or size % self.block_size:
+        if (
+            not isinstance(size, int | np.integer)
+            or not 0 < size <= MOST_BLOCK_TOKENS
+            or size % self.block_size
+        ):
             raise TraceError(
                 f"Blocks of {size!r} tokens cannot be made from the trace's blocks of {self.block_size}. "
-                f"Give a multiple, such as {4 * self.block_size}."
+                f"Give a multiple, such as {4 * self.block_size}. The engine table takes any block size."
             )
         return replace(self, blocks=buckets.coarsen(self.blocks, size // self.block_size), block_size=size)
 
