@@ -57,6 +57,7 @@ class Settings(Behaviour):
     max_model_len: int | None = 131072  # a longer prompt is a 400, and output is shortened to fit, as in vLLM
     version: str | None = "loopback"  # None: /version is a 404
     metrics: bool = True
+    health: int = 200  # the status of /health
     block_size: int = 16
     num_blocks: int = 1_000_000
     tokenizer: str | None = None  # a tokenizer.json, to count text prompts

@@ -255,7 +255,7 @@ class Server:
             names = ("finished", "open", "peak_open", "connections", "prompt_tokens", "generation_tokens")
             totals = {name: counts[name] for name in names} | {"requests": len(self.arrivals)}
             return response(200, totals | {"cpu_s": time.process_time(), "paths": self.paths})
-        return response(200, b"") if path == "/health" else response(404, {"detail": "Not Found"})
+        return response(settings.health, b"") if path == "/health" else response(404, {"detail": "Not Found"})
 
 
 class Peer(asyncio.Protocol):
@@ -372,8 +372,22 @@ class Peer(asyncio.Protocol):
 async def serve(port: int) -> None:
     loop = asyncio.get_running_loop()
     server = Server(msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings))
-    listener = await loop.create_server(lambda: Peer(server), "127.0.0.1", port, backlog=65535)
-    print(listener.sockets[0].getsockname()[1], flush=True)
+    listener = socket.create_server(("127.0.0.1", port), backlog=65535)
+    listener.setblocking(False)
+    opening: set[asyncio.Task[Any]] = set()
+
+    def accept_all() -> None:
+        # libuv accepts one connection a turn, and that queue would show in the clients' TTFT.
+        with contextlib.suppress(OSError):
+            while True:
+                task = loop.create_task(
+                    loop.connect_accepted_socket(lambda: Peer(server), listener.accept()[0])
+                )
+                opening.add(task)
+                task.add_done_callback(opening.discard)
+
+    loop.add_reader(listener, accept_all)
+    print(listener.getsockname()[1], flush=True)
     gc.disable()  # a collection would show as lag in the client under test
     await loop.run_in_executor(None, sys.stdin.buffer.read)  # ends when the parent does, however it ends
     os._exit(0)

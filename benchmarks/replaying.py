@@ -25,12 +25,16 @@ from benchmarks.harness import Measured, Results, measure, scratch
 from benchmarks.loopback import Loopback
 from benchmarks.replay_clients import AIPERF, OURS, RUST_BINARY, VLLM_PYTHON, VLLM_RUST, Replayer, Reported
 from replay.client import raise_open_file_limit
+from replay.endpoint import KEY_VARIABLES
 
 PROMPT, OUTPUT = 1024, 64
 HELD_MS = 10
 RATES = [round(50 * 2 ** (step / 2)) for step in range(15)]  # 50 to 6,400 a second
-PACE: dict[str, Any] = {"ttft_s": 0.2, "tpot_s": 0.05}
-PLAN_BYTES = 256  # a row's share of the plan; its prompt as 32-bit ids would be 4,096
+PACE: dict[str, Any] = {"ttft_s": 0.2, "tpot_s": 0.1}
+# A row's columns in the plan and the journal's index take about 80 bytes, and building them takes a few
+# copies. Its prompt would take 4,096 as 32-bit ids.
+PLAN_BYTES = 256
+CACHE: dict[str, Any] = {"block_size": 64, "num_blocks": 5000}  # as the server publishes it
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Outcome:
     server: dict[str, Any]
     paces_ms: np.ndarray
     reported: Reported
+    dry_run: Measured | None
 
     @property
     def whole(self) -> bool:
@@ -70,15 +75,23 @@ def write_trace(path: Path, requests: int, rate: float, output: int) -> np.ndarr
 
 
 def replay(
-    client: Replayer, requests: float, rate: float, *extra: object, output: int = OUTPUT, **settings: Any
+    client: Replayer,
+    requests: float,
+    rate: float,
+    *extra: object,
+    output: int = OUTPUT,
+    dry_run_first: bool = False,
+    **settings: Any,
 ) -> Outcome:
+    """Our client meets an empty trace cache, unless a dry run fills it first."""
     requests = max(10, round(requests))
-    with scratch() as name, Loopback(model=clients.MODEL, num_blocks=20_000, **settings) as server:
+    with scratch() as name, Loopback(model=clients.MODEL, **CACHE, **settings) as server:
         folder = Path(name)
         job = clients.Job(folder / "synthetic.jsonl", requests, server.url, folder / "out")
         planned = write_trace(job.trace, requests, rate, output)
         command = [*client.command(job), *extra]
         environment = clients.ENVIRONMENT | client.environment | {"DATASYS_TRACE_CACHE": f"{name}/cache"}
+        dry_run = measure([*command, "--dry-run"], env=environment, cwd=folder) if dry_run_first else None
         launched = time.monotonic()
         process = measure(command, env=environment, cwd=folder)
         arrivals = np.array(server.arrivals())
@@ -92,6 +105,7 @@ def replay(
             server.stats(),
             np.array(server.paces()) * 1000,
             client.reported(job.out),
+            dry_run,
         )
 
 
@@ -166,9 +180,13 @@ def streams(results: Results, peers: Sequence[Replayer], scale: float) -> None:
 
 def memory(results: Results, peers: Sequence[Replayer], scale: float) -> None:
     """Short outputs keep the large run brief: it is prompts that would fill the memory."""
-    small, large = (replay(OURS, n * scale, 1000, "--concurrency", 64, output=4) for n in (10_000, 1_000_000))
+    small, large = (
+        replay(OURS, n * scale, 1000, "--concurrency", 64, output=4, dry_run_first=True)
+        for n in (10_000, 1_000_000)
+    )
     for outcome in (small, large):
         results.show(f"{OURS.name}, {outcome.requests:,} requests, 64 at a time", outcome.process)
+        results.show("  before it, the dry run that first read the trace", outcome.dry_run)
     results.check("every request succeeded", small.whole and large.whole)
     growth = (large.process.peak_gb - small.process.peak_gb) * 1e9 / (large.requests - small.requests)
     results.at_most("peak memory for each further request", growth, PLAN_BYTES, " bytes")
@@ -186,10 +204,12 @@ PEERS = {"rust": VLLM_RUST, "python": VLLM_PYTHON, "aiperf": AIPERF}
 @click.option("--peer", "names", multiple=True, type=click.Choice([*PEERS, "none"]), help="Default: all.")
 def main(parts: tuple[str, ...], scale: float, names: tuple[str, ...]) -> None:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()
     snapshot_download(clients.MODEL, allow_patterns=["*.json", "merges.txt"], ignore_patterns=["*/*"])
     raise_open_file_limit()  # the peers inherit it
-    for name in ("DATASYS_TRACE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY"):
+    for name in KEY_VARIABLES:
         os.environ.pop(name, None)
     peers = [client for name, client in PEERS.items() if name in names or not names]
     results = Results(

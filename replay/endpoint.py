@@ -145,6 +145,20 @@ def read_counters(url: str, api_key: str | None = None) -> dict[str, int]:
     return totals
 
 
+def why_unhealthy(url: str, api_key: str | None = None) -> str | None:
+    """Why the server cannot serve, or None if it seems able to."""
+    address = Address.parse(url)
+    try:
+        _model_cards(address, api_key)
+        status, _ = _get(address, "/health", api_key)
+    except TraceError as error:
+        return str(error).rpartition(";")[0]
+    except (OSError, http.client.HTTPException):
+        return None  # not every server has /health
+    # vLLM's API server can outlive its engine. 501 only says that there is no such page.
+    return f"{address.url}/health gives HTTP {status}" if status >= 500 and status != 501 else None
+
+
 def _model_cards(address: Address, api_key: str | None) -> dict[str, dict[str, Any]]:
     try:
         status, body = _get(address, "/v1/models", api_key)

@@ -10,6 +10,7 @@ import polars as pl
 from matplotlib.axes import Axes
 
 from analysis.page import Block, Figure, Section, Titled, write_page
+from analysis.plots.style import mark_synthetic
 from analysis.words import duration
 from replay import report_plots as plots
 from replay.folder import REPORT, REQUESTS, Run
@@ -47,7 +48,7 @@ def write_report(run: Run) -> Path:
 def _figure(summary: dict[str, Any], ax: Axes | None, name: str, caption: str = "") -> Iterator[Block]:
     if ax is not None:
         if summary["trace"]["synthetic"]:
-            ax.set_title("synthetic trace", loc="right", fontsize=8, color="#57606a")
+            mark_synthetic(ax)
         yield Figure(ax, name, caption)
 
 

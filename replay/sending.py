@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from replay.bodies import Prompts, Request
 from replay.client import STREAMING, Client
-from replay.endpoint import api_key, probe, read_counters
+from replay.endpoint import api_key, read_counters, why_unhealthy
 from replay.journal import Journal
 from replay.loop import closed_loop, open_loop, run_sync
 from replay.plan import Plan, Row
@@ -210,11 +210,3 @@ class Sender:
             time.sleep(_COUNTERS_SETTLE_S)  # vLLM counts a request just after its last chunk has left
             after = read_counters(self._url, self._key)
         return {name: after[name] - before[name] for name in after if name in before}
-
-
-def why_unhealthy(url: str, key: str | None) -> str | None:
-    try:
-        probe(url, key)
-    except TraceError as error:
-        return str(error).partition(";")[0]
-    return None

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from replay.client import STREAMING, Client
-from replay.endpoint import KEY_VARIABLES, Address, api_key, probe, read_counters
+from replay.endpoint import KEY_VARIABLES, Address, api_key, probe, read_counters, why_unhealthy
 from replay.loop import run_sync
 from traceio.errors import TraceError
 
@@ -203,7 +203,15 @@ def test_https_checks_the_certificate(tmp_path, monkeypatch):
         assert [reply.completion_tokens for reply in send(url, 2)] == [3, 3]
 
 
+def test_a_dead_engine_behind_a_live_server_is_unhealthy(loopback):
+    server = loopback(health=404)
+    assert why_unhealthy(server.url) is None
+    server.configure(health=503)
+    assert why_unhealthy(server.url) == f"{server.url}/health gives HTTP 503"
+
+
 def test_no_server(dead_url):
+    assert why_unhealthy(dead_url) == f"cannot reach {dead_url}: Connection refused"
     assert send(dead_url)[0].error == f"cannot connect to {dead_url}: Connection refused"
     assert read_counters(dead_url) == {}
     with pytest.raises(TraceError, match=r"cannot reach .* check --url"):
