@@ -110,14 +110,13 @@ def real_size(scale: float, configs: tuple[str, ...]) -> None:
         for rows in (whole // SMALLER, whole):
             path = warmed(config, rows)
             heading(config, rows, path)
+            load_s, load = read("ours", path, rows)
             with scratch() as cache:
-                runs = {
-                    "load_dataset": read("ours", path, rows)[1],
-                    "first summary": summary(path, rows, cache),
-                }
-            for label, run in runs.items():
-                results.show(label, run)
-                per_row[label].append(run.wall_s / rows)
+                first = summary(path, rows, cache)
+            runs = {"load_dataset": load, "first summary": first}
+            for (label, run), seconds in zip(runs.items(), (load_s, first.wall_s), strict=True):
+                results.show(f"{label}, whole process", run)
+                per_row[label].append(seconds / rows)
         for label, (small, large) in per_row.items():
             results.at_most(f"{config}: {label}, peak memory", runs[label].peak_gb, 4, " GB")
             results.at_most(f"{config}: {label}, time a row, large / small", large / small, NOISE)

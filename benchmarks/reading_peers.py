@@ -127,7 +127,7 @@ def duckdb_declared(path: Path) -> int:
     query = duckdb.execute(
         f"FROM read_json(?, format = 'newline_delimited', columns = {columns})", [str(path)]
     )
-    return sum(len(batch) for batch in query.fetch_record_batch(100_000))
+    return sum(len(batch) for batch in query.to_arrow_reader(100_000))
 
 
 def traceio_batches(path: Path) -> int:

@@ -124,6 +124,8 @@ def mooncake(trace: Trace, out: Path) -> None:
     note(f"Wrote {done.rows:,} requests over {done.duration_s:,.1f} s to {out}.")
     if done.left_out:
         note("Left out " + ", ".join(f"{count:,} {reason}" for reason, count in done.left_out.items()) + ".")
+    if trace.quality.duplicates:
+        note(f"The source's {trace.quality.duplicates:,} duplicate rows are left out; see --keep-duplicates.")
     if done.without_ids:
         note(f"{done.without_ids:,} requests have no block ids, and got prompts that share nothing.")
     if done.duration_s > 3600:
