@@ -65,8 +65,8 @@ class Outcome:
 
 def write_trace(path: Path, requests: int, rate: float, output: int) -> np.ndarray:
     """Prompts share one of 16 first blocks. Gives the planned times in milliseconds."""
-    gaps = np.random.default_rng(0).exponential(1000 / rate, requests)
-    planned = (gaps.cumsum() - gaps[0]).round().astype(np.int64)
+    times = np.r_[0, np.random.default_rng(0).exponential(size=requests - 1).cumsum()]
+    planned = (times / times[-1] * (requests - 1) * 1000 / rate).round().astype(np.int64)  # the exact rate
     row = pl.int_range(pl.len())
     pl.DataFrame({"timestamp": planned}).with_columns(
         input_length=PROMPT, output_length=output, hash_ids=pl.concat_list(row % 16, row + 16)

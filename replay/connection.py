@@ -11,11 +11,9 @@ from typing import cast
 
 import httptools
 
-from replay.reply import Reply
 from replay.stream import StreamParser, error_message, fault_of
 
 _MAX_KEPT_BYTES = 64 << 20  # of a body that is not an event stream
-_IDLE_CLOSE_S = 1.0  # no server closes an idle connection sooner, and news of a close takes no longer
 
 
 class Connection(asyncio.Protocol):
@@ -48,6 +46,7 @@ class Connection(asyncio.Protocol):
     def drop(self) -> None:
         """Close at once, which also makes the server abandon the request."""
         self._idle.pop(self, None)
+        self._everyone.discard(self)
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -110,19 +109,19 @@ class Connection(asyncio.Protocol):
         if self._waiter is None:
             return
         now, reply = perf_counter(), self._stream.reply
-        if not self._answered and self.idle_since and self._closed_while_idle(reply, error, now):
+        if not self._answered and self.idle_since and self._closed_while_idle(error):
             self._release(False)
         elif error is None and reply.http_status is not None and not self._framed:
             self._finish(now, None)  # a body with no stated length ends with its connection
         else:
             self._finish(now, "the connection was reset" if error else "the server closed the connection")
 
-    def _closed_while_idle(self, reply: Reply, error: Exception | None, now: float) -> bool:
-        """Whether the server's close crossed our request, which it therefore never took."""
-        sent_at = reply.sent_at or now
-        if isinstance(error, BrokenPipeError) or (error is None and self._unacknowledged()):
-            return True
-        return sent_at - self.idle_since >= _IDLE_CLOSE_S > now - sent_at
+    def _closed_while_idle(self, error: Exception | None) -> bool:
+        """Whether the server's close crossed our request, which it therefore never took.
+
+        A plain reset proves nothing of the kind, and resending would hide the server's fault.
+        """
+        return isinstance(error, BrokenPipeError) or (error is None and self._unacknowledged())
 
     def _unacknowledged(self) -> bool:
         """An orderly close acknowledges all that the server received. Only Linux says if anything is left."""

@@ -107,6 +107,14 @@ def test_a_request_that_crosses_an_idle_close_is_sent_again_once(loopback):
     assert server.stats()["requests"] == server.stats()["connections"] == 3
 
 
+@pytest.mark.parametrize("fault", ["reset", "close"])
+def test_a_request_that_the_server_took_after_a_pause_is_not_sent_again(loopback, fault):
+    server = loopback(script={1: {"fault": fault}})
+    pauses = iter([1.1, 0])
+    assert [reply.fault for reply in send(server.url, 2, lambda: time.sleep(next(pauses)))] == [None, "cut"]
+    assert server.stats()["requests"] == 2
+
+
 def test_a_server_that_dies_is_a_cut_and_then_unreachable(loopback):
     server = loopback(script={1: {"fault": "die", "after": 2}})
 
