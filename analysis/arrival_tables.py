@@ -12,6 +12,7 @@ from analysis import timeline, windows
 from analysis.distribution import cdf
 from analysis.rows import (
     ARRIVAL,
+    COUNTED,
     ENDED,
     NS,
     PERIODS,
@@ -26,6 +27,7 @@ from analysis.rows import (
     if_trace,
     percentiles,
     ratio,
+    refuse_stray,
     seconds,
     total,
 )
@@ -38,12 +40,11 @@ _IDLE_S = 60
 # Each window is a multiple of the one before, so its counts come from that one's.
 _WINDOWS_S = (0.1, 0.5, 1, 5, 10, 30, 60, 300, 600, 1800, 3600, 21600, 86400, 604800)
 _FEWEST_WINDOWS = 10
+_FEWEST_HOURS = 0.5
 
 _INPUT = pl.when("ok").then("input_tokens").alias("input_tokens")
 _OUTPUT = pl.when("ok").then("output_tokens").alias("output_tokens")
 _TOKENS = (_INPUT.cast(pl.Float64).fill_null(0) + _OUTPUT.fill_null(0)).alias("tokens")
-_COUNTED = {"no token counts": pl.col("input_tokens").is_not_null() | pl.col("output_tokens").is_not_null()}
-_TOKEN_NOTE = "Tokens are the known counts of successful requests, booked at arrival."
 
 
 def arrivals(
@@ -63,6 +64,8 @@ def arrivals(
     window_s: the length of the windows of "busiest".
     top: how many lines "busiest" and "idle" give for each group.
     """
+    refuse_stray("window_s", window_s != windows.WINDOW_S, table, "busiest")
+    refuse_stray("top", top != windows.TOP, table, "busiest", "idle")
     tables: Tables = {
         **TABLES,
         "idle": partial(windows.idle, top=top),
@@ -71,29 +74,50 @@ def arrivals(
     return choose(tables, table)(Rows.of(trace, by, groups))
 
 
+def _token_note(rows: Rows) -> str:
+    lacking = (
+        rows.frame.select((pl.col("ok") & (_INPUT.is_null() | _OUTPUT.is_null())).sum()).collect().item()
+    )
+    note = "Tokens are the known counts of successful requests, booked at arrival."
+    return f"{note} Successful requests that lack a count: {lacking:,}." if lacking else note
+
+
 def _rates(rows: Rows) -> Table:
     kept = rows.keep(rows.timed)
     span, parts = spans(kept), []
     duration_s = seconds(pl.col("stop") - pl.col("start"))
-    requests, tokens = pl.col("requests"), pl.col("tokens")
-    bins = kept.frame.select(*rows.keys, _TOKENS, requests=pl.lit(1, pl.Int64), start=ARRIVAL)
-    has_tokens = rows.keep(_COUNTED).used > 0
+    requests, tokens, counted = pl.col("requests"), pl.col("tokens"), pl.col("counted")
+    bins = kept.frame.select(
+        *rows.keys,
+        _TOKENS,
+        counted=_INPUT.is_not_null() | _OUTPUT.is_not_null(),
+        requests=pl.lit(1, pl.Int64),
+        start=ARRIVAL,
+    )
+    # A period without requests has no tokens. A group whose requests all lack counts has an unknown number.
+    ever = counted.any().over(rows.series) if rows.series else counted.any()
+    has_tokens = counted.fill_null(ever)
     for unit in ("second", "minute", "hour"):
         size = PERIODS[unit]
-        start = pl.col("start") // (size * NS) * (size * NS)
-        bins = bins.group_by(*rows.keys, start).agg(requests.sum(), tokens.sum()).collect().lazy()
+        step = size * NS
+        binned = bins.group_by(*rows.keys, pl.col("start") // step * step)
+        bins = binned.agg(requests.sum(), tokens.sum(), counted.any()).collect().lazy()
         sums = aggregate(
             bins,
             rows.keys,
             requests.sum(),
             tokens.sum(),
+            counted.any(),
             count("active_bins"),
             requests.max().alias("peak_requests"),
             tokens.max().alias("peak_tokens"),
         )
         units = pl.when(duration_s >= size).then(duration_s / size)
+        # The fullest of two partial bins is no peak: it can lie far under the mean.
+        has_peak = (-(-pl.col("start") // step) < pl.col("stop") // step) | (unit == "second")
         parts.append(
             beside(span, sums, rows.keys)
+            .with_columns(counted=has_tokens)
             .filter((duration_s >= size) | (unit == "second"))
             .with_columns(pl.col("requests", "tokens", "active_bins", "^peak_.*$").fill_null(0))
             .select(
@@ -101,16 +125,16 @@ def _rates(rows: Rows) -> Table:
                 pl.lit(unit).alias("per"),
                 requests,
                 duration_s.alias("duration_s"),
-                (pl.col("last") // (size * NS) - pl.col("start") // (size * NS) + 1).alias("bins"),
+                (pl.col("last") // step - pl.col("start") // step + 1).alias("bins"),
                 "active_bins",
                 (requests / units).alias("mean_requests"),
-                "peak_requests",
-                pl.when(has_tokens).then(tokens / units).alias("mean_tokens"),
-                pl.when(has_tokens).then("peak_tokens").cast(pl.Int64, strict=False),
+                pl.when(has_peak).then("peak_requests"),
+                pl.when(counted).then(tokens / units).alias("mean_tokens"),
+                pl.when(counted & has_peak).then("peak_tokens").cast(pl.Int64, strict=False),
             )
             .collect()
         )
-    note = f"Means run from first to last arrival, idle time included. {_TOKEN_NOTE}"
+    note = f"Means run from first to last arrival, idle time included. {_token_note(rows)}"
     return kept.table(pl.concat(parts), "arrivals.rates", "Arrival rates", note)
 
 
@@ -126,7 +150,7 @@ def _over_time(rows: Rows) -> Table:
         pl.when(pl.col("requests").is_null()).then(0).otherwise(name).cast(pl.Int64).alias(name)
         for name in ("requests", "input_tokens", "output_tokens")
     )
-    note = f"The first and last periods may be partial. {_TOKEN_NOTE}"
+    note = f"The first and last periods may be partial. {_token_note(rows)}"
     return kept.table(result, "arrivals.over_time", "Requests and tokens", note)
 
 
@@ -205,8 +229,10 @@ def _peaks(rows: Rows, published: bool = False) -> Table:
         kept = rows.keep(rows.timed, rows.succeeded, ENDED)
         value = pl.col("input_tokens").cast(pl.Float64).fill_null(-1) + pl.col("output_tokens").fill_null(-1)
         note = "By the SwissAI authors' method: rows need an end time, and an unknown count adds -1."
+        if dropped := rows.trace.quality.duplicates:
+            note += f" Unlike theirs, it lacks the source's {dropped:,} duplicates: add --keep-duplicates."
     else:
-        kept = rows.keep(rows.timed, rows.succeeded, _COUNTED)
+        kept = rows.keep(rows.timed, rows.succeeded, COUNTED)
         value = pl.sum_horizontal(pl.col("input_tokens", "output_tokens").cast(pl.Float64))
         note = "A minute is active if it holds a token, booked at arrival."
     tokens = pl.col("tokens")
@@ -232,12 +258,14 @@ def _heatmap(rows: Rows) -> Table:
         return [weekday.alias("weekday"), (hour % 24).alias("hour")]
 
     step = 3600 * NS
+    at, observed = pl.col("at"), pl.col("hours")
+    covered = pl.min_horizontal("stop", (at + 1) * step) - pl.max_horizontal("start", at * step)
     hours = (
         spans(kept)
-        .select(*rows.keys, at=pl.int_ranges(pl.col("start") // step, pl.col("last") // step + 1))
+        .with_columns(at=pl.int_ranges(pl.col("start") // step, pl.col("last") // step + 1))
         .explode("at")
-        .group_by(*rows.keys, *cell(pl.col("at")))
-        .agg(count("hours"))
+        .group_by(*rows.keys, *cell(at))
+        .agg(hours=(covered.sum() / step).round(12))
     )
     result = (
         beside(hours, kept.aggregate(count(), also=cell(ARRIVAL // step)), [*rows.keys, "weekday", "hour"])
@@ -245,10 +273,10 @@ def _heatmap(rows: Rows) -> Table:
         .sort("weekday", "hour")
         .with_columns(
             pl.col("weekday").replace_strict(dict(enumerate(_WEEKDAYS.categories)), return_dtype=_WEEKDAYS),
-            mean_requests=pl.col("requests") / pl.col("hours"),
+            mean_requests=pl.when(observed >= _FEWEST_HOURS).then(pl.col("requests") / observed),
         )
     )
-    note = "The mean is over every such clock hour (UTC) between first and last arrival."
+    note = "The mean is over the hours (UTC) observed between first and last arrival, and needs half an hour."
     return kept.table(result, "arrivals.heatmap", "Requests by hour and weekday", note)
 
 

@@ -61,7 +61,8 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator
     rates = {line["per"]: line for line in lines("arrivals.rates")}
     if "second" in rates and rates["second"]["mean_requests"]:
         second = rates["second"]
-        minute = f" and {rates['minute']['peak_requests']:,} in one minute" if "minute" in rates else ""
+        peak = rates.get("minute", {}).get("peak_requests")
+        minute = f" and {peak:,} in one minute" if peak else ""
         yield (
             f"Requests arrive at {number(second['mean_requests'])} a second on average, "
             f"and peak at {second['peak_requests']:,} in one second{minute}."
@@ -76,4 +77,5 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator
         yield f"The number of requests in flight peaks at {max(line['peak'] for line in load):,}."
     for window in lines("arrivals.busiest")[:1]:
         replay = f" To replay them: python -m replay TRACE {window['options']}" if window["options"] else ""
-        yield f"The busiest five minutes hold {plural(window['requests'], 'request')}.{replay}"
+        if window["requests_per_s"]:
+            yield f"The busiest five minutes hold {plural(window['requests'], 'request')}.{replay}"

@@ -24,6 +24,7 @@ from analysis.rows import (
     count,
     percentiles,
     ratio,
+    refuse_stray,
 )
 from analysis.table import Table
 from analysis.timeline import END, in_flight, partial_load
@@ -59,6 +60,7 @@ def latency(
     groups: names for sets of models, such as {"reasoning": ["*Thinking*"]}. Other models are "rest".
     within_s: the limits of the table "within".
     """
+    refuse_stray("within_s", within_s is not LIMITS_S, table, "within")
     tables: Tables = {**TABLES, "within": partial(_within, within_s=within_s)}
     return choose(tables, table)(Rows.of(trace, by, groups))
 
@@ -151,7 +153,10 @@ def _concurrency(rows: Rows) -> Table:
 
 
 def _within(rows: Rows, within_s: float | Sequence[float] = LIMITS_S) -> Table:
-    limits = np.unique(np.asarray(within_s, dtype=np.float64)).tolist()
+    try:
+        limits = np.unique(np.asarray(within_s, dtype=np.float64)).tolist()
+    except (TypeError, ValueError):
+        limits = []
     if not limits or not all(0 <= limit < np.inf for limit in limits):
         raise TraceError(f"Latency limits must be seconds, 0 or more, not {within_s!r}.")
     kept = rows.keep(rows.succeeded, ENDED)

@@ -88,8 +88,9 @@ def row_sentences(trace: Trace, facts: dict[str, Any]) -> list[str]:
         if trace.selection
         else ""
     )
+    whole = f"{trace.name} ({'synthetic, ' * trace.synthetic}{trace.format} format)"
     return [
-        f"{trace.name} ({'synthetic, ' * trace.synthetic}{trace.format} format) has "
+        f"{'The selection from ' * bool(chosen)}{whole} has "
         f"{words.plural(rows['selected'], 'request')}{lasting}{failed}.",
         f"Rows read: {rows['read']:,} = {rows['used']:,} used + {rows['duplicates']:,} duplicates + "
         f"{rows['skipped']:,} skipped{reasons}.{chosen}",

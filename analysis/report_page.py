@@ -160,7 +160,7 @@ def _arrivals(make: _Tables, duration_s: float) -> list[Block]:
     if errors["failed"].sum():
         shapes.append(errors)
     else:
-        remarks.append(f"Error rate: {errors.note or 'no request failed.'}")
+        remarks.append(f"Error rate: {'no selected request failed.' if errors.used else errors.note}")
     if duration_s >= 86400:
         shapes.append(make(arrivals, "heatmap"))
     else:

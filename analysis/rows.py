@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -40,6 +40,7 @@ SUCCEEDED: Needs = {"failed": pl.col("ok")}
 ENDED: Needs = {"no end time": pl.col("latency_s").is_not_null()}
 INPUT: Needs = {"no input count": pl.col("input_tokens").is_not_null()}
 OUTPUT: Needs = {"no output count": pl.col("output_tokens").is_not_null()}
+COUNTED: Needs = {"no token counts": INPUT["no input count"] | OUTPUT["no output count"]}
 
 
 def if_trace(holds: bool) -> pl.Expr:
@@ -88,7 +89,7 @@ class Rows:
     def of(cls, trace: Trace, by: By = None, groups: Groups | None = None) -> Rows:
         if not isinstance(trace, Trace):
             raise TraceError(f"Expected a Trace, got {type(trace).__name__}. Use traceio.read(source) first.")
-        names = by.split(",") if isinstance(by, str) else list(by or ())
+        names = by.split(",") if isinstance(by, str) else _listed(by or ())
         names = list(dict.fromkeys(str(name).strip() for name in names))
         for name in names:
             if name not in BY_NAMES:
@@ -144,10 +145,11 @@ class Rows:
         for reason, condition in merged.items():
             tallies.append((passing & ~condition.fill_null(False)).sum().alias(reason))
             passing = passing & condition.fill_null(False)
-        counts = aggregate(self.frame, self.series, count("_all"), *tallies).collect()
+        passed = (passing & if_trace(True)).sum().alias("_used")
+        counts = aggregate(self.frame, self.series, count("_all"), passed, *tallies).collect()
         left_out = {reason: int(counts[reason].sum()) for reason in merged}
-        order = counts.sort("_all", *self.series, descending=[True] + [False] * len(self.series))
-        used = int(counts["_all"].sum()) - sum(left_out.values())
+        order = counts.sort("_used", "_all", *self.series, descending=[True] * 2 + [False] * len(self.series))
+        used = int(counts["_used"].sum())
         return Kept(self, self.frame.filter(passing), used, left_out, order.select(self.series))
 
     def _in_periods(self, period: str) -> Rows:
@@ -158,22 +160,42 @@ class Rows:
         return replace(rows, frame=self.frame.with_columns(period=rows.period_of(ARRIVAL)))
 
     def _in_groups(self, groups: Groups) -> Rows:
+        members = _checked(groups)
         model = pl.col("model").cast(pl.String)
         models = self.frame.select(pl.col("model").unique()).select(model.drop_nulls()).collect().to_series()
         member: dict[str, str] = {}
-        for name, patterns in groups.items():
-            for pattern in [patterns] if isinstance(patterns, str) else patterns:
-                for found in models:
-                    if found == pattern or fnmatchcase(found.lower(), pattern.lower()):
-                        member.setdefault(found, name)
+        absent = []
+        for name, patterns in members.items():
+            for pattern in patterns:
+                found = [m for m in models if m == pattern or fnmatchcase(m.lower(), pattern.lower())]
+                member = dict.fromkeys(found, name) | member
+                if not found and not {"*", "?"} & set(pattern):  # a mistyped name would join the rest unseen
+                    absent.append(mask_model(pattern))
         group = pl.col("model").replace_strict(member, default="rest", return_dtype=pl.String)
         unmatched = [name for name in groups if name not in member.values()]
+        notes = {"No model falls in the group": unmatched, "No selected model is named": absent}
         return replace(
             self,
             frame=self.frame.with_columns(group=group if member else pl.lit("rest")),
             series=("group", *self.series),
-            note=f"No model falls in the group {', '.join(unmatched)}." if unmatched else "",
+            note=" ".join(f"{what} {', '.join(names)}." for what, names in notes.items() if names),
         )
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _checked(groups: Groups) -> dict[str, list[str]]:
+    wrong = TraceError('groups must map names to models, such as {"reasoning": ["*Thinking*", "*-R1*"]}.')
+    if not isinstance(groups, Mapping):
+        raise wrong
+    if "rest" in groups:
+        raise TraceError('The group "rest" holds the models that no group names. Choose another name.')
+    members = {name: _listed(models) for name, models in groups.items()}
+    if not all(isinstance(text, str) for name, models in members.items() for text in (name, *models)):
+        raise wrong
+    return members
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +206,7 @@ class Kept:
     frame: pl.LazyFrame
     used: int
     left_out: dict[str, int]
-    order: pl.DataFrame  # the series, busiest first
+    order: pl.DataFrame  # the series, those with the most used rows first
 
     def aggregate(self, *values: pl.Expr, also: Sequence[str | pl.Expr] = ()) -> pl.LazyFrame:
         return aggregate(self.frame, [*self.rows.keys, *also], *values)
@@ -211,6 +233,7 @@ class Kept:
         rows, frame = self.rows, result.lazy().collect()
         if rows.period and "period" in frame.columns:
             frame, title = frame.sort("period", maintain_order=True), f"{title}, per {rows.period}"
+            note += f" Values are per {rows.period}."  # JSON has no title, and the length may be our choice
         if rows.series:
             ranks = self.order.with_row_index("_rank")
             frame = frame.join(ranks, on=rows.series, how="left", nulls_equal=True, maintain_order="left")
@@ -228,18 +251,25 @@ class Kept:
             title,
             used=self.used,
             left_out=self.left_out,
-            note=f"{note} {rows.note}".strip(),
+            note=" ".join(filter(None, (note.strip(), rows.note, self._selection()))),
         )
         table._series, table._period, table._synthetic = rows.series, rows.period, rows.trace.synthetic
         return table
+
+    def _selection(self) -> str:
+        """Without this, the rate of a sample reads as that of the whole trace."""
+        trace, selected = self.rows.trace, self.used + sum(self.left_out.values())
+        if not trace.selection:
+            return ""
+        return f"Selected: {selected:,} of {trace.quality.used:,} requests ({', '.join(trace.selection)})."
 
     def _why_none(self) -> str:
         lacks = [reason for reason, number in self.left_out.items() if number and reason not in SUCCEEDED]
         if lacks:
             return f"Not available for this trace: {', '.join(lacks)}."
-        return (
-            "Not available: every request failed." if any(self.left_out.values()) else "No row is selected."
-        )
+        if any(self.left_out.values()):
+            return "Not available: every request failed. Group by status to include failed requests."
+        return "No row is selected."
 
     def stack(
         self,
@@ -261,6 +291,11 @@ class Kept:
 
 def aggregate(frame: pl.LazyFrame, keys: Sequence[str | pl.Expr], *values: pl.Expr) -> pl.LazyFrame:
     return frame.group_by(*keys).agg(*values) if keys else frame.select(*values)
+
+
+def refuse_stray(argument: str, given: bool, table: str, *tables: str) -> None:
+    if given and table not in tables:
+        raise TraceError(f"{argument} goes with table={' or '.join(map(repr, tables))}, not {table!r}.")
 
 
 def choose(tables: Tables, name: str) -> Callable[[Rows], Table]:

@@ -8,7 +8,20 @@ import polars as pl
 
 from analysis.distribution import cdf, log_bins
 from analysis.overview import describe
-from analysis.rows import INPUT, OUTPUT, By, Groups, Rows, Tables, aggregate, choose, count, ratio, total
+from analysis.rows import (
+    COUNTED,
+    INPUT,
+    OUTPUT,
+    By,
+    Groups,
+    Rows,
+    Tables,
+    aggregate,
+    choose,
+    count,
+    ratio,
+    total,
+)
 from analysis.table import Table
 from traceio.trace import Trace
 
@@ -45,7 +58,7 @@ def _joint(rows: Rows) -> Table:
 
 
 def _totals(rows: Rows) -> Table:
-    kept = rows.keep(rows.succeeded, {"no token counts": _INPUT.is_not_null() | _OUTPUT.is_not_null()})
+    kept = rows.keep(rows.succeeded, COUNTED)
     both = pl.col("tokens").cast(pl.Float64)
     each = _INPUT.cast(pl.Int128).fill_null(0) + _OUTPUT.fill_null(0)
     sums = kept.aggregate(count(), total(_INPUT), total(_OUTPUT), total(each).alias("tokens"))

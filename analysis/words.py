@@ -30,7 +30,9 @@ def cell(value: Any) -> str:
     if isinstance(value, datetime):
         return value.strftime("%Y-%m-%d %H:%M:%S").removesuffix(" 00:00:00")
     if isinstance(value, timedelta):
-        return str(timedelta(seconds=round(value.total_seconds())))
+        whole, milliseconds = divmod(abs(value) // timedelta(milliseconds=1), 1000)
+        decimals = f".{milliseconds:03d}".rstrip("0").rstrip(".")
+        return f"{'-' * (value < timedelta(0))}{timedelta(seconds=whole)}{decimals}"
     return shorten(format_cell(value), 500)
 
 

@@ -20,6 +20,7 @@ from traceio.errors import TraceError
 MOST_LINES = 6
 MOST_BARS = 20
 _MOST_POINTS = 50_000
+_BUSIEST, _FIRST = "those with the most requests", "the first in the table"
 _MARKERS = "osD^vP"
 
 Columns = Mapping[str, str]  # column -> its name in the legend
@@ -33,9 +34,11 @@ def _name(values: Sequence[object], width: int = 38) -> str:
     return ", ".join(style.label(value, width) for value in values)
 
 
-def _say_cut(ax: Axes, shown: int, of: int) -> None:
+def _say_cut(ax: Axes, shown: int, of: int, which: str) -> None:
+    """Sorted bars look like the largest of all, so the title says how they were chosen."""
     if shown < of:
-        ax.set_title(f"{ax.get_title(loc='left')} ({shown} of {of:,})", loc="left", fontsize=11)
+        title = f"{ax.get_title(loc='left')}\n({shown} of {of:,}, {which})"
+        ax.set_title(title, loc="left", fontsize=11)
 
 
 def _series(
@@ -45,8 +48,10 @@ def _series(
     parts = table.partition_by(by, as_dict=True) if by else {(): table}
     if len(parts) == 1 and len(columns) > 1:
         return [(name, table, column) for column, name in columns.items()]
-    _say_cut(ax, MOST_LINES, len(parts))
-    if list(by) == ["period"]:  # periods come in time order, so the first few would show only the start
+    periods = list(by) == ["period"]
+    which = "spread over time" if periods else _FIRST if "period" in by else _BUSIEST
+    _say_cut(ax, MOST_LINES, len(parts), which)
+    if periods:  # they come in time order, so the first few would show only the start
         spread = set(np.linspace(0, len(parts) - 1, MOST_LINES).round())
         parts = {key: part for index, (key, part) in enumerate(parts.items()) if index in spread}
     column, name = next(iter(columns.items()))
@@ -147,9 +152,10 @@ def _largest_first(lines: pl.DataFrame, column: str) -> pl.DataFrame:
     return lines.sort(column, descending=True, nulls_last=True, maintain_order=True)
 
 
-def _categories(table: Table, shown: pl.DataFrame, ax: Axes, also: Sequence[str]) -> None:
+def _categories(table: Table, shown: pl.DataFrame, ax: Axes, also: Sequence[str], order: str = "") -> None:
     """Some lines of the table, as labels on the y axis from the top down."""
-    _say_cut(ax, shown.height, table.height)
+    which = f"those with the most {order}" if order else _FIRST if also else _BUSIEST
+    _say_cut(ax, shown.height, table.height, which)
     names = [*keys(table), *also]
     width = 34 if len(names) < 2 else 24
     labels = [_name(line, width) for line in shown.select(names).iter_rows()] if names else ["all"]
@@ -177,7 +183,7 @@ def bars(
     values = _floats(shown, column)
     errors = np.nan_to_num(_floats(shown, error)) if error else None
     ax.barh(range(shown.height), values, 0.7, xerr=errors, color=style.COLOURS[0], error_kw={"linewidth": 1})
-    ax.set_xlabel(label)
+    ax.set_xlabel(f"{label} ± s.e." if error else label)
     _scale(ax, "x", values if errors is None else np.r_[values, values + errors], scale)
 
 
@@ -188,7 +194,7 @@ def dots(
     if table._period and not also:
         return over_time(table, ax, columns, label)
     shown = (_largest_first(table, order) if order else table).head(MOST_BARS)
-    _categories(table, shown, ax, also)
+    _categories(table, shown, ax, also, order)
     for index, (column, name) in enumerate(columns.items()):
         look: dict[str, Any] = {
             "color": style.COLOURS[index],
@@ -203,7 +209,7 @@ def dots(
 
 
 def _first_group(table: Table, ax: Axes) -> pl.DataFrame:
-    """A map has room for one group: the busiest."""
+    """A map has room for one group: the busiest, or the first period."""
     if not keys(table):
         return table
     key, part = next(iter(table.partition_by(keys(table), as_dict=True).items()))
@@ -233,6 +239,9 @@ def joint(table: Table, ax: Axes) -> None:
 
 def week(table: Table, ax: Axes) -> None:
     part = _first_group(table, ax)
+    if part["mean_requests"].count() == 0:
+        style.empty(ax, "Too short a time to draw.")
+        return
     cells = np.full((7, 24), np.nan)
     cells[part["weekday"].to_physical().to_numpy(), part["hour"].to_numpy()] = part["mean_requests"]
     _mesh(ax, np.arange(25), np.arange(8), cells, Normalize(0), "Mean requests per hour")

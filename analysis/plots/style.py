@@ -123,6 +123,7 @@ def mark_synthetic(ax: Axes) -> None:
     """A figure travels without its page, so it says itself that its data is made up."""
     text = ax.text(0.99, 0.02, "synthetic data", ha="right", color="grey", fontsize=7, transform=ax.transAxes)
     text.set_bbox({"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1})
+    text.set_zorder(1.75)  # over maps, bars and the grid, but never over a line or a marker
 
 
 def empty(ax: Axes, reason: str) -> Axes:

@@ -44,7 +44,7 @@ _FIGURES: dict[str, Callable[[Table, Axes], None]] = {
     ),
     "latency.per_token": partial(dots, columns=_SECONDS, label="Latency / output tokens (s)"),
     "latency.fit": partial(
-        bars, column="s_per_output_token", label="Seconds per output token ± s.e.", error="output_stderr_s"
+        bars, column="s_per_output_token", label="Seconds per output token", error="output_stderr_s"
     ),
     "latency.concurrency": partial(
         curves, x="in_flight_from", columns=_SECONDS, labels=("Requests of the model in flight", _LATENCY)
@@ -83,7 +83,7 @@ _FIGURES: dict[str, Callable[[Table, Axes], None]] = {
     "arrivals.in_flight": partial(over_time, columns={"peak": "peak", "mean": "mean"}, label="Requests"),
     "arrivals.errors": partial(over_time, columns={"error_rate": ""}, label="Failed requests", scale="share"),
     "arrivals.idle": partial(bars, column="idle_s", label="Time without an arrival (s)", also=["start"]),
-    "arrivals.busiest": partial(bars, column="requests_per_s", label="Requests per second", also=["start"]),
+    "arrivals.busiest": partial(bars, column="requests", label="Requests in the window", also=["start"]),
 }
 
 

@@ -42,9 +42,9 @@ def test_rates_count_empty_bins(by):
         for line, step in zip(lines, (NS, 60 * NS, HOUR), strict=True):
             counts, tokens = dense(times, step), dense(times, step, tokens_of(rows))
             assert (line["bins"], line["active_bins"]) == (len(counts), np.count_nonzero(counts))
-            assert (line["peak_requests"], line["peak_tokens"]) == (counts.max(), tokens.max())
+            assert (line["peak_requests"], line["peak_tokens"]) == (counts.max(), tokens.max() or None)
             assert line["mean_requests"] == approx(len(rows) / np.ptp(times) * step)
-            assert line["mean_tokens"] == approx(tokens.sum() / np.ptp(times) * step)
+            assert line["mean_tokens"] == approx(tokens.sum() / np.ptp(times) * step or None)
 
 
 def test_a_days_rate_is_over_the_whole_day_and_an_empty_day_is_zero():
@@ -158,8 +158,10 @@ def test_heatmap(by):
     for lines, rows in pairs("heatmap", by):
         hours = (column(rows, "at") // HOUR).tolist()
         requests, seen = Counter(map(cell, hours)), Counter(map(cell, range(hours[0], hours[-1] + 1)))
+        seen[cell(hours[0])] -= rows[0]["at"] % HOUR / HOUR
+        seen[cell(hours[-1])] -= 1 - rows[-1]["at"] % HOUR / HOUR
         got = {(line["weekday"], line["hour"]): line["mean_requests"] for line in lines}
-        assert got == approx({key: requests[key] / seen[key] for key in seen})
+        assert got == approx({key: requests[key] / n if n >= 0.5 else None for key, n in seen.items()})
 
 
 @every_series

@@ -92,7 +92,7 @@ def test_figures_stay_legible_with_many_models():
     ]
     ax = plots.latency(trace_of(rows), "model", ax=style.blank())
     assert len(ax.lines) == 6 and ax.lines[0].get_label() == "m150"
-    assert "6 of 200" in ax.get_title(loc="left")
+    assert "6 of 200, those with the most requests" in ax.get_title(loc="left")
     ax = plots.tokens(trace_of(rows), "model", table="totals", ax=style.blank())
     assert len(ax.get_yticks()) == 20
 
@@ -101,6 +101,14 @@ def test_figures_of_synthetic_data_say_so():
     for synthetic in (True, False):
         ax = plots.latency(trace_of([FULL], synthetic=synthetic), ax=style.blank())
         assert [text.get_text() for text in ax.texts] == ["synthetic data"] * synthetic
+        assert all(text.zorder < ax.lines[0].zorder for text in ax.texts)
+
+
+def test_a_label_promises_error_bars_only_where_they_are_drawn():
+    bars, line = (
+        plots.latency(TRACES["ordinary"], by, table="fit", ax=style.blank()) for by in (None, "day")
+    )
+    assert "s.e." in bars.get_xlabel() and "s.e." not in line.get_ylabel()
 
 
 def test_a_line_does_not_bridge_days_without_requests():
@@ -165,6 +173,14 @@ def test_report_on_odd_traces(tmp_path, shape, said):
         (lambda t: analysis.latency(t, table="within", within_s=float("nan")), "limits"),
         (lambda t: analysis.arrivals(t, table="busiest", window_s=0), "window"),
         (lambda t: analysis.arrivals(t, table="idle", top=0), "top"),
+        (lambda t: analysis.latency(t, 5), "Choose from model"),
+        (lambda t: analysis.latency(t, groups=["m"]), "map names to models"),
+        (lambda t: analysis.latency(t, groups={"a": [3]}), "map names to models"),
+        (lambda t: analysis.latency(t, groups={"rest": "m"}), "another name"),
+        (lambda t: analysis.latency(t, table="within", within_s="soon"), "limits"),
+        (lambda t: analysis.latency(t, within_s=[1]), "goes with table='within'"),
+        (lambda t: analysis.arrivals(t, table="burstiness", window_s=10), "goes with table='busiest'"),
+        (lambda t: analysis.arrivals(t, table="peaks", top=3), "'busiest' or 'idle'"),
         (lambda t: analysis.summary("trace.jsonl"), "traceio.read"),
         (lambda t: plots.draw(analysis.latency(t).head(1)), "select them from the trace"),
         (lambda t: plots.save(style.blank(), "figure.gif"), ".pdf"),
