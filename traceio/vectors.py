@@ -13,10 +13,10 @@ import polars as pl
 import pyarrow as pa
 
 from traceio import coerce
-from traceio.idlists import short_id_lists
 
 _CLOCK = r"^(?:19|20)[0-9]{2}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(?:\.[0-9]{1,9})?"
 _IDS = r"^\[-?[0-9]+(?:, ?-?[0-9]+)*\]$"
+_KERNEL_BYTES = 8 << 20  # less text than this is not worth loading numba for
 
 
 class Coerced(NamedTuple):
@@ -168,8 +168,11 @@ def block_ids(source: pl.Series) -> Coerced:
         lists = source
     else:
         source = source.cast(pl.String)
-        if (short := short_id_lists(source)) is not None:
-            return Coerced(short, {})
+        if source.estimated_size() >= _KERNEL_BYTES:
+            from traceio.idlists import plain_id_lists
+
+            if (plain := plain_id_lists(source)) is not None:
+                return Coerced(plain, {})
         inner = _where(source, source.str.contains(_IDS)).str.strip_chars("[]")
         spaced = inner.str.contains(", ", literal=True).any()
         lists = inner.str.split(", " if spaced else ",").cast(dtype, strict=False)

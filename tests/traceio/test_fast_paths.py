@@ -1,8 +1,10 @@
 """Every fast path gives what the plain definition gives."""
 
 import io
+import itertools
 import json
 import random
+import re
 
 import polars as pl
 import pytest
@@ -108,6 +110,9 @@ def test_times(texts):
 def test_block_ids(texts):
     source = pl.Series(texts, dtype=pl.String)
     assert_agree(vectors.block_ids(source), source, coerce.block_ids)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(vectors, "_KERNEL_BYTES", 0)
+        assert_agree(vectors.block_ids(source), source, coerce.block_ids)
 
 
 @pytest.mark.parametrize(
@@ -226,14 +231,19 @@ def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, c
 
 @quick
 @given(
-    st.lists(
-        st.lists(st.integers(0, 99) | st.integers(10**7, 10**9 - 1), max_size=5), min_size=2, max_size=9
-    ),
+    st.lists(st.lists(st.integers(0, 99) | st.integers(0, 10**18 - 1), max_size=5), min_size=2, max_size=9),
     st.sampled_from([",", ", "]),
 )
-def test_short_ids(lists, separator):
+def test_compiled_id_parser(lists, separator):
     texts = pl.Series([json.dumps(ids, separators=(separator, ":")) for ids in lists])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(idlists, "_PIECE_BYTES", 24)
-        assert idlists.short_id_lists(texts[1:]).to_list() == lists[1:]
-    assert idlists.short_id_lists(pl.Series([*texts, "[1000000000]"])) is None
+    assert idlists.plain_id_lists(texts[1:]).to_list() == lists[1:]
+    assert idlists.plain_id_lists(pl.Series([*texts, f"[{10**18}]"])) is None
+
+
+def test_compiled_id_parser_takes_exactly_the_plain_lists():
+    for size in range(6):
+        for letters in itertools.product("[]1, -", repeat=size):
+            text = "".join(letters)
+            lists = idlists.plain_id_lists(pl.Series(["[7]", text]))
+            plain = re.fullmatch(r"\[(1+(, ?1+)*)?\]", text)
+            assert (lists is not None and lists.to_list()) == (bool(plain) and [[7], json.loads(text)]), text

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import numba
 
+from traceio.cache import cache_dir
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -16,8 +18,6 @@ def kernel(function: Function) -> Function:
         return numba.njit(cache=True, nogil=True)(function)
     except RuntimeError:
         pass  # neither the installed package nor the home folder can be written
-    from traceio.cache import cache_dir
-
     usual = numba.config.CACHE_DIR
     try:
         numba.config.CACHE_DIR = str(cache_dir() / "kernels")
