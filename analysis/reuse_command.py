@@ -34,7 +34,7 @@ _MOST_DIFFERENCES = 20
 
 
 def _sizes(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str]:
-    """Each listed number with the unit that the option's name ends in."""
+    """Each listed size. A bare number takes the unit that the option's name ends in."""
     from analysis.cache.sizes import Units
 
     if value is None:
@@ -45,8 +45,9 @@ def _sizes(context: click.Context, parameter: click.Parameter, value: str | None
         raise click.BadParameter(f"{value!r}: a comma separates sizes, so write 10000, not 10,000")
     if len(parts) != {"tiers": 2, "pool": 1}.get(parameter.name or "", len(parts)):
         raise click.BadParameter(f"{value!r} is not {parameter.metavar}")
-    Units(1, 1).all_blocks(part + unit for part in parts)  # a typo shows before a long read, not after it
-    return [part + unit for part in parts]
+    sizes = [part + unit if part[-1:].isdigit() or part.endswith(".") else part for part in parts]
+    Units(1, 1).all_blocks(sizes)  # a typo shows before a long read, not after it
+    return sizes
 
 
 @click.command("reuse")
@@ -161,7 +162,8 @@ def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | 
 
     facts = study.totals().to_json()
     facts.update(facts.pop("data")[0], table="reuse")
-    facts.update(curve=records(study.curve(capacities)), needed=records(study.needed()))
+    curve = study.curve(capacities)
+    facts.update(note=curve.note, curve=records(curve), needed=records(study.needed()))
     if groups is not None:
         facts["groups"] = records(groups)
     if has_published(trace):

@@ -41,6 +41,9 @@ def reuse_section(trace: Trace) -> Section | None:
     sentences = headlines(study, totals)
     tables = [overview(totals), study.needed(), study.curve(), study.time_to_reuse(), study.prefixes()]
     figures = dict(_FIGURES)
+    if not trace.timed:
+        tables = [table for table in tables if table.used]
+        figures = {name: figures[name] for name in ("curve", "requests", "popularity")}
     if models.height > 1:
         tables.insert(1, models)
         figures["models"] = ("totals", "model", "Ids of different models never match.")
@@ -72,14 +75,16 @@ def has_published(trace: Trace) -> bool:
 def headlines(study: Reuse, totals: Table) -> list[str]:
     row = totals.row(0, named=True)
     if not row["prefix_hits"]:
-        return ["No request shares a prefix with an earlier one, so a prefix cache saves nothing."]
+        return ["No request shares a prefix with an earlier one, so a cache of prompts saves nothing."]
     most = study.needed(0.9).row(0, named=True)
     size = f"{most['capacity_tokens']:,} tokens"
     if study.bytes_per_token is not None:
         size += f", {words.number(most['capacity_gib'])} GiB at {study.bytes_per_token:,} bytes a token"
     return [
-        f"A prefix cache can save at most {row['prefix_token_rate']:.1%} of the prompt tokens. "
-        f"An LRU cache of {most['capacity_blocks']:,} blocks ({size}) gets 90% of the possible hits.",
+        f"A prefix cache can save at most {row['prefix_token_rate']:.1%} of the prompt tokens by reusing "
+        "earlier prompts. "
+        f"An LRU cache of {most['capacity_blocks']:,} blocks ({size}) gets 90% of the possible hits. "
+        f"Running requests and their outputs need room on top. {study._work.sizing_note}".strip(),
         f"{row['repeat_requests']:,} of {row['requests']:,} requests repeat an earlier prompt whole.",
     ]
 

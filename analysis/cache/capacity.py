@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from numbers import Real
 
 import numpy as np
 import polars as pl
@@ -12,11 +13,12 @@ import polars as pl
 from analysis.cache import policies
 from analysis.cache.blocks import Array
 from analysis.cache.sharing import is_per_request, per_request
-from analysis.cache.sizes import Units
+from analysis.cache.sizes import Size, Units
 from analysis.cache.workload import Workload, share
 from analysis.engine import check_pool
 from analysis.rows import By, count, ratio
 from analysis.table import Table
+from analysis.words import plural
 from traceio.errors import TraceError
 
 _ROUND_SIZES = [step * 10**power for power in range(13) for step in (1, 2, 5)]
@@ -30,12 +32,13 @@ def round_sizes(work: Workload) -> Array:
 
 
 def curve(work: Workload, units: Units, sizes: Array) -> Table:
-    return work.table(_points(work, units, sizes), "curve", "LRU hits by capacity")
+    title = units.titled("LRU hits by capacity")
+    return work.table(_points(work, units, sizes), "curve", title, work.sizing_note)
 
 
 def needed(work: Workload, units: Units, shares: Sequence[float]) -> Table:
     for wanted in shares:
-        if not 0 < wanted <= 1:
+        if not isinstance(wanted, Real) or not 0 < wanted <= 1:
             raise TraceError(f"A share of the ceiling lies above 0 and up to 1, such as 0.9, not {wanted!r}.")
     ceiling = work.total(work.tree.hits)
     # In floats 0.9 of 100 is a hair above 90, which would ask for one more hit.
@@ -43,8 +46,8 @@ def needed(work: Workload, units: Units, shares: Sequence[float]) -> Table:
     return work.table(
         {"target": pl.Series(shares, dtype=pl.Float64), **_points(work, units, np.array(sizes, np.int64))},
         "needed",
-        "The least LRU capacity that reaches a share of the ceiling",
-        "" if ceiling else "No prefix is reused, so no cache helps.",
+        units.titled("The least LRU capacity that reaches a share of the ceiling"),
+        work.sizing_note if ceiling else "No prefix is reused, so no cache helps.",
     )
 
 
@@ -67,8 +70,9 @@ def tiers(work: Workload, units: Units, gpu: int, cpu: int) -> Table:
     return work.table(
         {"layout": layout, "tier": tier, **units.columns("capacity", size), **rates},
         "tiers",
-        "A GPU tier and a CPU tier, both LRU",
+        units.titled("A GPU tier and a CPU tier, both LRU"),
         "Exclusive: a block moves to the CPU when the GPU evicts it. Inclusive: every block is in both.",
+        work.sizing_note,
     )
 
 
@@ -89,22 +93,30 @@ def compare_policies(work: Workload, units: Units, sizes: Array) -> Table:
         **work.rates(hits, tokens),
     }
     note = "The optimum knows the future: it evicts the block needed last."
-    return work.table(columns, "policies", "FIFO and the offline optimum beside LRU", note)
+    title = units.titled("FIFO and the offline optimum beside LRU")
+    return work.table(columns, "policies", title, note, work.sizing_note)
 
 
-def engine(work: Workload, block_size: int, num_blocks: int, by: By) -> Table:
+def engine(work: Workload, units: Units, size: Size, by: By) -> Table:
+    """`units` are in the server's blocks."""
+    block_size = units.block_size
+    check_pool(block_size, None)
+    num_blocks = units.blocks(size)
     check_pool(block_size, num_blocks)
     outputs = work.rows["output_tokens"].fill_null(1).clip(1, _MOST_TOKENS).to_numpy()
     cached = policies.engine_cached(
         work.blocks, *work.numbered, work.block_size, work.tokens, outputs, block_size, num_blocks
     )
     values = pl.DataFrame({"tokens": work.tokens, "cached_tokens": pl.Series(cached).replace(-1, None)})
-    title = f"vLLM's cached tokens, one request at a time, with {num_blocks:,} blocks of {block_size}"
+    title = units.titled("vLLM's cached tokens, one request at a time")
+    notes = [f"The pool has {num_blocks:,} blocks of {block_size:,} tokens.", work.sizing_note]
+    if unknown := work.rows["output_tokens"].null_count():
+        notes.append(f"The output of {plural(unknown, 'request')} is unknown, and takes no room in the pool.")
     if is_per_request(by):
-        return per_request(work, values, "engine", title, "Null where the request is larger than the pool.")
-    kept = work.grouped(values, by)
-    kept = kept.rows.keep({"larger than the pool": pl.col("cached_tokens").is_not_null()})
-    kept.left_out.update(work.left_out)
+        return per_request(
+            work, values, "engine", title, *notes, "Null: the request is larger than the pool."
+        )
+    kept = work.grouped(values, by, {"larger than the pool": pl.col("cached_tokens").is_not_null()})
     sums = kept.aggregate(count(), pl.col("tokens", "cached_tokens").sum())
     rate = ratio(pl.col("cached_tokens"), pl.col("tokens"))
-    return kept.table(sums.with_columns(token_hit_rate=rate), "reuse.engine", title)
+    return work.table(sums.with_columns(token_hit_rate=rate), "engine", title, *notes, kept=kept)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 
@@ -23,14 +25,8 @@ _RATES = {
 
 def totals(work: Workload, by: By) -> Table:
     title = f"Reuse in blocks of {work.block_size} tokens"
-    note = ""
-    if work.guessed_lengths:
-        note = (
-            f"{work.guessed_lengths:,} requests have no length that fits their ids, "
-            "so their blocks count as full in the token figures."
-        )
     if is_per_request(by):
-        return per_request(work, work.reuse.with_columns(**_RATES), "requests", title, note)
+        return per_request(work, work.reuse.with_columns(**_RATES), "requests", title)
     kept = work.grouped(work.reuse, by)
     sums = kept.aggregate(
         count(),
@@ -39,16 +35,15 @@ def totals(work: Workload, by: By) -> Table:
         (pl.col("repeat") * pl.col("blocks")).sum().alias("repeat_blocks"),
         _RATES["prefix_rate"].mean().alias("mean_request_prefix_rate"),
     )
-    return kept.table(sums.with_columns(**_RATES), "reuse.totals", title, note)
+    return work.table(sums.with_columns(**_RATES), "totals", title, kept=kept)
 
 
 def is_per_request(by: By) -> bool:
     return ([by] if isinstance(by, str) else list(by or ())) == ["request"]
 
 
-def per_request(work: Workload, values: pl.DataFrame, name: str, title: str, note: str) -> Table:
-    frame = work.labels().hstack(values)[work.warmup :]
-    return work.grouped(values, None).table(frame, f"reuse.{name}", title, note)
+def per_request(work: Workload, values: pl.DataFrame, name: str, title: str, *notes: str) -> Table:
+    return work.table(work.labels().hstack(values)[work.warmup :], name, title, *notes)
 
 
 def popularity(work: Workload) -> Table:
@@ -94,7 +89,7 @@ def prefixes(work: Workload, top: int) -> Table:
         }
     )
     note = "Hits are those of the blocks that a prefix adds to the one it extends."
-    return work.grouped(pl.DataFrame(), None).table(frame, "reuse.prefixes", "The most shared prefixes", note)
+    return work.table(frame, "prefixes", "The most shared prefixes", note)
 
 
 def duplicates(work: Workload) -> Table:
@@ -109,14 +104,15 @@ def duplicates(work: Workload) -> Table:
         )
     if work.trace.quality.duplicates:
         lines.append(_sums(Workload.of(whole).at_block_size(work.block_size)))
+    elif work.trace.requests.select("source_file", "id", "arrival").collect().is_duplicated().any():
+        raise TraceError("The duplicates were kept. To compare, read the trace without --keep-duplicates.")
     else:
         lines.append(lines[0])
         note = "No row was dropped as a duplicate when the trace was read."
     without, kept = (line.with_columns(**_RATES) for line in lines)
     frame = pl.concat([without, kept, kept - without])
     frame = frame.select(pl.Series("duplicates", ["dropped", "kept", "difference"]), pl.all())
-    left_out = {"no block ids": work.without_ids}
-    return Table.of(frame, "reuse.duplicates", title, used=work.rows.height, left_out=left_out, note=note)
+    return replace(work, warmup=0).table(frame, "duplicates", title, note)
 
 
 def _sums(work: Workload) -> pl.DataFrame:

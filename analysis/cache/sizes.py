@@ -36,9 +36,12 @@ SHAPES = {
 }
 _UNIT_BYTES = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _SIZE = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([a-z]*)\s*", re.IGNORECASE | re.ASCII)
-_MOST_BLOCKS = 2**62
-# Settings of models in which some layers keep a window or a state, not every token.
-_HYBRID_KEYS = ("full_attention_interval", "attn_layer_period", "hybrid_override_pattern", "index_head_dim")
+_MOST_BLOCKS = 2**61  # two tiers still add up within 64 bits
+# Settings of models whose layers differ, or keep a window or a state and not every token.
+_HYBRID_KEY = re.compile(
+    "mamba|ssm_|hybrid|linear_attn|full_attention_interval|full_attn_idxs|attn_layer_|layers_block_type"
+    "|block_configs|attention_chunk_size|cross_attention_layers|kv_shared|_per_layer$|index_head_dim"
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,12 @@ class Units:
     def all_blocks(self, sizes: Sizes) -> np.ndarray[Any, Any]:
         listed = sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
         return np.array([self.blocks(size) for size in listed], dtype=np.int64)
+
+    def titled(self, title: str) -> str:
+        """A size in GiB means nothing without the shape, which may have been our choice."""
+        return (
+            title if self.bytes_per_token is None else f"{title}, at {self.bytes_per_token:,} bytes a token"
+        )
 
     def columns(self, prefix: str, blocks: Any) -> dict[str, pl.Series]:
         """The same sizes in blocks, tokens and, where the model is known, GiB."""
@@ -132,7 +141,8 @@ def _read_config(path: Path) -> int:
 
     windowed = config.get("sliding_window") and config.get("use_sliding_window") is not False
     mixed = any(kind != "full_attention" for kind in config.get("layer_types") or ())
-    if windowed or mixed or any(config.get(key) for key in _HYBRID_KEYS):
+    mixed = mixed or any(kind != 1 for kind in config.get("attn_type_list") or ())
+    if windowed or mixed or any(value and _HYBRID_KEY.search(key) for key, value in config.items()):
         raise TraceError(
             f"{path} has layers other than plain full attention, whose memory depends on the engine. {remedy}"
         )
@@ -141,9 +151,13 @@ def _read_config(path: Path) -> int:
         per_layer = setting("kv_lora_rank") + setting("qk_rope_head_dim")
     else:
         shared = config.get("multi_query") and not config.get("new_decoder_architecture")
-        kv_heads = 1 if shared else setting("num_key_value_heads", "num_kv_heads", *heads)
+        groups = ["multi_query_group_num"] if config.get("multi_query_attention") else []
+        kv_heads = (
+            1 if shared else setting(*groups, "num_key_value_heads", "num_kv_heads", "n_head_kv", *heads)
+        )
         if config.get("head_dim") or config.get("kv_channels"):
-            per_layer = 2 * kv_heads * setting("head_dim", "kv_channels")
+            key_size = setting("head_dim", "kv_channels")
         else:
-            per_layer = 2 * kv_heads * (setting("hidden_size", "n_embd") // setting(*heads))
+            key_size = setting("hidden_size", "n_embd") // setting(*heads)
+        per_layer = kv_heads * (key_size + (setting("v_head_dim") if config.get("v_head_dim") else key_size))
     return setting("num_hidden_layers", "n_layer", "num_layers") * per_layer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ class Reuse:
             self._traced if cache_block_size is None else self._traced.at_block_size(cache_block_size)
         )
         if kv_model is None:
-            models = self._work.rows["model"].unique()
+            models = self._work.models
             # A name from a trace only ever picks a built-in shape. It is never opened as a path.
             if kv_model := sizes.built_in(models[0]) if len(models) == 1 else None:
                 token_bytes = sizes.SHAPES[kv_model] * sizes.value_bytes(kv_dtype)
@@ -106,11 +107,8 @@ class Reuse:
 
         `block_size` is the server's, and need not be a multiple of the trace's. `by` is as in `reuse`.
         """
-        block_size = self.block_size if block_size is None else block_size
-        capacity.check_pool(block_size, None)
-        return capacity.engine(
-            self._traced, block_size, Units(block_size, self.bytes_per_token).blocks(size), by
-        )
+        block_size = self.block_size if block_size is None else _whole(block_size, "The engine's block size")
+        return capacity.engine(self._traced, Units(block_size, self.bytes_per_token), size, by)
 
     def time_to_reuse(self) -> Table:
         """Percentiles, over prefix hits, of the time since the block was last used."""
@@ -130,7 +128,7 @@ class Reuse:
 
     def prefixes(self, top: int = 10) -> Table:
         """The prefixes that the most requests begin with, each as long as all of them share."""
-        return sharing.prefixes(self._work, top)
+        return sharing.prefixes(self._work, _whole(top, "top"))
 
     def duplicates(self) -> Table:
         """What the rows that were exported twice would add to reuse."""
@@ -146,4 +144,10 @@ class Reuse:
 
 
 def _listed(values: float | Iterable[float]) -> list[float]:
-    return list(values) if isinstance(values, Iterable) else [values]
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def _whole(value: object, name: str) -> int:
+    if not isinstance(value, Integral):
+        raise TraceError(f"{name} is a whole number, not {value!r}.")
+    return int(value)

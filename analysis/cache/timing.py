@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 
 import numpy as np
 import polars as pl
@@ -10,7 +11,7 @@ import polars as pl
 from analysis.cache.blocks import Array
 from analysis.cache.sizes import Units
 from analysis.cache.workload import Workload, share
-from analysis.rows import NS, By, count
+from analysis.rows import NS, By, Kept, Rows, count
 from analysis.table import Table
 from traceio.errors import TraceError
 
@@ -46,12 +47,13 @@ def time_to_reuse(work: Workload, gaps: Gaps) -> Table:
         values = [mean, *map(gaps.percentile_s, (50, 90, 95, 99, 100))]
     frame = pl.DataFrame([values], schema=dict.fromkeys(names, pl.Float64), orient="row")
     title = "Time from a block's last use to its prefix hit"
-    return work.table(frame.select(pl.lit(hits, pl.Int64).alias("hits"), pl.all()), "time_to_reuse", title)
+    frame = frame.select(pl.lit(hits, pl.Int64).alias("hits"), pl.all())
+    return work.table(frame, "time_to_reuse", title, kept=_timed(work))
 
 
 def ttl(work: Workload, gaps: Gaps, seconds: Sequence[float]) -> Table:
     for value in seconds:
-        if not value >= 0:
+        if not isinstance(value, Real) or not value >= 0:
             raise TraceError(f"A time to live is 0 or more seconds, not {value!r}.")
     limits = np.array([round(min(value * NS, 2**63 - 1)) for value in seconds], np.int64)
     # A parent is used whenever its child is, so what has not expired is always a leading run.
@@ -62,9 +64,13 @@ def ttl(work: Workload, gaps: Gaps, seconds: Sequence[float]) -> Table:
         **rates,
         "of_ceiling": share(rates["hits"], int(gaps.hits[-1])),
     }
-    return work.table(
-        columns, "ttl", "Hits by time to live", "Capacity is unbounded and every use renews a block."
-    )
+    note = "Capacity is unbounded and every use renews a block."
+    return work.table(columns, "ttl", "Hits by time to live", note, kept=_timed(work))
+
+
+def _timed(work: Workload) -> Kept:
+    """With no times every gap is 0, and the shortest time to live would seem to give every hit."""
+    return work.grouped(None, None, Rows.of(work.trace).timed)
 
 
 def working_set(work: Workload, units: Units, period: By) -> Table:
@@ -77,12 +83,14 @@ def working_set(work: Workload, units: Units, period: By) -> Table:
     # A block counts once in a period: a hit adds nothing if its last use lies in the same period.
     rows = kept.frame.select("period", "blocks", "new", "seen").collect()
     periods = np.concatenate([np.full(work.warmup, -1), rows["period"].rle_id().to_numpy()])
-    runs = work.runs
+    runs = work.runs if kept.used else work.runs[:0]
     within = periods[runs["request"]] == periods[runs["owner"]]
-    again = np.bincount(periods[runs["request"]], runs["length"] * within, periods[-1] + 1).astype(np.int64)
+    again = np.bincount(
+        periods[runs["request"]], runs["length"] * within, periods.max(initial=-1) + 1
+    ).astype(np.int64)
     sums = rows.group_by("period", maintain_order=True).agg(
         count(), pl.col("blocks").sum(), new_blocks=pl.col("new").sum(), distinct_so_far=pl.col("seen").last()
     )
     frame = sums.with_columns(**units.columns("working_set", sums["blocks"] - pl.Series(again)))
     note = "These are the distinct prefix blocks used in a period. Periods with no request are left out."
-    return kept.table(frame, "reuse.working_set", "Working set", note)
+    return work.table(frame, "working_set", units.titled("Working set"), note, work.sizing_note, kept=kept)

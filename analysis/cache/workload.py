@@ -14,8 +14,9 @@ from analysis.cache.blocks import Array, Blocks, flatten
 from analysis.cache.curve import Curve
 from analysis.cache.tree import Tree, build_tree, number_blocks
 from analysis.engine import MOST_BLOCK_TOKENS
-from analysis.rows import By, Kept, Rows
+from analysis.rows import By, Kept, Needs, Rows
 from analysis.table import Table
+from analysis.words import plural
 from traceio.errors import TraceError
 from traceio.trace import Trace
 
@@ -143,22 +144,63 @@ class Workload:
             "token_hit_rate": share(tokens, self.total(self.tokens)),
         }
 
+    @cached_property
+    def models(self) -> pl.Series:
+        return self.rows["model"].unique()
+
     @property
-    def left_out(self) -> dict[str, int]:
-        return {"no block ids": self.without_ids, "warm-up": self.warmup}
+    def sampled(self) -> bool:
+        return any(phrase.startswith("sample ") for phrase in self.trace.selection)
+
+    @cached_property
+    def counting_note(self) -> str:
+        """What bears on every figure: how ids were matched and tokens counted."""
+        notes = []
+        if (files := self.rows["source_file"].n_unique()) > 1:
+            notes.append(f"Ids match only within each of the {files:,} files.")
+        if self.guessed_lengths:
+            notes.append(
+                f"The length of {plural(self.guessed_lengths, 'request')} is unknown or does not fit the "
+                "ids, so those blocks count as full in the token figures."
+            )
+        return " ".join(notes)
+
+    @property
+    def sizing_note(self) -> str:
+        """Why a size may not be the one to buy for a model."""
+        notes = []
+        if len(self.models) > 1:
+            notes.append(
+                f"All {len(self.models):,} models share one cache here, with blocks of equal size. "
+                "Select one (--only-model) to size its own."
+            )
+        if self.sampled:
+            notes.append("Sizes are for this sample. The whole trace needs more, roughly in proportion.")
+        return " ".join(notes)
 
     def table(
-        self, columns: pl.DataFrame | Mapping[str, object], name: str, title: str, note: str = ""
+        self,
+        columns: pl.LazyFrame | pl.DataFrame | Mapping[str, object],
+        name: str,
+        title: str,
+        *notes: str,
+        kept: Kept | None = None,
     ) -> Table:
-        frame = columns if isinstance(columns, pl.DataFrame) else pl.DataFrame(columns)
-        used = self.rows.height - self.warmup
-        return Table.of(frame, f"reuse.{name}", title, used=used, left_out=self.left_out, note=note)
+        """`kept` is the rows behind the table, by default every scored request."""
+        frame = pl.DataFrame(columns) if isinstance(columns, Mapping) else columns
+        note = " ".join(filter(None, (*notes, self.counting_note)))
+        return (kept or self._scored).table(frame, f"reuse.{name}", title, note)
 
-    def grouped(self, values: pl.DataFrame, by: By) -> Kept:
-        """The scored requests with `values` beside them, ready to aggregate."""
-        frame = self.rows.hstack(values)[self.warmup :]
-        kept = Rows.of(replace(self.trace, requests=frame.lazy()), by).keep()
-        return replace(kept, left_out={**self.left_out, **kept.left_out})
+    def grouped(self, values: pl.DataFrame | None = None, by: By = None, *needs: Needs) -> Kept:
+        """The scored requests that meet the needs, with `values` beside them, ready to aggregate."""
+        frame = (self.rows if values is None else self.rows.hstack(values))[self.warmup :]
+        kept = Rows.of(replace(self.trace, requests=frame.lazy()), by).keep(*needs)
+        unscored = {"no block ids": self.without_ids, "warm-up": self.warmup}
+        return replace(kept, left_out={**unscored, **kept.left_out})
+
+    @cached_property
+    def _scored(self) -> Kept:
+        return self.grouped()
 
     def labels(self, requests: Array | None = None) -> pl.DataFrame:
         """`id`, `source_row`, `arrival` and `model`. Ids are long, so they are read only when asked for."""

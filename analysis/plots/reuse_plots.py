@@ -72,6 +72,9 @@ def _capacity_axes(study: Reuse, ax: Axes | None, title: str) -> tuple[Axes, str
         column, unit = "capacity_tokens", f"tokens, in blocks of {study.block_size}"
     else:
         column, unit = "capacity_gib", f"GiB, at {study.bytes_per_token:,} bytes a token"
+    # A figure travels without its table's note.
+    models = len(study._work.models)
+    title += f", {models:,} models in one cache" * (models > 1) + ", for a sample" * study._work.sampled
     return style.axes(ax, title=title, x=f"Cache capacity ({unit})", y="Blocks hit"), column
 
 
@@ -121,9 +124,9 @@ def _policies(study: Reuse, ax: Axes | None) -> Axes:
 
 def _ttl(study: Reuse, ax: Axes | None) -> Axes:
     ax = style.axes(ax, title="Hit rate by time to live", x="Time a block is kept after use", y="Blocks hit")
-    longest = study.time_to_reuse()["max_s"][0]
-    if longest is None:
-        return style.empty(ax, _NO_REUSE)
+    gaps = study.time_to_reuse()
+    if gaps.is_empty() or (longest := gaps["max_s"][0]) is None:
+        return style.empty(ax, gaps.note if gaps.is_empty() else _NO_REUSE)
     high = max(longest * 1.5, 1)
     table = study.ttl(np.geomspace(min(0.1, high / 1000), high, _POINTS))
     ax.plot(table["ttl_s"], table["hit_rate"], label="Unbounded cache", **style.line(0))
@@ -143,6 +146,8 @@ def _series(table: Table) -> list[tuple[str, pl.DataFrame]]:
 
 
 def _over_time(table: Table, ax: Axes | None) -> Axes:
+    if table.is_empty():
+        return style.empty(style.axes(ax, title=table.title), table.note)
     series = _series(table)
     lines = [(name, part, "prefix_rate") for name, part in series[: len(style.COLOURS)]]
     y = "Prefix reuse" + (f", the {len(lines)} busiest" if len(lines) < len(series) else "")
@@ -153,7 +158,9 @@ def _over_time(table: Table, ax: Axes | None) -> Axes:
 
 def _working_set(study: Reuse, period: By, ax: Axes | None) -> Axes:
     table = study.working_set(period)
-    ax = style.axes(ax, title=table.title, y=f"Blocks of {study.block_size} tokens")
+    ax = style.axes(ax, title=f"Working set, per {table._period}", y=f"Blocks of {study.block_size} tokens")
+    if table.is_empty():
+        return style.empty(ax, table.note)
     names = {"working_set_blocks": "Working set", "new_blocks": "New", "distinct_so_far": "Distinct so far"}
     _time_series(ax, table, [(label, table, column) for column, label in names.items()])
     style.log_axis(ax, "y", zero=any((table[column] == 0).any() for column in names))
@@ -163,9 +170,6 @@ def _working_set(study: Reuse, period: By, ax: Axes | None) -> Axes:
 
 def _time_series(ax: Axes, table: Table, lines: list[tuple[str, pl.DataFrame, str]]) -> None:
     """Points joined only where their periods are neighbours, so idle stretches stay empty."""
-    if table.is_empty():
-        style.empty(ax, table.note)
-        return
     periods = table["period"].cast(pl.Int64).unique().sort().to_numpy()
     step = np.diff(periods).min(initial=np.iinfo(np.int64).max)
     relative = isinstance(table["period"].dtype, pl.Duration)

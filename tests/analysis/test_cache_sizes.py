@@ -10,6 +10,7 @@ from tests.analysis.test_reuse import make_trace
 from traceio.errors import TraceError
 
 QWEN = {"num_hidden_layers": 64, "num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 5120}
+GLM = {"num_layers": 40, "num_attention_heads": 32, "kv_channels": 128, "multi_query_group_num": 2}
 
 
 def config(tmp_path, content):
@@ -39,6 +40,9 @@ def test_built_in_shapes(model, dtype, expected):
         ({"text_config": {**QWEN, "head_dim": 128, "layer_types": ["full_attention"] * 64}}, 262_144),
         ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 36_864),
         ({**QWEN, "num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, 70_272),
+        ({**GLM, "multi_query_attention": True}, 40_960),
+        ({**GLM, "multi_query_attention": False}, 655_360),
+        ({**QWEN, "head_dim": 192, "v_head_dim": 128, "attn_type_list": [1] * 64}, 327_680),
     ],
 )
 def test_shapes_from_a_config(tmp_path, content, expected):
@@ -56,6 +60,11 @@ def test_shapes_from_a_config(tmp_path, content, expected):
         ({**QWEN, "sliding_window": 128}, "full attention"),
         ({**QWEN, "layer_types": ["linear_attention", "full_attention"]}, "full attention"),
         ({**QWEN, "full_attention_interval": 4}, "full attention"),
+        ({**QWEN, "kv_lora_rank": 512, "linear_attn_config": {"kda_layers": [1]}}, "full attention"),
+        ({**QWEN, "num_key_value_heads": None, "block_configs": [{}]}, "full attention"),
+        ({**QWEN, "mamba_d_state": 128}, "full attention"),
+        ({**QWEN, "attention_chunk_size": 8192}, "full attention"),
+        ({**QWEN, "attn_type_list": [0, 1]}, "full attention"),
     ],
 )
 def test_a_config_that_gives_no_sure_figure_is_refused(tmp_path, content, message):

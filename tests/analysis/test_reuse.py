@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -197,7 +198,8 @@ def test_rows_without_ids_and_lengths_that_do_not_fit_are_accounted_for():
         ("r0", 7, 0), ("r2", 0, 0), ("r3", 8, 8), ("r4", 8, 8), ("r5", 10, 8),
     ]  # fmt: skip
     assert table.left_out == {"no block ids": 1}
-    assert "2 requests have no length" in table.note
+    assert "The length of 2 requests is unknown" in table.note
+    assert Reuse(trace).curve().note == table.note
 
 
 def test_a_trace_with_no_reuse_gives_every_table():
@@ -207,6 +209,49 @@ def test_a_trace_with_no_reuse_gives_every_table():
     assert study.time_to_reuse().row(0) == (0, *[None] * 6)
     assert study.prefixes().is_empty()
     assert study.ttl()["hits"].sum() == study.policies()["hits"].sum() == 0
+
+
+def sizing_tables(study):
+    sized = study.tiers(1, 2), *(study.engine(900, by) for by in (None, "model", "request"))
+    return [study.curve(), study.needed(), study.policies(), study.working_set(), *sized]
+
+
+def test_sizes_say_when_models_share_the_cache_and_files_share_no_ids():
+    trace = make_trace([[1], [1], [1], [1]], model=list("abab"), source_file=[0, 1, 0, 1])
+    study = Reuse(trace, kv_model=1000)
+    assert study.needed(1)["capacity_blocks"][0] == 2
+    for table in sizing_tables(study):
+        assert "All 2 models share one cache" in table.note
+        assert "within each of the 2 files" in table.note
+        assert "at 1,000 bytes a token" in table.title
+    assert all("2 files" in table.note for table in (study.totals(), study.ttl(), study.popularity()))
+    alone = Reuse(trace.select(model="a"))
+    assert alone.needed(1)["capacity_blocks"][0] == 1
+    assert not any("one cache" in table.note or "files" in table.note for table in sizing_tables(alone))
+
+
+def test_sizes_say_when_they_are_those_of_a_sample(samples):
+    trace = traceio.read(samples / "qwen3-32b-buckets.jsonl")
+    for table in sizing_tables(Reuse(trace.select(sample=0.3))):
+        assert "The whole trace needs more" in table.note
+        assert "Selected: " in table.note
+    assert Reuse(trace).needed().note == ""
+
+
+def test_the_engine_table_states_its_pool_and_unknown_outputs():
+    trace = make_trace([[1], [1]], token_count=[4, 4], output_tokens=[5, None])
+    note = Reuse(trace).engine("640 tokens", block_size=64).to_json()["note"]
+    assert "10 blocks of 64 tokens" in note
+    assert "output of 1 request is unknown" in note
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_trace_with_no_times_has_no_time_to_live(warmup):
+    study = Reuse(replace(make_trace([[1]] * 3, seconds=[0] * 3), timed=False), warmup=warmup)
+    for table in (study.ttl(), study.time_to_reuse(), study.working_set(), study.totals("day")):
+        assert table.is_empty()
+        assert "no arrival time" in table.note
+    assert study.curve(1)["hits"][0] == 2
 
 
 def test_a_model_name_that_looks_like_a_key_is_masked():
@@ -233,6 +278,11 @@ def test_a_model_name_that_looks_like_a_key_is_masked():
         (lambda t: Reuse(t).curve([1.5]), "whole blocks"),
         (lambda t: Reuse(t).needed(90), "such as 0.9"),
         (lambda t: Reuse(t).ttl(float("nan")), "0 or more"),
+        (lambda t: Reuse(t).ttl("60"), "not '60'"),
+        (lambda t: Reuse(t).needed("0.9"), "not '0.9'"),
+        (lambda t: Reuse(t).prefixes(2.5), "whole number"),
+        (lambda t: Reuse(t).engine(9, block_size=2.5), "whole number"),
+        (lambda t: Reuse(t).tiers(2**62, 2**62), "too large"),
         (lambda t: Reuse(t).engine(1), "at least 2"),
         (lambda t: Reuse(t).engine(9, block_size=0), "at least 1"),
         (lambda t: Reuse(t).working_set("model"), "per period"),
@@ -295,6 +345,9 @@ def test_what_duplicates_add(samples):
     assert kept["prefix_hits"] == analysis.reuse(traceio.read(path, keep_duplicates=True))["prefix_hits"][0]
     assert added["requests"] == trace.quality.duplicates > 0
     assert added["prefix_hits"] == added["blocks"] > 0
+    with pytest.raises(TraceError, match="without --keep-duplicates"):
+        Reuse(traceio.read(path, keep_duplicates=True)).duplicates()
+    assert Reuse(make_trace([[1], [1]])).duplicates()["prefix_hits"].to_list() == [1, 1, 0]
 
 
 def test_the_real_mooncake_conversation_trace(shared):

@@ -139,6 +139,27 @@ def test_figures_draw_with_and_without_reuse(by, table, tiny, tmp_path):
     style.save(analysis.plots.reuse(lone, by, table=table, ax=style.blank()), tmp_path / "b.svg")
 
 
+def test_a_trace_with_no_times_gets_its_figures_and_its_section(tmp_path):
+    rows = [{"input_length": 1000, "output_length": 1, "hash_ids": [1, 2]}] * 3
+    trace = traceio.read(write_rows(tmp_path / "untimed.jsonl", rows))
+    for by, table in ((None, "ttl"), (None, "working_set"), ("hour", "totals")):
+        ax = analysis.plots.reuse(trace, by, table=table, ax=style.blank())
+        assert "no arrival time" in ax.texts[0].get_text()
+    assert sum(isinstance(block, Figure) for block in reuse_section(trace).blocks) == 3
+
+
+def test_the_overview_and_the_figure_say_whose_cache_it_is(run, sample):
+    assert "Sizes are for this sample" in run(sample, "--sample", 0.3)[1]
+    assert "Sizes are for this sample" in json.loads(run(sample, "--sample", 0.3, "--json")[1])["note"]
+    ax = analysis.plots.reuse(make_trace([[1]] * 3, model=list("aba")), ax=style.blank())
+    assert "2 models in one cache" in ax.get_title("left")
+
+
+def test_a_size_may_repeat_the_options_unit(run, sample):
+    curve = json.loads(run(sample, "--capacity-gib", "1,1GiB,512MiB", "--json")[1])["curve"]
+    assert [point["capacity_blocks"] for point in curve] == [256, 256, 128]
+
+
 def test_the_drawn_curve_is_the_exact_one(sample):
     study = analysis.Reuse(traceio.read(sample))
     gib, rates = analysis.plots.reuse(study, ax=style.blank()).lines[0].get_data()
