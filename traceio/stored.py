@@ -51,7 +51,8 @@ def write(
 
     tables = (frame.to_arrow() for frame in frames)
     table = next(tables)
-    steps = ["source_row", "arrival", "block_ids.list.element"]
+    # Packed ids take half the room and twice the time, both to write and to read.
+    steps = ["source_row", "arrival", *["block_ids.list.element"] * (codec != "none")]
     repetitive = [name for name in table.column_names if name not in (*steps, "id", "latency_s", "body")]
     with (
         path.open("wb") as file,
