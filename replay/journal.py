@@ -18,6 +18,13 @@ from traceio.errors import TraceError
 
 FORMAT_VERSION = 1
 SYNC_EVERY_S = 0.5
+# Settings whose values would tell a user nothing.
+_DIGESTS = {
+    "trace": "the trace or its selection",
+    "tokens": "the tokenizer",
+    "totals": "the plan",
+    "content": "the source's content",
+}
 
 
 def check_version(stored: object, path: Path) -> None:
@@ -138,7 +145,9 @@ def check_settings(header: Mapping[str, Any], settings: Mapping[str, Any], path:
     """Refuse to continue a journal with other settings than its header's, naming those that differ."""
     old, new = header["settings"], msgspec.json.decode(msgspec.json.encode(settings))
     changes = [
-        f"{key} was {old.get(key)!r:.70}, now {new.get(key)!r:.70}"
+        f"{_DIGESTS[key]} changed"
+        if key in _DIGESTS
+        else f"{key} was {_shown(old.get(key))}, now {_shown(new.get(key))}"
         for key in old | new
         if old.get(key) != new.get(key)
     ]
@@ -147,6 +156,10 @@ def check_settings(header: Mapping[str, Any], settings: Mapping[str, Any], path:
             f"{path.parent}: cannot resume, as {'; '.join(changes)}. "
             "Go back to what it was started with, or choose another output folder."
         )
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else f"{value!r:.70}"
 
 
 def read_records(path: Path, kind: Any = Any) -> Iterator[tuple[int, Any]]:

@@ -16,7 +16,7 @@ import msgspec
 
 from replay.client import STREAMING, Client
 from replay.constraints import ROW_KEYS, Constraint, Verdict
-from replay.endpoint import ServerInfo, api_key
+from replay.endpoint import ServerInfo, api_key, why_unhealthy
 from replay.engine import Engine
 from replay.generate.settings import SAMPLING, Settings
 from replay.loop import closed_loop, run_sync
@@ -157,6 +157,11 @@ def ask_server(
             if retries == settings.retries:
                 if reply.fault == "unreachable":
                     raise EngineGone(f"The server is gone: {reply.error}")
+                # A proxy or an API server outlives its engine, and would fail every row that is left.
+                if (reply.http_status or 0) >= 500 and (
+                    reason := await asyncio.to_thread(why_unhealthy, url, api_key())
+                ):
+                    raise EngineGone(f"The server is gone: {reason}")
                 break
             # The jitter keeps hundreds of rows that failed together from returning together.
             await asyncio.sleep(min(FIRST_WAIT_S * 2**retries, _LONGEST_WAIT_S) * random.uniform(1, 1.5))

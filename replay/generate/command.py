@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from analysis.words import plural
 from replay.constraints import constraint_options
 from replay.engine_options import EngineCommand, engine_options
 from replay.generate.job import Generation, generate
@@ -74,7 +75,7 @@ def _print(result: Generation) -> None:
     summary = result.summary
     rows = summary["rows"]
     lines = [
-        f"{rows['total']:,} rows: {rows['ok']:,} answered, "
+        f"{plural(rows['total'], 'row')}: {rows['ok']:,} answered, "
         f"{rows['skipped']:,} skipped as too long, {rows['failed']:,} failed"
     ]
     if rows["incomplete"]:

@@ -200,7 +200,7 @@ class _Job:
 
     def _identity(self, served: str) -> dict[str, Any]:
         engine = {key: getattr(self._engine, key) for key in _ENGINE_KEYS}
-        source = {"rows": self._rows, "the source's content": self._digest}
+        source = {"rows": self._rows, "content": self._digest}
         return source | self._settings.deciding() | engine | {"model": self._engine.model or served}
 
     def _notes(self, server: ServerInfo) -> dict[str, Any]:

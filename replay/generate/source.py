@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -22,13 +23,7 @@ from traceio.errors import TraceError
 BATCH_ROWS = 500
 _STREAMED_ROWS = 10_000  # a sample up to this size is streamed into memory, sparing the whole download
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_BUILDERS: dict[str, tuple[str, dict[str, Any]]] = {
-    # By default the prompts "NA" and "null" would be read as missing.
-    ".csv": ("csv", {"keep_default_na": False, "na_values": [""]}),
-    ".tsv": ("csv", {"keep_default_na": False, "na_values": [""], "sep": "\t"}),
-    ".txt": ("text", {}),
-    ".arrow": ("arrow", {}),
-}
+_BUILDERS = {".csv": "csv", ".tsv": "csv", ".txt": "text", ".arrow": "arrow"}
 
 
 @dataclass(frozen=True)
@@ -97,8 +92,19 @@ def _from_file(name: str, path: Path, split: str, limit: int | None) -> Source:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _BUILDERS:
         raise TraceError(f"{name}: the name must end in .jsonl, .json, .parquet, {', '.join(_BUILDERS)}.")
-    builder, options = _BUILDERS[suffix]
-    return _from_dataset(name, datasets.load_dataset(builder, data_files=str(path), **options), split, limit)
+    builder = _BUILDERS[suffix]
+    options = _cells_as_text(path, "\t" if suffix == ".tsv" else ",") if builder == "csv" else {}
+    dataset = datasets.load_dataset(builder, data_files=glob.escape(str(path)), **options)
+    return _from_dataset(name, dataset, split, limit)
+
+
+def _cells_as_text(path: Path, separator: str) -> dict[str, Any]:
+    """Guessed types would turn `00501` into 501, round long ids, and take the prompt `NA` for missing."""
+    import pandas as pd
+
+    names = pd.read_csv(path, sep=separator, nrows=0).columns
+    features = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
+    return {"sep": separator, "features": features, "keep_default_na": False, "na_values": [""]}
 
 
 def _from_folder(name: str, path: Path, split: str, config: str | None, limit: int | None) -> Source:

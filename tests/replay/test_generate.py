@@ -17,8 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replay.engine import Engine
-from replay.generate import answers, generate, main, output
+from replay.generate import answers, generate, output
 from replay.generate.card import command_line
+from replay.generate.command import main
 from replay.generate.json_rows import JsonRows
 from replay.generate.settings import Settings
 from tests.replay.text_support import (
@@ -147,7 +148,21 @@ def test_each_kind_of_source(server, tmp_path, out, name):
     WRITERS[name](tmp_path / name, ["NA", "two words", "left out"])
     generate(tmp_path / name, out, url=server.url, prompt_column="prompt", max_samples=2, concurrency=1)
     assert [body["messages"] for body in server.bodies()] == [ask(p)["messages"] for p in ("NA", "two words")]
-    assert load(out).remove_columns("outputs").to_dict() == {"prompt": ["NA", "two words"], "n": [0, 1]}
+    numbers = ["0", "1"] if name == "rows.csv" else [0, 1]
+    assert load(out).remove_columns("outputs").to_dict() == {"prompt": ["NA", "two words"], "n": numbers}
+
+
+@pytest.mark.parametrize(("name", "separator"), [("rows[1].csv", ","), ("rows.tsv", "\t")])
+def test_the_cells_of_a_table_stay_as_written(server, tmp_path, out, name, separator):
+    text = "\ufeffprompt,zip,id\n1984,00501,9007199254740993\n1.50,02134,\n"
+    (tmp_path / name).write_text(text.replace(",", separator), encoding="utf-8")
+    generate(tmp_path / name, out, url=server.url, prompt_column="prompt")
+    assert outputs(out, "status") == ["ok", "ok"]
+    assert load(out).remove_columns("outputs").to_dict() == {
+        "prompt": ["1984", "1.50"],
+        "zip": ["00501", "02134"],
+        "id": ["9007199254740993", None],
+    }
 
 
 def test_a_split_is_chosen_or_the_others_are_listed(server, tmp_path, out):
@@ -291,6 +306,13 @@ def test_a_dead_server_ends_the_run_and_another_finishes_it(loopback, server, nu
     assert not (out / "data").exists()
     generate(numbered(50), out, url=server.url, resume=True)
     assert (outputs(out, "prompt_tokens"), server.stats()["requests"]) == (list(range(1, 51)), 46)
+
+
+def test_a_dead_engine_behind_a_live_server_does_not_fail_every_row(loopback, numbered, out):
+    server = loopback(status=500, health=503)
+    summary = generate(numbered(50), out, url=server.url, retries=1, concurrency=1).summary
+    assert not summary["finished"] and "/health gives HTTP 503" in summary["error"]
+    assert server.stats()["requests"] == 2
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
