@@ -68,11 +68,13 @@ def _default_cut(usable: pl.LazyFrame, timed: bool) -> Choice:
     times, count = frame["arrival"].to_physical().to_numpy(), min(DEFAULT_ROWS, len(frame))
     spans_s = (times[count - 1 :] - times[: len(times) - count + 1]) / 1e9
     start = int(np.abs(spans_s - DEFAULT_SPAN_S).argmin())
-    rule = f"cut from {models['len'].sum():,} usable to {count:,} consecutive ones"
+    whole = count == len(frame)
+    kept = f"all {count:,}" if whole else f"{count:,} consecutive ones"
+    rule = f"cut from {models['len'].sum():,} usable to {kept}"
     if len(models) > 1:
         name = "unnamed" if model is None else mask_model(model)[:80]
         rule += f" of the busiest model ({name})"
-    if timed:
+    if timed and not whole:
         rule += f" whose span, {duration(spans_s[start])}, is nearest 5 min"
     return Choice(frame[np.arange(start, start + count)], rule + "; --all replays every row")
 

@@ -10,6 +10,7 @@ from replay.client import DEFAULT_TIMEOUT_S
 from replay.constraints import constraint_options
 from replay.engine import Engine
 from replay.engine_options import EngineCommand, engine_options
+from replay.folder import how_to_finish
 from replay.runner import Replay, unexplained
 from replay.settings import GOODPUT_LIMITS, Settings
 from replay.terminal import print_run
@@ -91,7 +92,8 @@ def main(
 ) -> int:
     """Replay TRACE on vLLM, then compare token counts and cache hits request by request.
 
-    Arguments after `--` go to `vllm serve`. An API key is read from VLLM_API_KEY or OPENAI_API_KEY.
+    Arguments after `--` go to `vllm serve`. An API key is read from DATASYS_TRACE_API_KEY, VLLM_API_KEY or
+    OPENAI_API_KEY.
     """
     settings = Settings(**options)
     replay = Replay(trace, settings, engine, url, note if as_json else click.echo)
@@ -106,6 +108,6 @@ def main(
     else:
         print_run(run)
     if not run.summary["finished"]:
-        note(f"Error: {run.summary['stopped']} --out {run.path} --resume finishes the run.")
+        note(f"Error: {run.summary['stopped']} {how_to_finish(run.path)}")
         return 1
     return int(bool(run.summary["requests"]["failed"] or (settings.strict and unexplained(run))))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import shlex
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -85,6 +86,10 @@ def claim(out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, dict[
                 f"{folder} already holds {name}, which is never overwritten. Choose another --out."
             )
     return folder, None
+
+
+def how_to_finish(folder: Path) -> str:
+    return f"To finish the run, repeat the command with --out {shlex.quote(str(folder))} --resume"
 
 
 def taken(folder: Path) -> TraceError:

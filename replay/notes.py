@@ -7,6 +7,7 @@ from typing import Any
 
 from analysis.words import plural
 from replay.audit import NO_USAGE, UNEXPLAINED, requests_with
+from replay.choose import OVER_CONTEXT
 from replay.prediction import Predictor
 from replay.records import History
 from replay.watch import STALL_S
@@ -22,6 +23,7 @@ _EXCESS_POINTS = 1
 def notes(summary: dict[str, Any], history: History, predictor: Predictor) -> list[str]:
     return [
         *_origin(summary, history),
+        *_workload(summary),
         *_load(summary, history),
         *_counts(summary),
         *_cache(summary, predictor),
@@ -37,9 +39,30 @@ def _origin(summary: dict[str, Any], history: History) -> Iterator[str]:
         yield f"{summary['stopped']} These figures are partial; add --resume to the same command to finish."
     if len(history.parts) > 1:
         yield (
-            f"The run was made in {len(history.parts)} parts. The load began afresh in each, and the time "
-            "between them is left out."
+            f"The run was made in {len(history.parts)} parts, so its rates and timings are not those of an "
+            "unbroken run. Each part began on an idle server and without the requests already done, and a "
+            "request that was sent again may have found its own prompt in the cache."
         )
+
+
+def _workload(summary: dict[str, Any]) -> Iterator[str]:
+    """The plan says these too, but a report or a comparison is read without it."""
+    plan = summary["plan"]
+    cuts = {
+        "skipped as past the context length": plan["skipped"].get(OVER_CONTEXT),
+        "clipped to the context length": plan["clipped"],
+        "capped by --max-output": plan["capped"],
+    }
+    if made := [f"{plural(count, 'row')} {how}" for how, count in cuts.items() if count]:
+        yield f"The work is lighter than the trace's: {', '.join(made)}."
+    if plan["capped_gaps"]:
+        yield (
+            f"--max-gap shortened {plural(plan['capped_gaps'], 'idle gap')}, so the rates are over a "
+            "shorter time than the trace took."
+        )
+    if summary["requests"]["failed"] and summary["latency_ms"]["count"]:
+        slowest = " Those that timed out were the slowest." if "timeout" in summary["failures"] else ""
+        yield f"The timings leave out {plural(summary['requests']['failed'], 'failed request')}.{slowest}"
 
 
 def _load(summary: dict[str, Any], history: History) -> Iterator[str]:

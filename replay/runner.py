@@ -136,7 +136,7 @@ class Replay:
                 self._send(plan, prompts, target, journal)
             except KeyboardInterrupt:
                 running.close()
-                note(f"Writing the results so far to {path}. --out {path} --resume finishes the run.")
+                note(f"Writing the results so far to {path}. {folder.how_to_finish(path)}")
                 self._store(plan, prompts, journal)
                 raise
             running.close()
@@ -162,6 +162,8 @@ class Replay:
         if not stored.summary["finished"]:
             return None
         note(f"{path} is already finished, so nothing is sent.")
+        if self._settings.goodput not in (None, stored.summary["settings"]["goodput"]):
+            note("--goodput has no effect on a finished run. Its requests.parquet has each request's times.")
         if not (path / folder.REPORT).is_file():
             _write_report(stored)
         return stored

@@ -18,7 +18,7 @@ _OK = pl.col("status") == "ok"
 
 
 def measure(path: Path, results: Results, history: History, settings: Settings) -> dict[str, Any]:
-    rows = pl.scan_parquet(path)
+    rows = pl.scan_parquet(path, glob=False)
     ok = rows.filter(_OK)
     duration_s = sum(part.duration_s for part in history.parts)
     statuses = ("ok", "failed", "skipped", "pending")

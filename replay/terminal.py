@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from analysis.words import duration, number, plural
+from replay.choose import OVER_CONTEXT
 from replay.folder import REPORT, Run
 from replay.settings import Settings
 from replay.summary import TIMINGS
@@ -24,7 +25,7 @@ def plan_text(trace: Trace, facts: dict[str, Any], settings: Settings, target: T
     timeout = f"{duration(settings.timeout)} a request (--timeout); no retries"
     lines = [
         ("Trace", f"{trace.name} ({trace.format}{', synthetic' if trace.synthetic else ''})"),
-        ("Rows", f"{facts['rows']:,} chosen: {facts['rule']}"),
+        _rows(facts),
         ("Requests", f"{facts['requests']:,} to send{_listed('; skipped: ', facts['skipped'])}"),
         ("Tokens", _tokens(facts, settings)),
         *_load(facts),
@@ -33,6 +34,10 @@ def plan_text(trace: Trace, facts: dict[str, Any], settings: Settings, target: T
         *(("Note", text) for text in _plan_notes(facts, settings)),
     ]
     return "\n".join(["Plan", *(_labelled(label, text) for label, text in lines), ""])
+
+
+def _rows(facts: dict[str, Any]) -> tuple[str, str]:
+    return "Rows", f"{facts['rows']:,} chosen: {facts['rule']}"
 
 
 def _labelled(label: str, text: str) -> str:
@@ -84,11 +89,12 @@ def _plan_notes(facts: dict[str, Any], settings: Settings) -> Iterator[str]:
         yield f"Prompts with no block ids share nothing and will see no hits: {plural(bare, 'row')}."
     if facts["context"] is None:
         yield "The context length is unknown, so no row is checked against it; --max-model-len states it."
-    if over := facts["skipped"].get("context limit"):
-        remedy = (
-            "--over-context clip shortens them" if settings.over_context == "skip" else "text is never cut"
+    if over := facts["skipped"].get(OVER_CONTEXT):
+        yield (
+            f"Skipped as past the context length: {plural(over, 'row')}."
+            + (" --over-context clip shortens such rows." if settings.over_context == "skip" else "")
+            + (" A row's own prompt is never cut." if facts["own_prompts"] else "")
         )
-        yield f"Skipped as past the context length: {plural(over, 'row')}; {remedy}."
     if facts["clipped"]:
         yield (
             f"Clipped to the context length: {plural(facts['clipped'], 'row')}. The output is cut first, "
@@ -126,6 +132,7 @@ def print_run(run: Run) -> None:
 
 def result_lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     requests, rates = summary["requests"], summary["throughput"]
+    yield _rows(summary["plan"])
     text = f"{requests['ok']:,} ok, {requests['failed']:,} failed"
     text += f" ({_listed('', summary['failures'])})" if summary["failures"] else ""
     text += "".join(f", {requests[name]:,} {name}" for name in ("skipped", "pending") if requests[name])
@@ -173,7 +180,9 @@ def _counts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         for name, totals in comparisons.items():
             ours, theirs = name.split("_vs_")
             text = f"{ours} = {theirs} in {totals['matched']:,} of {totals['compared'] + totals['unknown']:,}"
-            if totals["unknown"]:
+            if not totals["compared"]:
+                text = f"{ours} against {theirs}: unknown"
+            elif totals["unknown"]:
                 text += f", unknown in {totals['unknown']:,}"
             if totals["matched"] < totals["compared"]:
                 text += f"; {ours} - {theirs} = {totals['difference']:+,} tokens"
@@ -190,4 +199,5 @@ def _range(cause: dict[str, Any]) -> str:
     least, most = cause["min"], cause["max"]
     if least is None:
         return ""
-    return f", {least:+,} each" if least == most else f", {least:+,} to {most:+,} each"
+    each = " each" if cause["requests"] > 1 else ""
+    return f", {least:+,}{each}" if least == most else f", {least:+,} to {most:+,}{each}"

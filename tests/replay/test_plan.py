@@ -21,6 +21,11 @@ def test_a_long_trace_is_cut_to_the_five_minutes_of_its_busiest_model():
     assert plan_of(trace.select(model="busy"))[0]["requests"] == 3000
 
 
+def test_a_busiest_model_with_few_rows_is_taken_whole():
+    facts, _ = plan_of(trace_of(*({"at": n * 60, "model": "aab"[n % 3]} for n in range(1200))))
+    assert facts["rule"].startswith("cut from 1,200 usable to all 800 of the busiest model (a);")
+
+
 def test_exactly_a_thousand_usable_rows_are_not_cut():
     facts, _ = plan_of(trace_of(*[{}] * 1000, {"ok": False}))
     assert (facts["rows"], facts["requests"]) == (1001, 1000)

@@ -50,6 +50,7 @@ def test_a_stopped_run_resumes_with_each_request_once(play, loopback, tmp_path, 
     assert (resumed["sent_s"] - resumed["lag_ms"] / 1000).diff()[1] == pytest.approx(0.25)
     assert run.requests["predicted_cached"].to_list() == [0, 512, 512, 512] + [None] * 8
     assert run.summary["finished"] and run.summary["metrics"] is None
+    assert any("not those of an unbroken run" in note for note in run.summary["notes"])
 
 
 def _hear_interrupts():
@@ -130,10 +131,10 @@ def test_a_changed_trace_settings_or_server_is_refused(play, loopback, tmp_path)
     same = {"out": out, "resume": True, "concurrency": 1}
     attempts = {
         "concurrency was 1, now 2": lambda: play(path, server, **same | {"concurrency": 2}),
-        "max_output was None, now 2": lambda: play(path, server, max_output=2, **same),
+        "max_output was not set, now 2": lambda: play(path, server, max_output=2, **same),
         "served_model was": lambda: play(path, loopback(model="other"), **same),
         "context was": lambda: play(path, loopback(max_model_len=4096), **same),
-        "trace was": lambda: play(mooncake(path, 4, output=5), server, **same),
+        "the trace or its selection changed": lambda: play(mooncake(path, 4, output=5), server, **same),
     }
     for message, attempt in attempts.items():
         with pytest.raises(TraceError, match=message):
@@ -153,6 +154,18 @@ def test_a_finished_run_is_never_overwritten_or_sent_again(play, loopback, tmp_p
     with pytest.raises(TraceError, match="never overwritten"):
         play(path, server, out=out, resume=True)
     assert server.stats()["requests"] == 3
+
+
+def test_new_goodput_limits_on_a_finished_run_are_not_ignored_silently(play, loopback, tmp_path, capsys):
+    path, out, server = mooncake(tmp_path / "trace.jsonl", 1), tmp_path / "out", loopback()
+    for limit, said in ((500, False), (500, False), (5, True)):
+        play(path, server, out=out, resume=True, goodput={"ttft_ms": limit})
+        assert ("--goodput has no effect" in capsys.readouterr().err) is said
+
+
+def test_a_folders_name_is_not_a_pattern(play, loopback, tmp_path):
+    play(trace_of({}), loopback(), out=tmp_path / "tp2")
+    assert play(trace_of({}, {}), loopback(), out=tmp_path / "tp[2]").summary["requests"]["ok"] == 2
 
 
 def test_a_format_1_folder_always_loads(play, loopback):

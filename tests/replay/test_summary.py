@@ -6,6 +6,7 @@ import pytest
 
 import replay
 from analysis.engine import EngineCache
+from replay.terminal import result_lines
 from replay.watch import Backlog, Wait
 from tests.replay.replaying import blocks, trace_of
 from traceio.errors import TraceError
@@ -169,3 +170,15 @@ def test_synthetic_traces_and_dummy_weights_are_said(play, loopback):
     run = play(trace_of({}, synthetic=True), loopback(), engine=replay.Engine(dummy_weights=True))
     assert noted(run, "synthetic") and noted(run, "dummy")
     assert not noted(play(trace_of({}), loopback()), "synthetic")
+
+
+def test_the_results_say_how_the_work_differs_from_the_traces(play, loopback):
+    rows = [{"input_tokens": 500}, {"output_tokens": 50}, {"at": 60}, {"at": 60}]
+    server = loopback(max_model_len=100, script={2: {"fault": "hang"}})
+    run = play(trace_of(*rows), server, max_output=9, max_gap=0.01, timeout=1)
+    assert noted(run, "1 row skipped as past the context length, 1 row capped by --max-output.")
+    assert noted(run, "--max-gap shortened 1 idle gap")
+    assert noted(run, "leave out 1 failed request. Those that timed out were the slowest.")
+    assert dict(result_lines(run.summary))["Rows"] == "4 chosen: the whole trace"
+    plain = play(trace_of({}), loopback())
+    assert not any(noted(plain, words) for words in ("lighter", "--max-gap", "leave out"))
