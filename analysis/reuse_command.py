@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +53,18 @@ def _sizes(context: click.Context, parameter: click.Parameter, value: str | None
     return sizes
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Loading numba makes a great many objects and no garbage, and the collector adds a third to its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @click.command("reuse")
 @click.option("--table", type=click.Choice(TABLE_NAMES.split()), help="Show this table, not the overview.")
 @by_option
@@ -83,6 +98,7 @@ def _sizes(context: click.Context, parameter: click.Parameter, value: str | None
     ".svg or .pdf. Repeatable.",
 )
 @json_option
+@_without_collection()
 @trace_options
 def reuse_command(
     trace: Trace, table: str | None, by: tuple[str, ...], out: tuple[Path, ...], as_json: bool, **options: Any

@@ -42,13 +42,15 @@ class Blocks:
         return Blocks(self.ids, self.starts[order], self.ends[order], self.scopes[order])
 
 
-def flatten(batches: Iterable[pl.DataFrame]) -> tuple[Array, pl.Series]:
+def flatten(batches: Iterable[pl.DataFrame], expected: int = 0) -> tuple[Array, pl.Series]:
     """All ids in row order, and each row's count of them (null where it has no list).
 
-    Each batch is narrowed on the way, so the column is never held whole beside the result.
+    Each batch is narrowed on the way, so the column is never held whole beside the result. `expected` is a
+    guess at the number of ids: room made at once gets large pages, and is not zeroed first.
     """
     narrow = np.iinfo(np.int32)
-    ids: Array = np.empty(0, dtype=np.int32)
+    ids: Array = np.empty(expected, dtype=np.int32)
+    filled = 0
     lengths = [pl.Series(dtype=pl.UInt32)]
     for batch in batches:
         lists = batch["block_ids"]
@@ -57,9 +59,11 @@ def flatten(batches: Iterable[pl.DataFrame]) -> tuple[Array, pl.Series]:
         if values.has_nulls():
             raise TraceError("A list of block ids holds a null. Remove that row, or give the block an id.")
         flat = values.to_numpy()
-        if len(flat) and not narrow.min <= flat.min() <= flat.max() <= narrow.max:
-            ids = ids.astype(np.int64, copy=False)
-        filled = len(ids)
-        ids.resize(filled + len(flat), refcheck=False)  # the allocator remaps pages and copies nothing
-        ids[filled:] = flat
+        if ids.dtype == np.int32 and len(flat) and not narrow.min <= flat.min() <= flat.max() <= narrow.max:
+            ids = ids[:filled].astype(np.int64)
+        if filled + len(flat) > len(ids):
+            ids.resize(filled + len(flat), refcheck=False)  # the allocator remaps pages and copies nothing
+        ids[filled : filled + len(flat)] = flat
+        filled += len(flat)
+    ids.resize(filled, refcheck=False)
     return ids, pl.concat(lengths, rechunk=True)

@@ -82,8 +82,9 @@ def _find_slots(
     ids: Array, start: int, end: int, lowest: int, keys: Array, used: Array, slots: Array
 ) -> None:
     if len(keys) == 0:
-        for at in range(start, end):
-            slots[at - start] = ids[at] - lowest
+        listed = ids[start:end]  # indices that count from 0 need no check for a negative one
+        for index in range(len(listed)):
+            slots[index] = listed[index] - lowest
         return
     for at in range(start, end):
         slot = np.int64(_mix(np.uint64(ids[at])) % np.uint64(len(keys)))
@@ -105,10 +106,10 @@ def _bucket_hits(
         hit = 1 if total else 0
         # All are looked up before any is marked: an id repeated within one request is not reuse.
         for index in range(ends[request] - start):
-            hit = (seen[slots[index] >> 3] >> (slots[index] & 7)) & 1
+            hit = (seen[np.uint64(slots[index] >> 3)] >> (slots[index] & 7)) & 1
             total += hit
         for index in range(ends[request] - start):
-            seen[slots[index] >> 3] |= 1 << (slots[index] & 7)
+            seen[np.uint64(slots[index] >> 3)] |= 1 << (slots[index] & 7)
         hits[request], last[request] = total, hit
 
 

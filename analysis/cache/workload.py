@@ -21,6 +21,7 @@ from traceio.errors import TraceError
 from traceio.trace import Trace
 
 _COLUMNS = ("source_row", "source_file", "arrival", "model", "ok", "output_tokens", "reused_buckets")
+_MOST_EXPECTED = 2**29  # ids to make room for on the word of the lengths, which may be absurd
 
 
 class NoBlockIds(TraceError):
@@ -46,12 +47,13 @@ class Workload:
         Rows.of(trace)
         if trace.block_size is None:
             raise _no_ids(trace)
-        ids, counts = flatten(trace.batches(["block_ids"]))
+        length = pl.coalesce("token_count", "input_tokens").fill_null(-1).alias("length")
+        rows = trace.requests.select(*_COLUMNS, length).collect().with_row_index("position")
+        expected = int((rows["length"].clip(0, _MOST_EXPECTED) // trace.block_size + 1).sum())
+        ids, counts = flatten(trace.batches(["block_ids"]), min(expected, _MOST_EXPECTED))
         if not len(ids):
             raise _no_ids(trace)
-        listed = counts.is_not_null()
-        length = pl.coalesce("token_count", "input_tokens").fill_null(-1).alias("length")
-        rows = trace.requests.select(*_COLUMNS, length).collect().with_row_index("position").filter(listed)
+        rows = rows.filter(counts.is_not_null())
         if isinstance(warmup, bool) or not isinstance(warmup, int | np.integer) or warmup < 0:
             raise TraceError(f"The warm-up is a number of requests, not {warmup!r}.")
         if warmup >= rows.height:

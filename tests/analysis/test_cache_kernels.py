@@ -127,8 +127,9 @@ def test_more_runs_than_were_first_given_room():
     assert policies.lru_hits(tree, 200).tolist() == twins.lru(requests, 200)
 
 
-def test_ids_widen_when_a_late_batch_needs_it():
+@pytest.mark.parametrize("expected", [0, 3, 100])
+def test_ids_widen_when_a_late_batch_needs_it(expected):
     lists = [[1, 2], None, [], [3], [2**40, -4], [5]]
-    ids, lengths = flatten(pl.DataFrame({"block_ids": lists}).iter_slices(2))
+    ids, lengths = flatten(pl.DataFrame({"block_ids": lists}).iter_slices(2), expected)
     assert ids.tolist() == [1, 2, 3, 2**40, -4, 5]
     assert lengths.to_list() == [2, None, 0, 1, 2, 1]

@@ -202,6 +202,12 @@ def test_rows_without_ids_and_lengths_that_do_not_fit_are_accounted_for():
     assert Reuse(trace).curve().note == table.note
 
 
+@pytest.mark.parametrize("length", [None, 1, 8, 400, 2**63 - 1])
+def test_the_ids_do_not_depend_on_what_the_lengths_promise(length):
+    trace = make_trace([[1, 2], [1, 2], [1, 3]], input_tokens=[length] * 3)
+    assert analysis.reuse(trace)["blocks", "prefix_hits", "tokens"].rows() == [(6, 3, 24)]
+
+
 def test_a_trace_with_no_reuse_gives_every_table():
     study = Reuse(make_trace([[1], [2]]))
     assert study.needed()["capacity_blocks", "of_ceiling"].rows() == [(0, None)] * 3
