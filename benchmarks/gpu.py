@@ -20,7 +20,7 @@ import click
 import polars as pl
 
 from benchmarks.harness import WORK, Results, measure, synthetic
-from replay.engine import LARGE, SMALL, Engine
+from replay.engine import LARGE, SMALL, Engine, fit
 from replay.launch import serve, vllm_command
 
 BUCKETS = "qwen3-32b-buckets"
@@ -55,7 +55,7 @@ class Experiment:
 
     def agreement(self) -> None:
         """`vllm bench serve` goes first, and we replay the very times and lengths that it sent."""
-        engine = Engine(model=self.large, dummy_weights=True).fitted()
+        engine = fit(Engine(model=self.large, dummy_weights=True))
         with serve(engine, self.out / "agreement.log") as server:
             self._bench_serve(server.url, max(2, self.requests // 100), seed=1)  # warms the server up
             peer = self._bench_serve(server.url, max(2, self.requests // 10), seed=0)
@@ -94,7 +94,7 @@ class Experiment:
         for blocks in self.cache_blocks:
             arguments = ("--num-gpu-blocks-override", str(blocks))
             engine = Engine(model=self.small, dummy_weights=True, max_model_len=8192, vllm_args=arguments)
-            with serve(engine.fitted(16), self.out / f"cache-{blocks}.log") as server:
+            with serve(fit(engine, 16), self.out / f"cache-{blocks}.log") as server:
                 for concurrency, output in ((1, 8), (8, 64), (64, 256)):
                     cache = self._replay(
                         f"cache-{blocks}-{concurrency}",
@@ -132,7 +132,7 @@ class Experiment:
                 show(
                     f"{timing}, p50 and p99", f"{summary[timing]['p50']:,.1f}, {summary[timing]['p99']:,.1f}"
                 )
-        if cache["compared"]:
+        if cache["predicted_hit_rate"] is not None:
             rates = f"{cache['predicted_hit_rate']:.2%} and {cache['real_hit_rate']:.2%}"
             show("hit rate, predicted and real", f"{rates}; {cache['matched']} of {cache['compared']} exact")
         if summary["metrics"]:
@@ -197,9 +197,7 @@ PARTS = ("clock", "mooncake", "agreement", "cache", "offline")
 @click.option("--cache-blocks", multiple=True, default=[2000, 6000])
 @click.option("--max-output", type=int, help="Cap every output, to rehearse on a CPU.")
 def main(parts: tuple[str, ...], out: Path | None, **settings: Any) -> None:
-    results = Results(
-        f"vLLM with random weights on {Engine().fitted().hardware}; bucket requests are synthetic"
-    )
+    results = Results(f"vLLM with random weights on {fit(Engine()).hardware}; bucket requests are synthetic")
     out = out or WORK / time.strftime("gpu-%Y%m%d-%H%M%S")
     out.mkdir(parents=True, exist_ok=True)
     experiment = Experiment(results, out.resolve(), **settings)

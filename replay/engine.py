@@ -76,41 +76,6 @@ class Engine:
         for flag in _flags_in(self.vllm_args).keys() & _REFUSED_ARGUMENTS:
             raise TraceError(f"{flag} can't be passed on to vLLM: {_REFUSED_ARGUMENTS[flag]}.")
 
-    def fitted(self, block_size: int | None = None, gpus: list[Gpu] | None = None) -> FittedEngine:
-        """Fill in the defaults for this machine's GPUs and for a trace with blocks of `block_size`."""
-        gpus = visible_gpus() if gpus is None else gpus
-        passed = _flags_in(self.vllm_args)
-        # On AMD cards, which nvidia-smi does not list, vLLM's own defaults stand.
-        on_cpu = not gpus and not Path("/dev/kfd").exists()
-        share = self.gpu_memory or _memory_share(gpus)
-        width = self.tensor_parallel or _whole(passed.get("--tensor-parallel-size"))
-        used = gpus[: width or _widest(len(gpus), LARGE.heads)]
-        holds_large = sum(g.total_bytes * (share or 0) - _WORKSPACE_BYTES for g in used) >= _LARGE_NEEDS_BYTES
-        model = self.model or (LARGE if holds_large else TINY if on_cpu else SMALL).name
-        known = _KNOWN.get(model)
-        if gpus and not width and not passed.keys() & {"--pipeline-parallel-size", "--data-parallel-size"}:
-            width = _widest(len(gpus), known.heads if known else _heads(model))
-        context = self.max_model_len or _whole(passed.get("--max-model-len"))
-        if not context and known and (known is TINY or (known is LARGE and holds_large)):
-            context = known.context
-        engine = replace(
-            self,
-            model=model,
-            tensor_parallel=width,
-            gpu_memory=share,
-            max_model_len=context,
-            dtype=self.dtype or ("float32" if on_cpu else None),
-            eager=on_cpu if self.eager is None else self.eager,
-            # vLLM's 1,024 on large cards takes the memory that Qwen3-32B needs for its cache.
-            max_num_seqs=self.max_num_seqs or (16 if on_cpu else 256 if gpus else None),
-            dummy_weights=self.dummy_weights or passed.get("--load-format") == "dummy",
-        )
-        # vLLM's attention kernels take multiples of 16.
-        allowed = block_size is not None and block_size % 16 == 0 and "--block-size" not in passed
-        return FittedEngine(
-            engine, model, tuple(gpus[: width or None]), on_cpu, block_size if allowed else None
-        )
-
 
 @dataclass(frozen=True)
 class FittedEngine:
@@ -174,6 +139,40 @@ class FittedEngine:
             f"{self.model} ({weights})",
             f"vLLM starts {how} on {self.hardware}{memory}; context {context}",
         ]
+
+
+def fit(given: Engine, block_size: int | None = None, gpus: list[Gpu] | None = None) -> FittedEngine:
+    """Fill in the defaults for this machine's GPUs and for a trace with blocks of `block_size`."""
+    gpus = visible_gpus() if gpus is None else gpus
+    passed = _flags_in(given.vllm_args)
+    # On AMD cards, which nvidia-smi does not list, vLLM's own defaults stand.
+    on_cpu = not gpus and not Path("/dev/kfd").exists()
+    share = given.gpu_memory or _memory_share(gpus)
+    width = given.tensor_parallel or _whole(passed.get("--tensor-parallel-size"))
+    used = gpus[: width or _widest(len(gpus), LARGE.heads)]
+    holds_large = sum(g.total_bytes * (share or 0) - _WORKSPACE_BYTES for g in used) >= _LARGE_NEEDS_BYTES
+    model = given.model or (LARGE if holds_large else TINY if on_cpu else SMALL).name
+    known = _KNOWN.get(model)
+    if gpus and not width and not passed.keys() & {"--pipeline-parallel-size", "--data-parallel-size"}:
+        width = _widest(len(gpus), known.heads if known else _heads(model))
+    context = given.max_model_len or _whole(passed.get("--max-model-len"))
+    if not context and known and (known is TINY or (known is LARGE and holds_large)):
+        context = known.context
+    engine = replace(
+        given,
+        model=model,
+        tensor_parallel=width,
+        gpu_memory=share,
+        max_model_len=context,
+        dtype=given.dtype or ("float32" if on_cpu else None),
+        eager=on_cpu if given.eager is None else given.eager,
+        # vLLM's 1,024 on large cards takes the memory that Qwen3-32B needs for its cache.
+        max_num_seqs=given.max_num_seqs or (16 if on_cpu else 256 if gpus else None),
+        dummy_weights=given.dummy_weights or passed.get("--load-format") == "dummy",
+    )
+    # vLLM's attention kernels take multiples of 16.
+    allowed = block_size is not None and block_size % 16 == 0 and "--block-size" not in passed
+    return FittedEngine(engine, model, tuple(gpus[: width or None]), on_cpu, block_size if allowed else None)
 
 
 def _flags_in(arguments: tuple[str, ...]) -> dict[str, str | None]:

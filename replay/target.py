@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from replay.endpoint import Address, ServerInfo, api_key, probe
-from replay.engine import Engine, FittedEngine
+from replay.engine import Engine, FittedEngine, fit
 from replay.sending import Sender
 from replay.settings import without_secrets
 from traceio.display import note
@@ -31,7 +31,7 @@ class Target:
         self.info: ServerInfo | None = None
         self.take: Callable[[Sender], None]  # has the engine answer a sender's requests
         if self._url is None:
-            self._fitted = engine.fitted(block_size)
+            self._fitted = fit(engine, block_size)
             self._engine = self._fitted.settings
             return
         refuse_start_options(engine)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from replay.engine import TINY, Engine
+from replay.engine import TINY, Engine, fit
 from replay.launch import serve
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,7 +30,7 @@ def vllm_command(vllm_python):
 
 def _serve(command, folder, **settings):
     engine = Engine(model=TINY.name, vllm_command=str(command), **settings)
-    return serve(engine.fitted(block_size=16, gpus=[]), folder / "vllm.log")
+    return serve(fit(engine, block_size=16, gpus=[]), folder / "vllm.log")
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from replay.constraints import ROW_KEYS, Constraint
 from replay.endpoint import Address, ServerInfo, api_key, probe
-from replay.engine import Engine, FittedEngine
+from replay.engine import Engine, FittedEngine, fit
 from replay.generate.answers import Answer, Builder, EngineGone, Request, ask_offline, ask_server
 from replay.generate.card import card, command_line
 from replay.generate.settings import Settings
@@ -87,7 +87,7 @@ class _Job:
         self.out, self._url, self._settings = out, url, settings
         self._journal = out / WORK / "journal.jsonl"
         self._header = read_header(self._journal)
-        self._fitted: FittedEngine | None = None if url else engine.fitted()
+        self._fitted: FittedEngine | None = None if url else fit(engine)
         self._engine = self._fitted.settings if self._fitted else engine
         if url:
             refuse_start_options(engine)

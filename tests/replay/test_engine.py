@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from replay.engine import GIB, Engine
+from replay.engine import GIB, Engine, fit
 from replay.gpus import Gpu, visible_gpus
 from traceio.errors import TraceError
 
@@ -13,7 +13,7 @@ L4 = Gpu("NVIDIA L4", 22 * GIB, 22 * GIB)
 
 
 def test_one_80_gb_card_gets_qwen3_32b_with_room_for_a_full_context():
-    fitted = Engine().fitted(16, [H100])
+    fitted = fit(Engine(), 16, [H100])
     assert fitted.model == "Qwen/Qwen3-32B"
     wanted = [
         "--gpu-memory-utilization=0.95",
@@ -36,24 +36,24 @@ def test_one_80_gb_card_gets_qwen3_32b_with_room_for_a_full_context():
     ],
 )
 def test_the_default_model_is_the_largest_that_the_gpus_hold(gpus, model, width):
-    fitted = Engine().fitted(None, gpus)
+    fitted = fit(Engine(), None, gpus)
     assert (fitted.model, fitted.settings.tensor_parallel) == (model, width)
 
 
 def test_tensor_parallelism_divides_a_local_models_heads(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"num_attention_heads": 28}))
-    assert Engine(model=str(tmp_path)).fitted(None, [H100] * 8).settings.tensor_parallel == 4
+    assert fit(Engine(model=str(tmp_path)), None, [H100] * 8).settings.tensor_parallel == 4
 
 
 def test_passed_arguments_replace_ours_in_any_spelling():
     passed = ("--block_size=64", "-tp", "1", "--max-model-len", "99", "--load-format", "dummy")
-    fitted = Engine(vllm_args=passed).fitted(16, [H100] * 2)
+    fitted = fit(Engine(vllm_args=passed), 16, [H100] * 2)
     assert fitted.flags() == ["--gpu-memory-utilization=0.95", "--max-num-seqs=256", *passed]
     assert (fitted.settings.max_model_len, fitted.settings.dummy_weights) == (99, True)
 
 
 def test_a_block_size_that_no_kernel_takes_is_left_to_vllm():
-    assert Engine().fitted(10, []).block_size is None
+    assert fit(Engine(), 10, []).block_size is None
 
 
 @pytest.mark.parametrize("argument", ["--api-key=hunter2", "--hf_token=hunter2", "--port=1"])

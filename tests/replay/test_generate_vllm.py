@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from replay.engine import Engine
+from replay.engine import Engine, fit
 from replay.offline import OfflineEngine
 from tests.replay.text_support import (
     CONSTRAINED_ROWS,
@@ -107,7 +107,7 @@ def test_an_engine_that_does_not_start_binds_nothing(vllm_python, tmp_path):
 def test_the_in_process_engine_says_when_vllm_is_missing(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "vllm", None)
     with pytest.raises(TraceError, match="imports vLLM"):
-        OfflineEngine(Engine(kind="offline").fitted(gpus=[]), tmp_path / "vllm.log")
+        OfflineEngine(fit(Engine(kind="offline"), gpus=[]), tmp_path / "vllm.log")
 
 
 def test_an_engine_that_dies_answers_every_request(monkeypatch, tmp_path):
@@ -124,7 +124,7 @@ def test_an_engine_that_dies_answers_every_request(monkeypatch, tmp_path):
 
     monkeypatch.setattr(OfflineEngine, "_start", start)
     monkeypatch.setattr(OfflineEngine, "_add", add)
-    with OfflineEngine(Engine(kind="offline").fitted(gpus=[]), tmp_path / "vllm.log") as engine:
+    with OfflineEngine(fit(Engine(kind="offline"), gpus=[]), tmp_path / "vllm.log") as engine:
         replies = dict(engine.stream([(n, "chat", {}) for n in range(5)], in_flight=2))
     assert {key: reply.fault for key, reply in replies.items()} == dict.fromkeys(range(5), "unreachable")
     assert "out of memory" in engine.exit_message()

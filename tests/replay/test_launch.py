@@ -10,7 +10,7 @@ import time
 import pytest
 
 from replay import launch
-from replay.engine import Engine
+from replay.engine import Engine, fit
 from traceio.errors import TraceError
 
 STUBBORN = """
@@ -42,7 +42,7 @@ def command(tmp_path, monkeypatch):
 
 
 def serve(model, command, folder):
-    return launch.serve(Engine(model=model, vllm_command=command).fitted(16, []), folder / "vllm.log")
+    return launch.serve(fit(Engine(model=model, vllm_command=command), 16, []), folder / "vllm.log")
 
 
 def eventually(condition):
@@ -92,7 +92,7 @@ import pathlib, signal
 from replay import engine, launch
 signal.signal(signal.SIGINT, signal.default_int_handler)
 launch._GRACE_S = 0.2
-fitted = engine.Engine(model="slow", vllm_command={command!r}).fitted(16, [])
+fitted = engine.fit(engine.Engine(model="slow", vllm_command={command!r}), 16, [])
 with launch.serve(fitted, pathlib.Path({str(tmp_path)!r}) / "vllm.log"):
     pass
 """

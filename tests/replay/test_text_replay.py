@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import replay
-from replay.engine import Engine
+from replay.engine import Engine, fit
 from replay.launch import serve
 from tests.replay.text_support import (
     CONSTRAINED_ROWS,
@@ -143,7 +143,7 @@ def thinking(vllm_command, tmp_path_factory):
         reasoning_parser="olmo3",
         vllm_command=str(vllm_command),
     )
-    with serve(engine.fitted(16, gpus=[]), folder / "vllm.log") as server:
+    with serve(fit(engine, 16, gpus=[]), folder / "vllm.log") as server:
         yield "--url", server.url, "--tokenizer", folder
 
 
