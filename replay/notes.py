@@ -48,10 +48,12 @@ def _origin(summary: dict[str, Any], history: History) -> Iterator[str]:
 def _workload(summary: dict[str, Any]) -> Iterator[str]:
     """The plan says these too, but a report or a comparison is read without it."""
     plan = summary["plan"]
+    free = plan["requests"] - plan["forced"]
     cuts = {
         "skipped as past the context length": plan["skipped"].get(OVER_CONTEXT),
         "clipped to the context length": plan["clipped"],
         "capped by --max-output": plan["capped"],
+        "not forced, but limited by --max-output": free if summary["settings"]["max_output"] else 0,
     }
     if made := [f"{plural(count, 'row')} {how}" for how, count in cuts.items() if count]:
         yield f"The work is lighter than the trace's: {', '.join(made)}."
@@ -114,15 +116,17 @@ def _counts(summary: dict[str, Any]) -> Iterator[str]:
 def _cache(summary: dict[str, Any], predictor: Predictor) -> Iterator[str]:
     cache = summary["cache"]
     if cache["known_share"] is not None and cache["known_share"] < 1:
+        known = round(cache["known_share"] * (ok := summary["requests"]["ok"]))
         yield (
-            f"Real cached tokens are known for {cache['known_share']:.1%} of the successful requests. "
+            f"Real cached tokens are known for {known:,} of {plural(ok, 'successful request')}"
+            f"{', and the hit rates are over those alone' if known else ''}. "
             "vLLM reports them when started with --enable-prompt-tokens-details."
         )
     if predictor.reasons and cache["compared"] < summary["requests"]["ok"]:
-        which = "some requests" if cache["predicted_tokens"] is not None else "this run"
+        which = "some requests" if predictor.made else "this run"
         yield f"Cached tokens are not predicted for {which}: {'; '.join(predictor.reasons)}."
     preemptions = (summary["metrics"] or {}).get("preemptions")
-    if cache["predicted_tokens"] is not None and (predictor.pool_was_full or preemptions):
+    if predictor.made and (predictor.pool_was_full or preemptions):
         yield "Running requests filled the cache, so some had to wait; predictions are estimates."
     if (cache["gap_points"] or 0) > _EXCESS_POINTS:
         yield (

@@ -22,6 +22,7 @@ class Predictor:
         self._always_zero: set[int] = set()
         self._caches: list[EngineCache] = []
         self.reasons: dict[str, None] = {}
+        self.made = False  # whether the model of the cache has predicted any request
         self._admitted_s = history.first_s
         for number, part in enumerate(history.parts):
             server = part.start.server
@@ -69,6 +70,7 @@ class Predictor:
         first_s = result.first_s or (result.end_s if result.timed else result.sent_s)
         output = result.completion_tokens or len(result.gaps_us) + 1
         observed = Observed(result.sent_s, first_s, result.end_s, output)
+        self.made = True
         return self._timelines[part].admit(float(self._admitted_s[row]), observed, tokens)
 
     def _give_up(self, reason: str, part: int | None = None) -> None:

@@ -99,17 +99,15 @@ def _cache(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
     known = [name for name in ("predicted", "real") if cache[f"{name}_tokens"] is not None]
     if not known:
         return
-    if len(known) == 2 and not cache["compared"]:
-        known = ["real"]  # no request has both, and the totals are over those with a real count
     totals = [{"": name, "cached tokens": cache[f"{name}_tokens"]} for name in known]
     table = pl.DataFrame(totals).with_columns(pl.lit(cache["prompt_tokens"]).alias("prompt tokens"))
     percent = [None if (rate := cache[f"{name}_hit_rate"]) is None else 100 * rate for name in known]
-    note = (
-        f"Over the {cache['compared']:,} requests with both counts; {cache['matched']:,} agree exactly."
-        if cache["compared"]
-        else f"Only the {known[0]} count is known; the summary says why."
+    note = "" if len(known) == 2 else f"Only the {known[0]} total is known; the summary says why. "
+    if cache["compared"]:
+        note += f"Requests with both counts: {cache['compared']:,}. Exact: {cache['matched']:,}."
+    yield Titled(
+        table.with_columns(pl.Series("hit rate, %", percent, pl.Float64)), "Cached tokens", note.strip()
     )
-    yield Titled(table.with_columns(pl.Series("hit rate, %", percent, pl.Float64)), "Cached tokens", note)
     if not any(cache[f"{name}_tokens"] for name in known):
         return
     parity = plots.parity(rows, "predicted_cached", "real_cached", "Cached tokens: real against predicted")

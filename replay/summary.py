@@ -110,22 +110,26 @@ def _goodput(
 
 
 def _cache(ok: pl.LazyFrame, successes: int) -> dict[str, Any]:
-    """Where any request has both figures, both totals are over those requests, so that they compare."""
+    """The totals are over the requests with a real count, or over all where none has one.
+
+    Predictions often end early, when the cache is still cold, so a total of only some would mislead.
+    """
     predicted, real = pl.col("predicted_cached"), pl.col("real_cached")
-    both = predicted.is_not_null() & real.is_not_null()
+    prompt, both = pl.coalesce("real_input", "sent_input"), predicted.is_not_null() & real.is_not_null()
     counts = _one(ok, compared=both.sum(), matched=(predicted == real).sum(), known=real.count())
     known = counts.pop("known")
-    basis = both if counts["compared"] else real.is_not_null() if known else predicted.is_not_null()
     tokens = _one(
-        ok.filter(basis),
-        prompt_tokens=pl.coalesce("real_input", "sent_input").sum(),
-        predicted_tokens=pl.when(predicted.count() > 0).then(predicted.sum()),
-        real_tokens=pl.when(real.count() > 0).then(real.sum()),
+        ok.filter(real.is_not_null()) if known else ok,
+        prompt_tokens=prompt.sum(),
+        predicted_tokens=pl.when(pl.len() > 0).then(_known_sum("predicted_cached")),
+        real_tokens=pl.when(pl.len() > 0).then(_known_sum("real_cached")),
     )
-    predicted_rate = _ratio(tokens["predicted_tokens"], tokens["prompt_tokens"])
-    real_rate = _ratio(tokens["real_tokens"], tokens["prompt_tokens"])
-    gap = None if predicted_rate is None or real_rate is None else 100 * (real_rate - predicted_rate)
-    rates = {"predicted_hit_rate": predicted_rate, "real_hit_rate": real_rate, "gap_points": gap}
+    gap = _one(ok.filter(both), excess=100 * (real - predicted).sum(), prompt=prompt.sum())
+    rates = {
+        "predicted_hit_rate": _ratio(tokens["predicted_tokens"], tokens["prompt_tokens"]),
+        "real_hit_rate": _ratio(tokens["real_tokens"], tokens["prompt_tokens"]),
+        "gap_points": _ratio(gap["excess"], gap["prompt"]),
+    }
     return counts | {"known_share": _ratio(known, successes)} | tokens | rates
 
 

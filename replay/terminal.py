@@ -55,6 +55,7 @@ def _tokens(facts: dict[str, Any], settings: Settings) -> str:
         text += f"{facts['output_tokens']:,} out, forced"
     else:
         text += f"{plural(facts['requests'] - facts['forced'], 'output')} not forced to a length"
+        text += f", of at most {plural(settings.max_output, 'token')}" if settings.max_output else ""
     if facts["capped"]:
         text += f"; {plural(facts['capped'], 'output')} capped at {settings.max_output:,}"
     return text
@@ -165,12 +166,17 @@ def result_lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _cache(cache: dict[str, Any]) -> Iterator[tuple[str, str]]:
     rates = {"predicted": cache["predicted_hit_rate"], "real": cache["real_hit_rate"]}
+    if cache["compared"] and rates["predicted"] is None:
+        predicted = f"{plural(cache['compared'], 'request')} predicted"
+        gap = f"{cache['matched']:,} exact ({cache['gap_points']:+.2f} points)"
+        yield "Cache", f"hit rate real {rates['real']:.2%}; only {predicted}, {gap}"
+        return
     if all(rate is None for rate in rates.values()):
         return
     text = ", ".join(f"{name} {'unknown' if rate is None else f'{rate:.2%}'}" for name, rate in rates.items())
     if cache["compared"]:
         text += f" ({cache['gap_points']:+.2f} points); "
-        text += f"{cache['matched']:,} of {cache['compared']:,} requests exact"
+        text += f"{cache['matched']:,} of {plural(cache['compared'], 'request')} exact"
     yield "Cache", f"hit rate {text}"
 
 

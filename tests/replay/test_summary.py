@@ -6,6 +6,7 @@ import pytest
 
 import replay
 from analysis.engine import EngineCache
+from replay.report import write_report
 from replay.terminal import result_lines
 from replay.watch import Backlog, Wait
 from tests.replay.replaying import blocks, trace_of
@@ -136,6 +137,17 @@ def test_no_prediction_is_claimed_where_the_cache_is_unknown(play, loopback):
     assert lost.requests["predicted_cached"].to_list() == [0, 32, None, None]
 
 
+def test_the_real_hit_rate_covers_the_requests_that_have_no_prediction(play, loopback):
+    server = loopback(cached="prefix", script={2: {"fault": "reset"}})
+    run = play(trace_of(*[blocks(33, [1, 2, 3])] * 11), server, concurrency=1)
+    cache = run.summary["cache"]
+    assert (cache["real_hit_rate"], cache["predicted_hit_rate"]) == (9 * 32 / 330, None)
+    assert (cache["compared"], cache["matched"], cache["gap_points"]) == (2, 2, 0)
+    assert dict(result_lines(run.summary))["Cache"].startswith("hit rate real 87.27%; only 2 requests")
+    assert noted(run, "not predicted for some requests")
+    assert "Only the real total is known" in write_report(run).read_text()
+
+
 def test_totals_are_checked_against_the_servers_counters(play, loopback):
     server = loopback()
     assert play(trace_of({}), server).summary["metrics"]["agrees"]
@@ -180,5 +192,7 @@ def test_the_results_say_how_the_work_differs_from_the_traces(play, loopback):
     assert noted(run, "--max-gap shortened 1 idle gap")
     assert noted(run, "leave out 1 failed request. Those that timed out were the slowest.")
     assert dict(result_lines(run.summary))["Rows"] == "4 chosen: the whole trace"
+    free = play(trace_of({}), loopback(), free_output=True, max_output=2)
+    assert noted(free, "1 row not forced, but limited by --max-output")
     plain = play(trace_of({}), loopback())
     assert not any(noted(plain, words) for words in ("lighter", "--max-gap", "leave out"))

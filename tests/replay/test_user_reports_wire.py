@@ -165,5 +165,5 @@ def test_cached_token_counts_are_missing(loopback, trace, play):
     cache = result.summary["cache"]
     assert (cache["known_share"], cache["real_hit_rate"]) == (0.5, 16 / 80)
     assert any(
-        "50.0%" in note and "--enable-prompt-tokens-details" in note for note in result.summary["notes"]
+        "2 of 4" in note and "--enable-prompt-tokens-details" in note for note in result.summary["notes"]
     )
