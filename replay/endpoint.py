@@ -22,12 +22,9 @@ _COUNTERS = {
     "vllm:prompt_tokens_total": "prompt_tokens",
     "vllm:generation_tokens_total": "generation_tokens",
     "vllm:prompt_tokens_cached_total": "cached_tokens",
-    "vllm:prefix_cache_queries_total": "prefix_cache_queries",
     "vllm:prefix_cache_hits_total": "prefix_cache_hits",
     "vllm:num_preemptions_total": "preemptions",
     "vllm:request_success_total": "requests",
-    "vllm:num_requests_running": "running",
-    "vllm:num_requests_waiting": "waiting",
 }
 
 
@@ -72,7 +69,6 @@ class ServerInfo:
     """What a server says of itself. What it does not publish is None."""
 
     model: str
-    models: tuple[str, ...] = ()
     max_model_len: int | None = None
     version: str | None = None
     block_size: int | None = None
@@ -121,7 +117,6 @@ def probe(url: str, api_key: str | None = None, model: str | None = None) -> Ser
     version = _object(_optional(address, "/version", api_key)).get("version")
     return ServerInfo(
         model=model,
-        models=tuple(cards),
         max_model_len=_positive(card.get("max_model_len")) or _positive(meta.get("n_ctx")),
         version=one_line(version, api_key) if isinstance(version, str) else None,
         block_size=_positive(cache.get("block_size")),

@@ -158,7 +158,6 @@ class OfflineEngine:
         cache = self._llm.llm_engine.vllm_config.cache_config
         self.info = ServerInfo(
             model=self._engine.model,
-            models=(self._engine.model,),
             max_model_len=self._llm.model_config.max_model_len,
             version=vllm.__version__,
             block_size=cache.block_size,

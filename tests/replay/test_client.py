@@ -268,7 +268,6 @@ def test_probing_vllm():
         "prompt_tokens": 2859,
         "generation_tokens": 576,
         "cached_tokens": 928,
-        "prefix_cache_queries": 2819,
         "prefix_cache_hits": 928,
         "preemptions": 0,
         "requests": 84,
