@@ -276,8 +276,9 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
         unit = options.time_unit or (suffix[1] if suffix else usual_unit)
         if unit is None:
             guess = coerce.epoch_unit(numbers[0])
+            column = spellings.get(columns["arrival"], columns["arrival"])
             raise TraceError(
-                f"{name}: {columns['arrival']} holds numbers such as {numbers[0]:.15g}, in no stated unit. "
+                f"{name}: {column} holds numbers such as {numbers[0]:.15g}, in no stated unit. "
                 + (
                     f"As a Unix time, --time-unit {guess} fits."
                     if guess

@@ -209,8 +209,11 @@ class Normaliser:
                 raise TraceError(f"{self._name} has block ids but no block size. {_fitting_size(sized)}.")
             return
         misfits = sized.filter((pl.col("tokens") + size - 1) // size != pl.col("ids"))
-        # Short prompts fit any size, so only those that it could get wrong speak for this one.
-        wrong_size = not self._block_size_confirmed and len(misfits) > (sized["ids"] > 1).sum() / 2
+        # Short prompts fit any size and empty ones none, so only the others speak for or against this one.
+        against = (misfits["tokens"] > 0).sum()
+        wrong_size = not self._block_size_confirmed and against > (sized["ids"] > 1).sum() / 2
+        if wrong_size:
+            misfits = misfits.filter(pl.col("tokens") > 0)
         advice = _fitting_size(sized if wrong_size else misfits.head(1)) if len(misfits) else ""
         for row, ids, tokens in misfits.iter_rows():
             problem = (
@@ -262,9 +265,8 @@ def _json_value(column: pl.Series) -> pl.Series:
 def _fitting_size(sized: pl.DataFrame) -> str:
     """Advice on the block size under which every row's ids cover its tokens, the last block partly."""
     tokens, ids = pl.col("tokens"), pl.col("ids")
-    low, high = sized.select(
-        low=((tokens + ids - 1) // ids).max(), high=((tokens - 1) // (ids - 1)).min()
-    ).row(0)
+    bounds = {"low": ((tokens + ids - 1) // ids).max(), "high": ((tokens - 1) // (ids - 1)).min()}
+    low, high = sized.filter(tokens > 0).select(**bounds).row(0)
     if not low:
         return "Give --block-size"
     power = 1 << (low - 1).bit_length()

@@ -315,3 +315,14 @@ def test_a_loaded_data_set_gives_the_table_of_its_file(samples, tmp_path):
 
     loaded = datasets.load_dataset("datasys_trace", "qwen3-32b-buckets", data_dir=samples, cache_dir=tmp_path)
     assert_frame_equal(table(loaded), table(samples / "qwen3-32b-buckets.jsonl"))
+
+
+def test_ids_for_no_tokens_are_one_bad_row_and_no_sign_of_another_block_size(tmp_path):
+    empty = mooncake(0, input_length=0, hash_ids=[1])
+    path = write(tmp_path / "short.jsonl", [empty, mooncake(1, input_length=9, hash_ids=[2])])
+    assert "--block-size" not in refusal(path)
+    assert traceio.read(path, skip_bad=True).quality.skip_reasons == {"block ids do not fit the length": 1}
+    path = write(tmp_path / "other.jsonl", [empty, *(mooncake(n, input_length=40) for n in range(1, 4))])
+    assert refusal(path).endswith(
+        "line 2: 3 block ids for 40 tokens, where blocks of 512 need 1. --block-size 16 fits."
+    )
