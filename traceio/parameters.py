@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -24,11 +25,13 @@ RULES: dict[str, Rule] = {
 }
 
 _NULL = msgspec.Raw(b"null")
-_decode = msgspec.json.Decoder(
-    msgspec.defstruct(
-        "Parameters", [(name, msgspec.Raw, _NULL) for name in coerce.PARAMETERS], forbid_unknown_fields=True
-    )
-).decode
+_Parameters = msgspec.defstruct(
+    "Parameters",
+    [(name, msgspec.Raw, _NULL) for name in coerce.PARAMETERS],
+    forbid_unknown_fields=True,
+    gc=False,
+)
+_decode = msgspec.json.Decoder(_Parameters).decode
 
 
 def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFrame, Counter[tuple[str, str]]]:
@@ -42,7 +45,7 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
     rows = []
     for at, text in enumerate(texts.to_list()):
         try:
-            rows.append(msgspec.structs.astuple(_decode(text)))
+            rows.append(_decode(text))
         except (msgspec.DecodeError, ValueError, RecursionError):
             found = coerce.parameters(text)
             if found is None and not coerce.is_missing(text):
@@ -50,16 +53,15 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
             found = found or {}
             if found.keys() - rules.keys():
                 tally["model_parameters", "other keys: kept raw"] += uses[at]
-            rows.append(
-                tuple(json.dumps(found.get(name), default=str).encode() for name in coerce.PARAMETERS)
-            )
+            values = (json.dumps(found.get(name), default=str).encode() for name in coerce.PARAMETERS)
+            rows.append(_Parameters(*values))
     columns = [texts.alias("model_parameters")]
-    for at, name in enumerate(coerce.PARAMETERS):
+    for name in coerce.PARAMETERS:
         plain, dtype = rules[name]
-        spelled = [bytes(row[at]) for row in rows]
+        spelled = list(map(bytes, map(attrgetter(name), rows)))
         results, kinds = _coerce(set(spelled), plain)
         columns.append(pl.Series(name, [results[text] for text in spelled], dtype))
-        for text, count in zip(spelled, uses, strict=True):
+        for text, count in zip(spelled, uses, strict=True) if kinds else ():
             if text in kinds:
                 tally[name, kinds[text]] += count
     return pl.DataFrame(columns)[places] if rows else pl.DataFrame(columns).clear(len(raw)), tally

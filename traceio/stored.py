@@ -109,18 +109,19 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     quality = Quality(**{name: value for name, value in facts["quality"].items() if name in known})
     settings = {name: facts[name] for name in _FIELDS}
     settings["selection"] = tuple(facts["selection"])
+    return Trace(_without_copies(rows, quality).select(SCHEMA.names()), quality, **settings, _stored=rows)
+
+
+def _without_copies(rows: pl.LazyFrame, quality: Quality) -> pl.LazyFrame:
     has_copies = quality.duplicates and "copy_of" in rows.collect_schema()
-    requests = rows.filter(pl.col("copy_of").is_null()) if has_copies else rows
-    return Trace(requests.select(SCHEMA.names()), quality, **settings, _stored=rows)
+    return rows.filter(pl.col("copy_of").is_null()) if has_copies else rows
 
 
 def convert(trace: Trace, path: str | os.PathLike[str]) -> None:
     """Write the trace's requests, with their raw parameters, as a Parquet file that `read` takes back."""
     rows = trace.requests.with_columns(model_parameters=pl.lit(None, pl.String))
     if trace._stored is not None:
-        rows = trace._stored
-        if trace.quality.duplicates and "copy_of" in rows.collect_schema():
-            rows = rows.filter(pl.col("copy_of").is_null())
+        rows = _without_copies(trace._stored, trace.quality)
     rows = rows.select(*SCHEMA, "model_parameters")
     with replacing(path) as partial, progress("Writing", trace.num_requests) as advance:
 
