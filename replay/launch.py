@@ -44,17 +44,16 @@ class Server:
         status = self.process.poll()
         if status is None:
             return None
-        lines = self._lines()
+        lines = _bare(self._tail())
         errors = [line for line in lines if _ERROR_LINE.search(line) and not _FOLLOW_ON_ERROR.search(line)]
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         reason = (errors or lines or [""])[-1][:600] if status >= 0 else ""
         return f"vLLM {how}{': ' if reason else ''}{reason.rstrip('.')}. Its log is {self.log}"
 
-    def _lines(self) -> list[str]:
+    def _tail(self) -> list[str]:
         with self.log.open("rb") as log:
             log.seek(max(self.log_start, self.log.stat().st_size - 200_000))
-            text = log.read().decode(errors="replace")
-        return [line for raw in text.splitlines() if (line := _LOG_PREFIX.sub("", raw).strip())]
+            return log.read().decode(errors="replace").splitlines()
 
     def _healthy(self) -> bool:
         # http.client, because urllib would send a loopback request to the user's proxy.
@@ -73,10 +72,16 @@ class Server:
                 return message
             if time.monotonic() - said >= _PROGRESS_EVERY_S:
                 said = time.monotonic()
-                note(f"  starting, {said - started:.0f} s: {(self._lines() or ['importing'])[-1][:90]}")
+                # A healthy start also logs errors, about optional parts that it can do without.
+                steps = _bare([line for line in self._tail() if "INFO " in line or "%" in line])
+                note(f"  starting, {said - started:.0f} s: {(steps or ['importing'])[-1][:90]}")
             time.sleep(0.2)
         note(f"vLLM is ready at {self.url} after {time.monotonic() - started:.0f} s")
         return None
+
+
+def _bare(lines: list[str]) -> list[str]:
+    return [line for raw in lines if (line := _LOG_PREFIX.sub("", raw).strip())]
 
 
 def vllm_command(given: str | None) -> list[str]:
