@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 
 from traceio.errors import TraceError
+from traceio.jit import kernel
 
 _MOST_NODES = 2**31 - 1
 _UNLISTED = -2  # the parent of a block that nothing can match; a first block's is -1
@@ -40,7 +40,7 @@ class Chain:
         _refill(self._slots, self._parents, self._contents, self.nodes)
 
 
-@numba.njit
+@kernel
 def _slot(slots: np.ndarray, parents: np.ndarray, contents: np.ndarray, parent: int, content: int) -> int:
     """Where the pair's node is, or the free place for it."""
     mixed = (content * 0x2545F4914F6CDD1D + parent) * 0x5851F42D4C957F2D
@@ -50,14 +50,14 @@ def _slot(slots: np.ndarray, parents: np.ndarray, contents: np.ndarray, parent: 
     return slot
 
 
-@numba.njit
+@kernel
 def _refill(slots: np.ndarray, parents: np.ndarray, contents: np.ndarray, nodes: int) -> None:
     for node in range(nodes):
         if parents[node] != _UNLISTED:
             slots[_slot(slots, parents, contents, int(parents[node]), contents[node])] = node
 
 
-@numba.njit
+@kernel
 def _walk(
     ids: np.ndarray,
     listed: np.ndarray,
