@@ -132,7 +132,7 @@ class Experiment:
                 show(
                     f"{timing}, p50 and p99", f"{summary[timing]['p50']:,.1f}, {summary[timing]['p99']:,.1f}"
                 )
-        if cache["predicted_hit_rate"] is not None:
+        if cache["compared"] == summary["requests"]["ok"] > 0:
             rates = f"{cache['predicted_hit_rate']:.2%} and {cache['real_hit_rate']:.2%}"
             show("hit rate, predicted and real", f"{rates}; {cache['matched']} of {cache['compared']} exact")
         if summary["metrics"]:
