@@ -190,11 +190,11 @@ PARTS = ("clock", "mooncake", "agreement", "cache", "offline")
 @click.option("--mooncake", "mooncake_file", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 @click.option("--requests", default=1000, help="The size of `clock` and `cache`; the others scale with it.")
 @click.option(
-    "--rate", default=4.0, help="Requests a second in `clock`. An H200 sustains 4, an H100 about 2."
+    "--rate", default=2.2, help="Requests a second in `clock`. An H100 falls behind in bursts at 2.2."
 )
 @click.option("--mooncake-rows", default=50)
 @click.option("--mooncake-speed", default=0.1)
-@click.option("--cache-blocks", multiple=True, default=[2000, 6000])
+@click.option("--cache-blocks", multiple=True, default=[3000])
 @click.option("--max-output", type=int, help="Cap every output, to rehearse on a CPU.")
 def main(parts: tuple[str, ...], out: Path | None, **settings: Any) -> None:
     results = Results(f"vLLM with random weights on {fit(Engine()).hardware}; bucket requests are synthetic")

@@ -116,15 +116,19 @@ def _spread_rows(text: Iterable[bytes], name: str) -> Iterator[Block]:
             try:
                 end = at + 1 if unclosed > MAX_DEPTH else decode(buffer, at)[1]
             except json.JSONDecodeError as error:
+                # How deep the decoder goes before it gives up depends on the Python version.
+                if too_deep(buffer[at : error.pos].encode(errors="surrogateescape")):
+                    unclosed = MAX_DEPTH + 1
                 # Only an error at the very end, or in a string that reaches it, can be mended by more text.
-                if error.pos < len(buffer.rstrip()) - 12 and not error.msg.startswith("Unterminated"):
+                elif error.pos < len(buffer.rstrip()) - 12 and not error.msg.startswith("Unterminated"):
                     line = number + buffer.count("\n", at, error.pos)
                     problem = (
                         f"line {line}: the JSON is broken ({error.msg.lower()}), so no later row can be found"
                     )
                 elif len(buffer) - at > textfile.MAX_LINE_BYTES:
                     problem = f"line {number}: {textfile.TOO_LONG_MESSAGE.replace('line', 'row')}"
-                break
+                if unclosed <= MAX_DEPTH:
+                    break
             except RecursionError:
                 unclosed = MAX_DEPTH + 1
             if unclosed > MAX_DEPTH:

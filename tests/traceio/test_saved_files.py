@@ -165,7 +165,7 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(textfile, "MAX_LINE_BYTES", 20_000)
     assert "line 2: the line is longer than the limit" in refusal(path, cache=False)
     assert table(path, skip_bad=True)["source_row"].to_list() == [0, 2]
-    for text in ("[" * 10_000, '{"a":' * 3000 + "\n", '[{"a":' + "[" * 10_000):
+    for text in ("[" * 10_000, '{"a":' * 3000 + "\n", '[{"a":' + "[" * 10_000, '[{"a":' + "[" * 300):
         assert "deeper than the limit of 200 levels" in refusal(write(path, text))
 
 
