@@ -47,6 +47,7 @@ class Build:
         total = sum(path.stat().st_size for path in parts) if files else None
         with (
             progress(f"Reading {self._name}", total, "bytes" if files else "rows") as advance,
+            self.sorter.filling(),
             ThreadPoolExecutor(1) as pool,
         ):
             pending: Future[None] = pool.submit(lambda: None)

@@ -1,37 +1,49 @@
 """Rows into arrival order in bounded memory, and the rows that were exported twice.
 
-Rows are held until they fill a run, which is then sorted and written out in pieces. Only each row's arrival
-and a hash of its id stay in memory. From those, the merge knows how many rows to take from each run.
+Rows are held until they fill a run, which is sorted into pieces while the next one fills. The first runs stay
+in memory. Of later ones, only each row's arrival and a hash of its id stay, and the pieces are written out.
+From the arrivals, the merge knows how many rows to take from each run.
 """
 
 from __future__ import annotations
 
-import io
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 
-RUN_BYTES = 800 << 20
-PIECE_BYTES = 8 << 20
-WINDOW_BYTES = 48 << 20
+IN_MEMORY_BYTES = 800 << 20
+RUN_BYTES = 160 << 20
+PIECE_BYTES = 4 << 20
+WINDOW_BYTES = 32 << 20
 
 
 class _Run:
-    def __init__(self, pieces: Iterator[pl.DataFrame]) -> None:
-        self._pieces = pieces
+    def __init__(self) -> None:
+        self._pieces: deque[pl.DataFrame | Path] = deque()
         self._rest = pl.DataFrame()
+
+    def fill(self, pieces: Iterator[pl.DataFrame], stem: Path | None) -> None:
+        """Keep the pieces: in files named after `stem`, if there is one."""
+        for number, piece in enumerate(pieces):
+            self._pieces.append(_put_away(piece, stem.with_suffix(f".{number}.arrow")) if stem else piece)
 
     def take(self, count: int) -> Iterator[pl.DataFrame]:
         while count:
-            piece = self._rest if len(self._rest) else next(self._pieces)
+            piece = self._rest if len(self._rest) else self._pieces.popleft()
+            if isinstance(piece, Path):
+                piece = _take_back(piece)
             yield piece.head(count)
             self._rest = piece.slice(count)
             count -= min(count, len(piece))
 
 
 class Sorter:
-    """`add` the rows in file order, then call `find_copies`, then go through `windows`."""
+    """`add` the rows in file order while `filling`, then call `find_copies`, then go through `windows`."""
 
     def __init__(self, spill_folder: Callable[[], Path] | None) -> None:
         self._spill_folder = spill_folder
@@ -43,10 +55,15 @@ class Sorter:
         self._copies = pl.DataFrame(schema={"source_row": pl.Int64, "copy_of": pl.Int64})
         self._contents: list[pl.DataFrame] = []
         self.rows = self.copies = self.ids_at_other_times = self.out_of_order = 0
+        self.spilled = False
 
-    @property
-    def spilled(self) -> bool:
-        return bool(self._runs)
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """At the end no run is still being sorted, and a failure to write one has been raised."""
+        with ThreadPoolExecutor(1) as self._pool:
+            self._filled: Future[None] = self._pool.submit(lambda: None)
+            yield
+            self._filled.result()
 
     def add(self, frame: pl.DataFrame) -> None:
         if not len(frame):
@@ -62,27 +79,20 @@ class Sorter:
         self._held_bytes += size
         self._bytes += size
         self.rows += len(frame)
-        if self._held_bytes >= RUN_BYTES and self._spill_folder:
-            paths: list[Path] = []
-            for piece in self._sorted_held(PIECE_BYTES):
-                paths.append(self._spill_folder() / f"{len(self._runs)}-{len(paths)}.arrow")
-                buffer = io.BytesIO()
-                piece.write_ipc(buffer)
-                paths[-1].write_bytes(buffer.getbuffer())
-            self._runs.append(_Run(map(_take_back, paths)))
+        if self._held_bytes >= RUN_BYTES:
+            self._filled.result()
+            stem = None
+            if self._bytes > IN_MEMORY_BYTES and self._spill_folder:
+                stem, self.spilled = self._spill_folder() / str(len(self._runs)), True
+            self._runs.append(_Run())
+            self._filled = self._pool.submit(self._runs[-1].fill, self._sorted_held(PIECE_BYTES), stem)
 
     def _sorted_held(self, piece_bytes: int) -> Iterator[pl.DataFrame]:
+        """Gives up the held rows at once. They are sorted when the first piece is asked for."""
         frame = pl.concat(self._held, how="diagonal")
         step = max(1, piece_bytes * len(frame) // self._held_bytes)
         self._held, self._held_bytes = [], 0
-        if frame["arrival"].is_sorted():
-            yield from frame.iter_slices(step)
-            return
-        order = frame.select(pl.arg_sort_by("arrival", maintain_order=True)).to_series()
-        # One column at a time, so that only one is ever held twice.
-        frame = pl.DataFrame([frame.drop_in_place(name).rechunk() for name in frame.columns])
-        for start in range(0, len(frame), step):
-            yield frame[order.slice(start, step)]
+        return _sorted(frame, step)
 
     def find_copies(self, timed: bool) -> None:
         """Count the rows out of order, and find those that repeat an earlier row's id and arrival."""
@@ -131,7 +141,8 @@ class Sorter:
             yield from self._sorted_held(WINDOW_BYTES)
             return
         if self._held:
-            self._runs.append(_Run(self._sorted_held(PIECE_BYTES)))
+            self._runs.append(_Run())
+            self._runs[-1].fill(self._sorted_held(PIECE_BYTES), None)
         order = keys.sort("arrival", "run")["run"]
         del keys
         step = max(1, WINDOW_BYTES * self.rows // self._bytes)
@@ -142,7 +153,24 @@ class Sorter:
             yield window.sort("arrival", maintain_order=True)
 
 
+def _sorted(frame: pl.DataFrame, step: int) -> Iterator[pl.DataFrame]:
+    if frame["arrival"].is_sorted():
+        yield from frame.iter_slices(step)
+        return
+    order = frame.select(pl.arg_sort_by("arrival", maintain_order=True)).to_series()
+    # One column at a time, so that only one is ever held twice.
+    frame = pl.DataFrame([frame.drop_in_place(name).rechunk() for name in frame.columns])
+    for start in range(0, len(frame), step):
+        yield frame[order.slice(start, step)]
+
+
+def _put_away(piece: pl.DataFrame, path: Path) -> Path:
+    with path.open("wb") as file:
+        piece.write_ipc(file)
+    return path
+
+
 def _take_back(path: Path) -> pl.DataFrame:
     data = path.read_bytes()
     path.unlink()
-    return pl.read_ipc(data)
+    return pl.DataFrame(pa.ipc.open_file(data).read_all())  # polars' own reader would copy it

@@ -203,9 +203,10 @@ def test_regular_csv_equals_plain_parsing(tmp_path_factory, rows):
     read_both_ways(write(tmp_path_factory.getbasetemp() / "rows.csv", text), csvbatches._Table, "_regular")
 
 
+@pytest.mark.parametrize("disk", ["roomy", "full", "full late"])
 @pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize("instants", [1, 40, 3000])
-def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, cache):
+def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, cache, disk):
     draw = random.Random(instants)
     rows = [swiss(draw.randrange(instants), id=str(draw.randrange(400))) for _ in range(600)]
     for n, row in enumerate(rows[300:]):
@@ -216,13 +217,22 @@ def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, c
     monkeypatch.setattr(batch, "BATCH_BYTES", 15_000)
     for name, size in (("RUN_BYTES", 25_000), ("PIECE_BYTES", 6000), ("WINDOW_BYTES", 14_000)):
         monkeypatch.setattr(ordering, name, size)
-    taken_back = []
+    monkeypatch.setattr(ordering, "IN_MEMORY_BYTES", 40_000)
+    taken_back, refused = [], []
+
+    def put_away(piece, path, write=ordering._put_away):
+        if disk == "full" or (disk != "roomy" and piece["source_row"].max() > 450):
+            refused.append(path)
+            raise OSError("No space left on device")
+        return write(piece, path)
+
+    monkeypatch.setattr(ordering, "_put_away", put_away)
     monkeypatch.setattr(ordering, "_take_back", lambda p, f=ordering._take_back: taken_back.append(p) or f(p))
     trace = traceio.read(path, cache=cache)
     firsts = {}
     for n, row in enumerate(rows):
         firsts.setdefault((row["id"], row["created_at"]), n)
-    assert len(taken_back) > 5
+    assert len(taken_back) > 5 if disk == "roomy" else refused and not taken_back
     frame = trace.requests.collect()
     assert frame["source_row"].to_list() == sorted(firsts.values(), key=lambda n: rows[n]["created_at"])
     assert_frame_equal(frame, whole.requests.collect())
