@@ -56,7 +56,8 @@ def measure(
             text=True,
         )
         if done.returncode:
-            sys.exit(f"{' '.join(words)[:300]} failed ({done.returncode}):\n{done.stderr[-3000:]}")
+            said = done.stderr or done.stdout
+            sys.exit(f"{' '.join(words)[:300]} failed ({done.returncode}):\n{said[-3000:]}")
         wall_s, cpu_s, peak = json.load(figures)
     return Measured(
         wall_s, cpu_s, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024), done.stdout, done.stderr

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness import ROOT, peer
+from benchmarks.harness import ROOT, WORK, peer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is used
 BLOCK_SIZE = 512
@@ -20,6 +20,7 @@ ENVIRONMENT = {
         ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS"), "1"
     ),
     **dict.fromkeys(("NO_PROXY", "no_proxy", "VLLM_HOST_IP"), "127.0.0.1"),
+    "HF_HUB_CACHE": str(WORK / "hub"),
     "AIPERF_DATASET_MMAP_CACHE_ENABLED": "false",
     "PYTHONHASHSEED": "0",
 }
@@ -46,6 +47,16 @@ class Replayer:
     command: Callable[[Job], list[object]]
     reported: Callable[[Path], Reported]
     environment: dict[str, str] = field(default_factory=dict)
+
+
+def fetch_tokenizer() -> None:
+    """File by file, into a cache of its own: offline, AIPerf refuses a snapshot that it knows is partial."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        hf_hub_download(MODEL, name, cache_dir=ENVIRONMENT["HF_HUB_CACHE"])
 
 
 def _ours(job: Job) -> list[object]:

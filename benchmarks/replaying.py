@@ -203,11 +203,7 @@ PEERS = {"rust": VLLM_RUST, "python": VLLM_PYTHON, "aiperf": AIPERF}
 @click.option("--scale", default=1.0, help="Multiplies the number of requests. The targets are set for 1.")
 @click.option("--peer", "names", multiple=True, type=click.Choice([*PEERS, "none"]), help="Default: all.")
 def main(parts: tuple[str, ...], scale: float, names: tuple[str, ...]) -> None:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
-    snapshot_download(clients.MODEL, allow_patterns=["*.json", "merges.txt"], ignore_patterns=["*/*"])
+    clients.fetch_tokenizer()
     raise_open_file_limit()  # the peers inherit it
     for name in KEY_VARIABLES:
         os.environ.pop(name, None)
