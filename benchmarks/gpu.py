@@ -79,8 +79,16 @@ class Experiment:
             for name in ("ttft", "tpot")
             for ours_key, key in (("mean", "mean"), ("p50", "median"), ("p99", "p99"))
         }
-        pairs["output tokens/s"] = ours["throughput"]["output_tokens_per_s"], peer["output_throughput"]
-        pairs["requests/s"] = ours["throughput"]["requests_per_s"], peer["request_throughput"]
+        # Its clock includes a random wait before the first request. Ours starts at that request.
+        timings = zip(peer["start_times"], peer["ttfts"], peer["itls"], strict=True)
+        busy_s = max(start_s + ttft_s + sum(gaps_s) for start_s, ttft_s, gaps_s in timings) - first_s
+        self.results.show(
+            "the peer's seconds: as it reports, and from its first request",
+            f"{peer['duration']:.1f}, {busy_s:.1f}",
+        )
+        rates = ours["throughput"]
+        pairs["output tokens/s"] = rates["output_tokens_per_s"], peer["total_output_tokens"] / busy_s
+        pairs["requests/s"] = rates["requests_per_s"], peer["completed"] / busy_s
         for label, (mine, theirs) in pairs.items():
             self.results.at_most(
                 f"{label}: {mine:.2f} against {theirs:.2f}", abs(mine / theirs - 1) * 100, 5, "%"
