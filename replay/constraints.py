@@ -7,6 +7,7 @@ spelling of a constraint is sent as `structured_outputs`.
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ _TUNING = ("disable_any_whitespace", "disable_additional_properties", "whitespac
 _GUIDED = {f"guided_{kind}": kind for kind in KINDS[:4]}
 ROW_KEYS = ("structured_outputs", "response_format", *_GUIDED)
 _MATCH_TIMEOUT_S = 1.0  # a pattern that backtracks without end must not stall the other rows
+# An escape or a character class, which is kept, or else the opening of a named group.
+_GROUP_NAME = re.compile(r"(\\.|\[\^?\]?(?:\\.|[^\]\\])*\])|\(\?P?<\w+>")
 
 
 class Verdict(NamedTuple):
@@ -52,6 +55,7 @@ class Constraint:
             raise _bad(f"{self.kind} must be text, not {value!r:.80}")
         elif self.kind == "regex":
             self._pattern = _pattern(value)
+        self._sent = self.spec | {"regex": _unnamed(value)} if self.kind == "regex" else self.spec
 
     @staticmethod
     def of(row: Mapping[str, Any]) -> Constraint | None:
@@ -67,7 +71,7 @@ class Constraint:
         """Constrain a request. Past the constraint's end, a forced length would go on with free text."""
         for key in (*ROW_KEYS, "ignore_eos", "min_tokens"):
             body.pop(key, None)
-        body["structured_outputs"] = self.spec
+        body["structured_outputs"] = self._sent
 
     def check(self, text: str | None, finish_reason: str | None) -> Verdict:
         complete = None if finish_reason is None else finish_reason == "stop"
@@ -193,6 +197,11 @@ def _pattern(text: str) -> Any:
         return regex.compile(text)
     except regex.error as error:
         raise _bad(f"the regex {text!r:.80} does not compile: {error}") from None
+
+
+def _unnamed(pattern: str) -> str:
+    """Only we need the groups' names. xgrammar cannot read `(?P<name>`, and vLLM 0.26 then fails the row."""
+    return _GROUP_NAME.sub(lambda match: match[1] or "(", pattern)
 
 
 def _json(value: Any) -> str:

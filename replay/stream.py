@@ -149,6 +149,9 @@ class StreamParser:
         elif reply.finish_reason in ("abort", "error"):
             self._fail("server", f"the server ended the request with finish reason {reply.finish_reason!r}")
         times = self._token_times() if self._blanks else self._times
+        if reply.completion_tokens == 0 and not (times or reply.finish_reason):
+            # vLLM 0.26 drops an engine error that comes before the first token, and closes as if all is well.
+            self._fail("server", "the server sent no token and no finish reason; its log may say why")
         if times:
             reply.first_token_at, reply.last_token_at = times[0], times[-1]
             reply.gaps_s = list(map(sub, times[1:], times))

@@ -74,6 +74,20 @@ def test_verdicts(spec, text, finish, verdict):
     assert Constraint(spec).check(text, finish) == verdict
 
 
+@pytest.mark.parametrize(
+    ("pattern", "sent"),
+    [
+        ("(?P<century>19|20)(?<year>[0-9]{2})", "(19|20)([0-9]{2})"),
+        (r"\\(?P<a>x)\[(?P<b>y)]", r"\\(x)\[(y)]"),
+        *((same, same) for same in (r"\(?P<a>x", "[(?P<a>]", r"[]\](?<a>]", "(?<=a)b(?<!c)(?:d)>")),
+    ],
+)
+def test_group_names_are_not_sent(pattern, sent):
+    constraint, body = Constraint({"regex": pattern}), {}
+    constraint.apply(body)
+    assert (body["structured_outputs"], constraint.spec) == ({"regex": sent}, {"regex": pattern})
+
+
 def test_a_remote_reference_is_not_fetched(loopback):
     server = loopback()
     verdict = Constraint({"json": {"$ref": f"{server.url}/version"}}).check("1", "stop")

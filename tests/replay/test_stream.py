@@ -202,6 +202,21 @@ def test_a_stream_with_nothing_in_it_is_a_failure():
     assert parse().fault == parse(DONE).fault == "cut"
 
 
+@pytest.mark.parametrize(
+    ("events", "fault"),
+    [
+        ([delta(role="assistant", content=""), usage(0)], "server"),
+        ([usage(0)], "server"),
+        ([text(""), usage(0)], "server"),
+        ([text("", "stop"), usage(0)], None),
+        ([text("a"), usage(0)], None),
+        ([usage(3)], None),
+    ],
+)
+def test_no_token_and_no_finish_reason_is_a_failure(events, fault):
+    assert parse(sse(*events), DONE).fault == fault
+
+
 def test_json_that_only_python_writes_is_read():
     odd = b'data: {"choices":[{"text":"a\\ud83e\xff","logprobs":{"x":-Infinity}}]}\n\n'
     reply = parse(odd + DONE)

@@ -127,7 +127,7 @@ def test_the_wrong_chunk_sets_ttft(loopback, trace, play):
         [role, (0.1, delta(reasoning="hm")), content, end],
         [role, (0.1, delta(reasoning_content="hm")), content, end],
         [role, (0.1, delta(reasoning="hm")), end],
-        [role, (0.1, usage(output=0)), end],
+        [role, (0.1, event(choices=[{"finish_reason": "stop"}])), (0.1, usage(output=0)), end],
     ]
     server = loopback(script={number: {"events": events} for number, events in enumerate(streams)})
     rows = play(trace(4), server, concurrency=1).requests
