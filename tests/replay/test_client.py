@@ -82,7 +82,7 @@ def test_requests_in_turn_share_one_connection(loopback):
         ({"status": 307, "headers": {"location": "/v1/completions"}}, "refused", "not followed"),
         ({"fault": "reset"}, "cut", "reset"),
         ({"fault": "close"}, "cut", "closed"),
-        ({"fault": "reset", "after": 2}, "cut", "reset"),
+        ({"fault": "reset", "after": 2}, "cut", "after 2 chunks"),  # with data, a reset may read as a close
         ({"fault": "close", "after": 2}, "cut", "after 2 chunks"),
         ({"fault": "cut", "after": 2}, "cut", "no finish reason"),
         ({"fault": "error", "after": 2}, "server", "scripted fault"),

@@ -192,6 +192,10 @@ def test_a_data_set_keeps_its_features_and_loses_arrows_padding(server, out):
     assert (kept.features, kept.to_list()) == (source.features, source.to_list())
 
 
+needs_json_type = pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets has no JSON type")
+
+
+@needs_json_type
 def test_json_values_come_back_as_written(server, tmp_path, out):
     rows = [
         ask("a", day="2024-01-02", id=1, meta={"a": 1}, empty={}, nothing=None),
@@ -212,6 +216,7 @@ _VALUES = st.recursive(
 )
 
 
+@needs_json_type
 @given(st.lists(_VALUES, min_size=1, max_size=3))
 @settings(max_examples=300, deadline=None, derandomize=True)
 def test_any_json_column_survives_parquet(tmp_path_factory, values):

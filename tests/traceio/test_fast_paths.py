@@ -215,7 +215,7 @@ def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, c
     whole = traceio.read(path, cache=False)
     monkeypatch.setattr(textfile, "CHUNK_BYTES", 8000)
     monkeypatch.setattr(batch, "BATCH_BYTES", 15_000)
-    for name, size in (("RUN_BYTES", 25_000), ("PIECE_BYTES", 6000), ("WINDOW_BYTES", 14_000)):
+    for name, size in (("RUN_BYTES", 25_000), ("PIECE_BYTES", 3000), ("WINDOW_BYTES", 14_000)):
         monkeypatch.setattr(ordering, name, size)
     monkeypatch.setattr(ordering, "IN_MEMORY_BYTES", 40_000)
     taken_back, refused = [], []
