@@ -8,7 +8,7 @@ from traceio.errors import TraceError
 from traceio.jit import kernel
 
 _MOST_NODES = 2**31 - 1
-_UNLISTED = -2  # the parent of a block that nothing can match; a first block's is -1
+_UNLISTED = -1  # the parent of a block that nothing can match; a first block's lies below it
 
 
 class Chain:
@@ -20,12 +20,17 @@ class Chain:
         self._contents = np.empty(0, np.int64)
         self._slots = np.full(1, -1, np.int32)
 
-    def renumber(self, ids: np.ndarray, listed: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        """`wanted[i]` chained ids for each request, whose `listed[i]` ids lie end to end in `ids`."""
+    def renumber(
+        self, ids: np.ndarray, listed: np.ndarray, wanted: np.ndarray, scopes: np.ndarray
+    ) -> np.ndarray:
+        """`wanted[i]` chained ids for each request, whose `listed[i]` ids lie end to end in `ids`.
+
+        Scopes are numbered from 0, and requests of different ones share no id.
+        """
         chained = np.empty(wanted.sum(), np.int64)
         self._reserve(self.nodes + len(chained))
         tables = self._slots, self._parents, self._contents
-        self.nodes = _walk(ids, listed, wanted, chained, *tables, self.nodes)
+        self.nodes = _walk(ids, listed, wanted, scopes, chained, *tables, self.nodes)
         return chained
 
     def _reserve(self, nodes: int) -> None:
@@ -62,6 +67,7 @@ def _walk(
     ids: np.ndarray,
     listed: np.ndarray,
     wanted: np.ndarray,
+    scopes: np.ndarray,
     chained: np.ndarray,
     slots: np.ndarray,
     parents: np.ndarray,
@@ -70,10 +76,10 @@ def _walk(
 ) -> int:
     start = written = 0
     for request in range(len(listed)):
-        node = -1
+        node = _UNLISTED - 1 - scopes[request]
         for at in range(start, start + min(listed[request], wanted[request])):
             # A prompt's new blocks get consecutive numbers, so a repeat of it mostly needs no search.
-            if node + 1 < nodes and parents[node + 1] == node and contents[node + 1] == ids[at]:
+            if 0 <= node < nodes - 1 and parents[node + 1] == node and contents[node + 1] == ids[at]:
                 node += 1
             else:
                 slot = _slot(slots, parents, contents, node, ids[at])

@@ -42,23 +42,26 @@ def export_mooncake(trace: Trace, out: Path) -> Exported:
     )
     columns = ["id", "arrival", "ok", "token_count", "input_tokens", "output_tokens", "block_ids"]
     chain, start_ns = Chain(), None
+    scopes: dict[tuple[str | None, int], int] = {}  # ids of different models or files never match
     with (
         replacing(out) as partial,
         partial.open("wb") as file,
         progress("Exporting", trace.num_requests) as advance,
     ):
-        for batch in trace.batches(columns):
+        for batch in trace.batches([*columns, "model", "source_file"]):
             advance(len(batch))
             result.left_out.update(batch.select(reason.drop_nulls()).to_series())
             rows = batch.filter(reason.is_null()).with_columns(pl.col("arrival").to_physical(), length=length)
             if rows.is_empty():
                 continue
             start_ns = rows["arrival"][0] if start_ns is None else start_ns
+            pairs = rows.select("model", "source_file").iter_rows()
+            scope = np.array([scopes.setdefault(pair, len(scopes)) for pair in pairs], np.int64)
             rows.select(
                 timestamp=(pl.col("arrival") - start_ns + 500_000) // 1_000_000,
                 input_length="length",
                 output_length="output_tokens",
-                hash_ids=_chained(rows, chain, result),
+                hash_ids=_chained(rows, scope, chain, result),
                 block_size=result.block_size,
                 id="id",
             ).write_ndjson(file)
@@ -72,7 +75,7 @@ def export_mooncake(trace: Trace, out: Path) -> Exported:
     return result
 
 
-def _chained(rows: pl.DataFrame, chain: Chain, result: Exported) -> pl.Series:
+def _chained(rows: pl.DataFrame, scopes: np.ndarray, chain: Chain, result: Exported) -> pl.Series:
     """One id for each block of each prompt. Blocks that the trace does not list get ids used nowhere else."""
     wanted = -(-rows["length"].to_numpy() // result.block_size)
     lists = rows["block_ids"].fill_null([])
@@ -80,4 +83,4 @@ def _chained(rows: pl.DataFrame, chain: Chain, result: Exported) -> pl.Series:
     result.without_ids += int((listed == 0).sum())
     ids = lists.to_arrow().flatten().to_numpy()
     offsets = np.concatenate([[0], np.cumsum(wanted)])
-    return pl.Series(pa.LargeListArray.from_arrays(offsets, chain.renumber(ids, listed, wanted)))
+    return pl.Series(pa.LargeListArray.from_arrays(offsets, chain.renumber(ids, listed, wanted, scopes)))

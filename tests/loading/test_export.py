@@ -42,14 +42,28 @@ def chained(requests):
     return answer
 
 
+ID_LISTS = st.lists(st.sampled_from([0, 1, 2, -1, 2**63 - 1]), max_size=6)
+
+
 @settings(max_examples=200, deadline=None, derandomize=True)
-@given(st.lists(st.lists(st.lists(st.sampled_from([0, 1, 2, -1, 2**63 - 1]), max_size=6), max_size=5)))
+@given(st.lists(st.lists(st.tuples(st.integers(0, 2), ID_LISTS), max_size=5)))
 def test_chained_ids_name_whole_prefixes_across_batches(batches):
     chain, found = Chain(), []
     for batch in batches:
-        lengths = np.array(list(map(len, batch)), np.int64)
-        found += list(chain.renumber(np.array([i for ids in batch for i in ids], np.int64), lengths, lengths))
-    assert found == [i for ids in chained(ids for batch in batches for ids in batch) for i in ids]
+        scopes = np.array([scope for scope, _ in batch], np.int64)
+        lengths = np.array([len(ids) for _, ids in batch], np.int64)
+        flat = np.array([i for _, ids in batch for i in ids], np.int64)
+        found += list(chain.renumber(flat, lengths, lengths, scopes))
+    scoped = ([(scope, i) for i in ids] for batch in batches for scope, ids in batch)
+    assert found == [i for ids in chained(scoped) for i in ids]
+
+
+def test_mooncake_shares_nothing_between_models_or_files(command, tmp_path):
+    row = {"timestamp": 0, "input_length": 1024, "output_length": 5, "hash_ids": [1, 2]}
+    (tmp_path / "1.jsonl").write_text("\n".join(json.dumps(row | {"model": model}) for model in "aba"))
+    (tmp_path / "2.jsonl").write_text(json.dumps(row | {"model": "a"}))
+    command("export", "mooncake", "[12].jsonl", "-o", "m.jsonl")
+    assert [row["hash_ids"] for row in rows_of(tmp_path / "m.jsonl")] == [[0, 1], [2, 3], [0, 1], [4, 5]]
 
 
 def test_mooncake_keeps_times_lengths_and_shared_prefixes(command, samples, tmp_path):
