@@ -42,21 +42,41 @@ def from_rows(
 ) -> Batch:
     """The plain way to a batch, which takes any value under any spelling of a key."""
     faults = {at: row for at, row in enumerate(rows) if isinstance(row, BadRow)}
-    depth = max(name.count(".") for name in layout.columns.values())
+    outer = {coerce.fold(str(key)) for key in set().union(*(r for r in rows if not isinstance(r, BadRow)))}
+    wanted = [name for role in layout.columns for name in layout.names(role)]
+    reached = (name for name in wanted if any(name.startswith(f"{key}.") for key in outer))
+    depth = max((name.count(".") for name in reached), default=0)
     flat = [{} if isinstance(row, BadRow) else flatten(row, depth) for row in rows]
+    keys = set().union(*flat)
     columns = {}
-    for role, name in layout.columns.items():
-        if role not in (*PROMPTS, "body") and any(name in row for row in flat):
-            values = (row.get(name) for row in flat)
-            columns[role] = pl.Series(role, list(map(coerce.text, values)), pl.String)
-    names = [layout.columns[role] for role in (*PROMPTS, "body") if role in layout.columns]
-    if layout.has_prompts or any(name in row for row in flat for name in names):
+    for role in layout.columns:
+        found = [name for name in layout.names(role) if name in keys]
+        if found and role not in (*PROMPTS, "body"):
+            texts = ([coerce.text(row.get(name)) for row in flat] for name in found)
+            columns[role] = first_known([pl.Series(role, values, pl.String) for values in texts])
+    if layout.has_prompts or any(layout.columns.get(role) in keys for role in (*PROMPTS, "body")):
         bodies = (
             None if isinstance(row, BadRow) else _request(row, named, layout)
             for row, named in zip(rows, flat, strict=True)
         )
         columns["body"] = pl.Series("body", list(bodies), pl.String)
     return Batch(columns, [numbers], size, faults)
+
+
+def first_known(columns: Sequence[pl.Series]) -> pl.Series:
+    """For each row, the first value that is not null."""
+    columns = [column for column in columns if column.count()] or columns[:1]
+    if len(columns) == 1 or not columns[0].has_nulls():
+        return columns[0]
+    if len({column.dtype for column in columns}) > 1:
+        columns = list(map(_as_text, columns))
+    return pl.select(pl.coalesce(columns)).to_series()
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested():
+        return pl.Series(list(map(coerce.text, column.to_list())), dtype=pl.String)
+    return column.cast(pl.String)
 
 
 def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) -> str | None:

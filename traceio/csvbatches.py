@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from traceio import coerce, textfile
-from traceio.batch import HEAD_ROWS, Batch, from_rows
+from traceio.batch import HEAD_ROWS, Batch, first_known, from_rows
 from traceio.errors import TraceError
 from traceio.formats import Layout, Options, choose_layout, recognise
 from traceio.jsonlines import BadRow
@@ -37,7 +37,7 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     layout = choose_layout(name, [dict.fromkeys(header), *head], options)
     if delimiter == ";" and layout.decimal is None:
         layout = dataclasses.replace(layout, decimal="?")  # such files mostly come from where 1.000 is 1000
-    for column in layout.columns.values():
+    for column in (column for role in layout.columns for column in layout.names(role)):
         if table.names.count(column) > 1:
             raise TraceError(
                 f"{name}, line {at + 1}: two columns are named {column!r}. Remove or rename one."
@@ -120,11 +120,9 @@ class _Table:
         )
         if len(frame) != len(block.lines) or cells.select(odd.any()).item():
             return None
-        columns = {
-            role: cells[str(self.names.index(name))].alias(role)
-            for role, name in layout.columns.items()
-            if name in self.names
-        }
+        named = dict(zip(self.names, cells, strict=True))
+        found = {role: [named[n] for n in layout.names(role) if n in named] for role in layout.columns}
+        columns = {role: first_known(some).alias(role) for role, some in found.items() if some}
         return Batch(columns, [block.numbers], len(data))
 
     def records(

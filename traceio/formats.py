@@ -18,6 +18,7 @@ DURATIONS = {"latency_s": 1, "latency_ms": 1000}  # units in a second
 TIMES = ("arrival", "end")
 PROMPTS = ("messages", "prompt")
 REQUEST_KEYS = (*PROMPTS, "prompt_token_ids")
+_ONE_NAME = ("arrival", *PROMPTS, "body")  # the first rows settle these: a name may carry the time unit
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ _OWN = {
     "prompt": "prompt prompt_token_ids",
     "body": "body",
     **{name: name for name in coerce.PARAMETERS},
-    "max_tokens": "max_tokens max_completion_tokens",
+    "max_tokens": "max_completion_tokens max_tokens",  # vLLM prefers the first too
 }
 
 # In the order of detection: Bailian has all of Mooncake's keys.
@@ -192,6 +193,7 @@ class Layout:
     columns: Mapping[str, str]  # role -> folded name; a dot reaches into an object
     present: frozenset[str] = frozenset()  # the roles seen in the first rows
     time_unit: str | None = None  # None where times are dates
+    end_unit: str | None = None
     unit_assumed: bool = False  # the unit is the format's, and the user has confirmed neither
     block_size: int | None = None
     decimal: str | None = None
@@ -199,9 +201,16 @@ class Layout:
     model: str | None = None
     timed: bool = True
     spellings: Mapping[str, str] = field(default_factory=dict)  # folded name -> as the file has it
+    synonyms: Mapping[str, Sequence[str]] = field(default_factory=dict)  # role -> all its names
+    awaited: Mapping[str, str] = field(default_factory=dict)  # role -> the error, if no later row has it
+
+    def names(self, role: str) -> Sequence[str]:
+        """Where a row may have its value. The first that is not null counts."""
+        return self.synonyms.get(role) or [self.columns[role]]
 
     def spelled(self, role: str) -> str:
-        return self.spellings.get(self.columns[role], self.columns[role])
+        seen = [self.spellings[name] for name in self.names(role) if name in self.spellings]
+        return " or ".join(seen) or self.columns[role]
 
     @property
     def present_columns(self) -> list[str]:
@@ -232,8 +241,10 @@ def recognise(names: Sequence[str], options: Options) -> str | None:
     return "table" if mapped & set(names) else None
 
 
-def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options) -> Layout:
-    """Decide from a file's first rows how to read all of it."""
+def choose_layout(
+    name: str, rows: Sequence[Mapping[str, Any]], options: Options, keys_vary: bool = False
+) -> Layout:
+    """Decide from a file's first rows how to read all of it. With `keys_vary`, later rows may have more."""
     head = [flatten(row) for row in rows]
     names = list(dict.fromkeys(key for row in head for key in row))
     spellings = {coerce.fold(key): key.strip() for row in rows for key in row}
@@ -247,18 +258,22 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
         )
     format = format or "table"
     known = _FORMATS[format]
-    columns = _choose_columns(known, head, options)
+    synonyms = _choose_names(known, head, options)
+    columns = {role: next((n for n in found if n in names), found[0]) for role, found in synonyms.items()}
     present = frozenset(role for role, column in columns.items() if column in names)
     if format == "table" and present & {*PROMPTS} and not options.format:
         format = "chat"
     may_lack_times = format == "chat" or (format == "mooncake" and "input_tokens" in present)
-    needed = [role for role, column in options.columns.items() if column] + ["arrival"] * (not may_lack_times)
+    needed = ["arrival"] * (not may_lack_times)
     if known.columns is not _OWN and not format.startswith("swissai"):
         needed += ["input_tokens", *["output_tokens"] * ("block_ids" not in present)]
-    for role in needed:
+    awaited = {}
+    for role in [role for role, column in options.columns.items() if column] + needed:
         if role not in present:
             wanted = options.columns.get(role) or columns.get(role, role)
-            raise TraceError(f"{name} has no column {wanted!r}, only {listed}. Give --column {role}=NAME.")
+            awaited[role] = f"{name} has no column {wanted!r}, only {listed}. Give --column {role}=NAME."
+            if not keys_vary or role in (*needed, *_ONE_NAME):
+                raise TraceError(awaited[role])
 
     def values(*roles: str) -> list[Any]:
         cells = (row.get(columns[role]) for role in roles if role in present for row in head)
@@ -272,8 +287,7 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
     # A format's unit holds for its own time column, not for one that the user maps.
     usual_unit = None if "arrival" in options.columns and not options.format else known.time_unit
     if numbers := _numeric_times(values("arrival")):
-        suffix = re.search(r"_(s|ms|us|ns)$", columns["arrival"])
-        unit = options.time_unit or (suffix[1] if suffix else usual_unit)
+        unit = options.time_unit or named_unit(columns["arrival"]) or usual_unit
         if unit is None:
             guess = coerce.epoch_unit(numbers[0])
             column = spellings.get(columns["arrival"], columns["arrival"])
@@ -287,6 +301,8 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
             )
     elif not values("arrival"):
         unit = options.time_unit or usual_unit
+    end_suffix = named_unit(columns.get("end", ""))
+    own_unit = unit and end_suffix and end_suffix != named_unit(columns.get("arrival", ""))
     sizes = Counter(size for size in map(coerce.integer, values("block_size")) if size and size > 0)
     models = (
         model for start, model in _REUSE_MODELS.items() if coerce.fold(Path(name).name).startswith(start)
@@ -296,38 +312,52 @@ def choose_layout(name: str, rows: Sequence[Mapping[str, Any]], options: Options
         columns,
         present,
         time_unit=unit,
+        end_unit=end_suffix if own_unit else unit,
         unit_assumed=bool(unit and usual_unit and not options.time_unit and not options.format),
         block_size=options.block_size or (sizes.most_common(1)[0][0] if sizes else known.block_size),
         decimal=options.decimal or proven(coerce.decimal_mark, *COUNTS, *TIMES, *DURATIONS),
         date_order=options.date_order or proven(coerce.proven_date_order, *TIMES),
         spellings=spellings,
+        synonyms=synonyms,
+        awaited=awaited,
         model=next(models, None) if format == "swissai-reuse" else None,
         timed=not may_lack_times or bool(values("arrival")),
     )
 
 
-def _choose_columns(known: _Format, head: Sequence[Mapping[str, Any]], options: Options) -> dict[str, str]:
+def named_unit(column: str) -> str | None:
+    suffix = re.search(r"_(s|ms|us|ns)$", column)
+    return suffix[1] if suffix else None
+
+
+def _choose_names(
+    known: _Format, head: Sequence[Mapping[str, Any]], options: Options
+) -> dict[str, list[str]]:
+    """Each role's names: the format's, then those of a user's log, which may only look like the format."""
     names = {name for row in head for name in row}
     mapped = {role: coerce.fold(column) for role, column in options.columns.items()}
-    candidates = {role: _OWN[role] for role in PROMPTS} | dict(known.columns)
     batch_file = "custom_id" in names and "body" in names
     columns = {}
-    for role, spellings in candidates.items():
-        choices = spellings.split()
+    for role in {**known.columns, **_OWN}:
+        spellings = known.columns.get(role, "")
+        if role != "arrival":
+            spellings += " " + _OWN.get(role, "")
+        choices = list(dict.fromkeys(spellings.split()))
         if batch_file and role in ("model", *coerce.PARAMETERS):
             choices += [f"body.{choice}" for choice in choices]
-        column = next((choice for choice in choices if choice in names), choices[0])
-        if column not in mapped.values():
-            columns[role] = column
+        if role in _ONE_NAME:
+            choices = [next((choice for choice in choices if choice in names), choices[0])]
+        columns[role] = [choice for choice in choices if choice not in mapped.values()]
     # A log's own `body` may be anything, so it counts only where it looks like a request.
     bodies = (coerce.structure(row.get("body")) for row in head)
     if not (batch_file or any(isinstance(body, dict) and body.keys() & REQUEST_KEYS for body in bodies)):
         columns.pop("body", None)
-    if "parameters" in columns and columns["parameters"] in names:
-        columns = {role: column for role, column in columns.items() if role not in coerce.PARAMETERS}
+    if names.intersection(columns["parameters"]):
+        columns = {role: found for role, found in columns.items() if role not in coerce.PARAMETERS}
     if not mapped.keys().isdisjoint(("end", *DURATIONS)):
-        columns = {role: column for role, column in columns.items() if role not in ("end", *DURATIONS)}
-    return {role: column for role, column in (columns | mapped).items() if column}
+        columns = {role: found for role, found in columns.items() if role not in ("end", *DURATIONS)}
+    columns |= {role: [column] if column else [] for role, column in mapped.items()}
+    return {role: found for role, found in columns.items() if found}
 
 
 def _numeric_times(times: Sequence[Any]) -> list[float]:

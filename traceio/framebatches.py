@@ -11,11 +11,12 @@ from typing import Any
 import polars as pl
 
 from traceio import coerce, vectors
-from traceio.batch import HEAD_ROWS, Batch, from_rows
+from traceio.batch import HEAD_ROWS, Batch, first_known, from_rows
 from traceio.errors import TraceError
-from traceio.formats import DURATIONS, Layout, Options, choose_layout, flatten
+from traceio.formats import DURATIONS, Layout, Options, choose_layout, flatten, named_unit
 
 _SLICE_ROWS = 20_000
+_STREAMED_ROWS = 2_000
 
 
 def slices(source: Any) -> Iterator[pl.DataFrame]:
@@ -24,7 +25,11 @@ def slices(source: Any) -> Iterator[pl.DataFrame]:
         if len(source) != 1:
             raise TraceError(f"The data set has the splits {', '.join(source)}. Pass one of them.")
         (source,) = source.values()
-    if hasattr(source, "with_format"):
+    if hasattr(source, "with_format") and not hasattr(source, "__len__"):
+        # A streamed data set would guess Arrow types from single rows, which then disagree.
+        for batch in source.with_format(None).iter(batch_size=_STREAMED_ROWS):
+            yield pl.DataFrame([_objects(values).alias(name) for name, values in batch.items()])
+    elif hasattr(source, "with_format"):
         for table in source.with_format("arrow").iter(batch_size=_SLICE_ROWS):
             yield pl.DataFrame(table)
     elif isinstance(source, pl.LazyFrame):
@@ -79,11 +84,23 @@ def read(frames: Iterator[pl.DataFrame], name: str, options: Options) -> tuple[L
     head = first.head(HEAD_ROWS).with_columns(
         pl.selectors.temporal().cast(pl.Int64).cast(pl.String) + " ticks"
     )
-    layout = choose_layout(name, head.to_dicts(), options)
-    arrival = _column(first, layout.columns.get("arrival", ""))
-    if arrival is not None and arrival.dtype == pl.Duration:
-        layout = dataclasses.replace(layout, time_unit="ns", unit_assumed=False)
+    layout = _with_durations(choose_layout(name, head.to_dicts(), options), first, name, options)
     return layout, _batches(itertools.chain([first], frames), layout)
+
+
+def _with_durations(layout: Layout, frame: pl.DataFrame, name: str, options: Options) -> Layout:
+    """A column of durations has its own unit, whatever that of the other time."""
+    arrival, end = (_column(frame, layout.columns.get(role, "")) for role in ("arrival", "end"))
+    if arrival is not None and arrival.dtype == pl.Duration:
+        unit = named_unit(layout.columns.get("end", "")) or options.time_unit
+        if end is not None and end.dtype.is_numeric() and unit is None:
+            raise TraceError(
+                f"{name}: {end.name} holds numbers in no stated unit. Give --time-unit s, ms, us or ns."
+            )
+        layout = dataclasses.replace(layout, time_unit="ns", end_unit=unit, unit_assumed=False)
+    if layout.time_unit and end is not None and end.dtype == pl.Duration:
+        layout = dataclasses.replace(layout, end_unit="ns")
+    return layout
 
 
 def _batches(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Batch]:
@@ -91,10 +108,17 @@ def _batches(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Batch]:
     for frame in frames:
         numbers, size = range(start, start + len(frame)), int(frame.estimated_size())
         start += len(frame)
-        found = {role: _column(frame, name) for role, name in layout.columns.items()}
-        sources = [found.pop(role, None) for role in ("messages", "prompt", "body")]
-        columns = {role: _plain_type(column, role) for role, column in found.items() if column is not None}
-        if any(column is not None and column.null_count() < len(column) for column in sources):
+        found = {
+            role: [column for name in layout.names(role) if (column := _column(frame, name)) is not None]
+            for role in layout.columns
+        }
+        sources = [column for role in ("messages", "prompt", "body") for column in found.pop(role, [])]
+        columns = {
+            role: first_known([_plain_type(column, role) for column in some])
+            for role, some in found.items()
+            if some
+        }
+        if any(column.null_count() < len(column) for column in sources):
             rows = frame.with_columns(pl.selectors.temporal().cast(pl.Int64)).to_dicts()
             columns["body"] = from_rows(list(map(_without_nulls, rows)), numbers, size, layout).columns[
                 "body"
@@ -134,8 +158,18 @@ def _plain_type(column: pl.Series, role: str) -> pl.Series:
         return column.cast(pl.List(pl.Int64))
     if dtype.is_nested() or dtype == pl.Object:
         return pl.Series(list(map(coerce.text, column.to_list())), dtype=pl.String)
+    if dtype == pl.Binary:
+        return pl.Series([_spelled(value) if value else None for value in column], dtype=pl.String)
     if dtype == pl.Date:
         return column.cast(pl.Datetime("ms"))
     if dtype in (pl.Int8, pl.Int16, pl.Int32, pl.UInt8, pl.UInt16, pl.UInt32):
         return column.cast(pl.Int64)
     return column if dtype in (pl.Int64, pl.Float64, pl.Datetime) else column.cast(pl.String)
+
+
+def _spelled(value: bytes) -> str:
+    """Bytes as text if they are that, else, as with a UUID, in hexadecimal."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()

@@ -17,7 +17,7 @@ import polars as pl
 import pyarrow as pa
 
 from traceio import coerce, jsonlines
-from traceio.batch import HEAD_ROWS, Batch, from_rows
+from traceio.batch import HEAD_ROWS, Batch, first_known, from_rows
 from traceio.errors import TraceError
 from traceio.formats import COUNTS, DURATIONS, PROMPTS, TIMES, Layout, Options, choose_layout
 from traceio.jsonlines import BadRow
@@ -43,8 +43,18 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     if not rows:
         line = next(n for block in taken for n, line in zip(*block, strict=True) if not is_blank(line))
         raise TraceError(f"{name}, line {line}: {head[0]}.")
-    layout = choose_layout(name, rows, options)
-    return layout, batches(itertools.chain(taken, blocks), layout, rows)
+    layout = choose_layout(name, rows, options, keys_vary=True)
+    return layout, _awaiting(batches(itertools.chain(taken, blocks), layout, rows), layout)
+
+
+def _awaiting(pieces: Iterator[Batch], layout: Layout) -> Iterator[Batch]:
+    seen: set[str] = set()
+    for piece in pieces:
+        seen.update(piece.columns)
+        yield piece
+    for role, error in layout.awaited.items():
+        if role not in seen:
+            raise TraceError(error)
 
 
 def batches(blocks: Iterator[Block], layout: Layout, head: Sequence[dict[str, Any]] = ()) -> Iterator[Batch]:
@@ -94,18 +104,20 @@ class _Decoder:
                 self._seen[key] = self._seen.get(key, False) or isinstance(value, list | dict)
         if self._seen == before:
             return
-        roles = {name: role for role, name in layout.columns.items()}
+        roles = {name: role for role in layout.columns for name in layout.names(role)}
         # Keys left out here are unknown to the record, so rows that have them go the plain way.
         plain_only = {name.split(".")[0] for name in roles if "." in name}
         plain_only |= {name for name, role in roles.items() if role in (*PROMPTS, "body")}
         fields: list[tuple[str, Any, Any]] = []
         keys, self._fields = {}, []
-        for key, nested in list(self._seen.items())[:_MAX_KEYS]:
+        rank = {name: at for at, name in enumerate(roles)}  # a role's fields go in the order of its names
+        known = list(self._seen.items())[:_MAX_KEYS]
+        for key, nested in sorted(known, key=lambda item: rank.get(coerce.fold(item[0]), -1)):
             name, field = coerce.fold(key), f"f{len(fields)}"
             if name in plain_only or not key.isprintable() or '"' in key or "\\" in key:
                 continue
             if role := roles.get(name):
-                plain_only.add(name)
+                plain_only.update(layout.names(role) if role in _NESTED_ROLES else [name])
             raw = role in _NESTED_ROLES or (nested and role is None)
             kind = int | float | str | None if role not in (None, "ok") else bool | int | float | str | None
             fields.append((field, msgspec.Raw, _NULL) if raw else (field, kind, None))
@@ -117,19 +129,20 @@ class _Decoder:
     def decode(self, block: Block) -> Batch | None:
         if self._decode is None:
             return None
-        columns = {}
+        columns: dict[str, list[pl.Series]] = {}
         try:
             rows = list(map(self._decode, block.lines))
             for field, role, raw in self._fields:
                 if raw:
                     texts = _json_texts(_getter(field)(rows), role)
                     if role:
-                        columns[role] = texts
+                        columns[role] = [texts]
                 elif role:
-                    columns[role] = _scalars(_getter(field)(rows), role)
+                    columns.setdefault(role, []).append(_scalars(_getter(field)(rows), role))
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
-        return Batch(columns, [block.numbers], sum(map(len, block.lines)))
+        merged = {role: first_known(found) for role, found in columns.items()}
+        return Batch(merged, [block.numbers], sum(map(len, block.lines)))
 
 
 def _json_texts(values: list[msgspec.Raw], role: str | None) -> pl.Series:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -81,9 +82,10 @@ class Normaliser:
 
     def _time(self, role: str) -> pl.Series:
         layout, source = self._layout, self._batch.columns[role]
-        if layout.time_unit and source.dtype != pl.Datetime:
-            result = vectors.elapsed_ns(source, layout.time_unit, layout.decimal)
-            spellings = Counter({f"number of {layout.time_unit}": result.values.count()})
+        unit = layout.end_unit if role == "end" else layout.time_unit
+        if unit and source.dtype != pl.Datetime:
+            result = vectors.elapsed_ns(source, unit, layout.decimal)
+            spellings = Counter({f"number of {unit}": result.values.count()})
         else:
             result, spellings = vectors.instants_ns(source, layout.date_order)
         spellings["missing"] = result.values.null_count()
@@ -147,8 +149,11 @@ class Normaliser:
         columns: dict[str, pl.Series] = {}
         for role in ("id", "model"):
             if role in raw:
-                text = raw[role].cast(pl.String)
-                columns[role] = text.set(text.is_in(["", "\\N"]), None) if _may_be_missing(text) else text
+                # In SwissAI's files a model is whatever a user typed, and only \N marks none.
+                typed = role == "model" and self._layout.format == "swissai"
+                columns[role] = _nulled(
+                    raw[role].cast(pl.String), {"", "\\n"} if typed else coerce.NULL_WORDS
+                )
         if "id" in columns and not self._tally.synthetic:
             self._tally.synthetic = columns["id"].str.ends_with(SYNTHETIC_SUFFIX).any()
         if self._layout.model:
@@ -169,12 +174,12 @@ class Normaliser:
 
     def _parameters(self) -> pl.DataFrame:
         raw = self._batch.columns
-        if "parameters" in raw:
-            texts = raw["parameters"].cast(pl.String)
-        elif flat := [_json_value(raw[name]).alias(name) for name in coerce.PARAMETERS if name in raw]:
+        texts = raw["parameters"].cast(pl.String) if "parameters" in raw else None
+        if flat := [_json_value(raw[name]).alias(name) for name in coerce.PARAMETERS if name in raw]:
             pairs = [pl.lit(f'"{column.name}": ') + column for column in flat]
-            texts = pl.select("{" + pl.concat_str(pairs, separator=", ", ignore_nulls=True) + "}").to_series()
-        else:
+            own = pl.select("{" + pl.concat_str(pairs, separator=", ", ignore_nulls=True) + "}").to_series()
+            texts = own if texts is None else texts.replace("null", None).fill_null(own)
+        if texts is None:
             return pl.DataFrame()
         columns, kinds = parameters.typed(texts)
         self._tally.coerced.update(kinds)
@@ -244,8 +249,10 @@ class Normaliser:
         return frame
 
 
-def _may_be_missing(text: pl.Series) -> bool:
-    return (text.str.len_bytes() <= 2).any()
+def _nulled(text: pl.Series, words: Collection[str]) -> pl.Series:
+    if not (text.str.len_bytes() <= 8).any():
+        return text
+    return text.set(text.str.strip_chars().str.to_lowercase().is_in(list(words)), None)
 
 
 def _json_value(column: pl.Series) -> pl.Series:

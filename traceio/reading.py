@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from traceio.building import Build
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
-_READER_VERSION = 1
+_READER_VERSION = 2
 _NOTED_ROWS = 10
 # Every copy gets this file time, so that a later write shows without reading the whole copy.
 _UNTOUCHED_S = 1_700_000_000
