@@ -47,21 +47,22 @@ def busiest(rows: Rows, window_s: float = WINDOW_S, top: int = TOP) -> Table:
     by_model = bool(narrowed & {"model", "group"})
     columns = ["model"] if by_model and "model" not in rows.keys else []
     # No window is whole in a shorter trace or period, and its rate would come out too low.
-    observed = kept.frame.select(ARRIVAL.max() - ARRIVAL.min()).collect().item() or 0
-    whole = width <= min(observed, PERIODS[rows.period] * NS if rows.period else observed)
-    for key, part in kept.parts(rows.keys, *columns, "ok", ARRIVAL):
+    span = ARRIVAL.max() - ARRIVAL.min()
+    observed = (span.over(rows.series) if rows.series else span).alias("observed")
+    for key, part in kept.parts(rows.keys, *columns, "ok", ARRIVAL, *[observed] * bool(rows.period)):
         times, lines = part["arrival"].to_numpy(), []
+        longest = min(part["observed"][0], PERIODS[rows.period] * NS) if rows.period else times[-1] - times[0]
         for first, size in _fullest(times, width, top):
             since = int(times[first])
             # Past the group's last arrival there may be rows that the period or the selection left out.
             until = min(since + width, int(times[-1]) + 1) if rows.period or narrowed else since + width
             options = _options(rows, part.slice(first, size), since, until, by_model, "status" in narrowed)
-            lines.append((since, size, size / window_s if whole else None, options))
+            lines.append((since, size, size / window_s if width <= longest else None, options))
         parts.append((key, pl.DataFrame(lines, schema=schema, orient="row")))
     result = kept.stack(parts, rows.keys, schema).with_columns(rows.instant(pl.col("start")))
     note = "Windows do not overlap. Add the options to `python -m replay TRACE`, which skips unusable rows."
-    if not whole:
-        note += " The trace or period is shorter than the window, so there is no rate."
+    if result["requests_per_s"].null_count():
+        note += " Where the trace, group or period is shorter than the window, there is no rate."
     if "sample" in narrowed:
         note += " They select the whole window, not the sample."
     if result["options"].null_count():

@@ -95,3 +95,10 @@ def test_a_mistyped_member_of_a_group_is_reported():
 @pytest.mark.parametrize(("seconds", "text"), [(0.25, "0:00:00.25"), (-5, "-0:00:05"), (600, "0:10:00")])
 def test_times_on_a_relative_clock_keep_their_sign_and_fraction(seconds, text):
     assert words.cell(timedelta(seconds=seconds)) == text
+
+
+@pytest.mark.parametrize("by", ["model", ["model", "day"]])
+def test_a_model_seen_for_less_than_a_window_has_no_rate(by):
+    trace = trace_of(steady(0, 99) + steady(100, 104, model="brief"))
+    table = analysis.arrivals(trace, by, table="busiest", window_s=10, top=1)
+    assert table.select("model", "requests", "requests_per_s").rows() == [("m", 10, 1), ("brief", 5, None)]
