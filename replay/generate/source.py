@@ -17,13 +17,15 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from replay.generate.csv_rows import SEPARATORS, csv_rows, separator
 from replay.generate.json_rows import JsonRows, is_json
 from traceio.errors import TraceError
 
 BATCH_ROWS = 500
 _STREAMED_ROWS = 10_000  # a sample up to this size is streamed into memory, sparing the whole download
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_BUILDERS = {".csv": "csv", ".tsv": "csv", ".txt": "text", ".arrow": "arrow"}
+_BUILDERS = {".txt": "text", ".arrow": "arrow"}
+_SUFFIXES = (".jsonl", ".json", ".parquet", *SEPARATORS, *_BUILDERS)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def open_source(source: Any, split: str, config: str | None, limit: int | None) 
             return _from_folder(name, path, split, config, limit)
         if path.exists():
             return _from_file(name, path, split, limit)
-        if is_json(path) or path.suffix in (*_BUILDERS, ".parquet") or not _HUB_NAME.fullmatch(name):
+        if is_json(path) or path.suffix in _SUFFIXES or not _HUB_NAME.fullmatch(name):
             raise TraceError(f"{name}: no such file or folder.")
         return _from_hub(name, split, config, limit)
     except TraceError:
@@ -91,20 +93,9 @@ def _from_file(name: str, path: Path, split: str, limit: int | None) -> Source:
         return source
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _BUILDERS:
-        raise TraceError(f"{name}: the name must end in .jsonl, .json, .parquet, {', '.join(_BUILDERS)}.")
-    builder = _BUILDERS[suffix]
-    options = _cells_as_text(path, "\t" if suffix == ".tsv" else ",") if builder == "csv" else {}
-    dataset = datasets.load_dataset(builder, data_files=glob.escape(str(path)), **options)
+        raise TraceError(f"{name}: the name must end in {', '.join(_SUFFIXES)}.")
+    dataset = datasets.load_dataset(_BUILDERS[suffix], data_files=glob.escape(str(path)))
     return _from_dataset(name, dataset, split, limit)
-
-
-def _cells_as_text(path: Path, separator: str) -> dict[str, Any]:
-    """Guessed types would turn `00501` into 501, round long ids, and take the prompt `NA` for missing."""
-    import pandas as pd
-
-    names = pd.read_csv(path, sep=separator, nrows=0).columns
-    features = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
-    return {"sep": separator, "features": features, "keep_default_na": False, "na_values": [""]}
 
 
 def _from_folder(name: str, path: Path, split: str, config: str | None, limit: int | None) -> Source:
@@ -112,14 +103,15 @@ def _from_folder(name: str, path: Path, split: str, config: str | None, limit: i
         return _from_dataset(name, datasets.load_from_disk(str(path)), split, limit)
     builder = datasets.load_dataset_builder(str(path.resolve()), config)
     files = [Path(file) for file in _pick(name, builder.config.data_files, split)]
-    if source := _from_files(name, files, limit):
+    described = (path / "README.md").exists() and any(map(separator, files))  # a card may set types or `sep`
+    if not described and (source := _from_files(name, files, limit)):
         return source
     return _from_dataset(name, datasets.load_dataset(str(path.resolve()), config), split, limit)
 
 
 def _from_files(name: str, paths: list[Path], limit: int | None) -> Source | None:
-    if all(map(is_json, paths)):
-        rows = JsonRows(paths, limit)
+    if (json := all(map(is_json, paths))) or all(map(separator, paths)):
+        rows = JsonRows(paths, limit) if json else csv_rows(paths, limit)
         return Source(name, rows.features, rows.tables, rows)
     if all(path.suffix == ".parquet" for path in paths):
         schema = pq.read_schema(paths[0])
