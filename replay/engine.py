@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from replay.gpus import Gpu, visible_gpus
+from replay.scalars import make_plain
 from traceio.errors import TraceError
 
 GIB = 2**30
@@ -68,6 +69,7 @@ class Engine:
     vllm_args: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        make_plain(self)
         if isinstance(self.vllm_args, str):
             raise TraceError(f"vllm_args is one string, {self.vllm_args!r}; give a list of arguments.")
         object.__setattr__(self, "vllm_args", tuple(self.vllm_args))

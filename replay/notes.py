@@ -25,6 +25,7 @@ def notes(summary: dict[str, Any], history: History, predictor: Predictor) -> li
         *_origin(summary, history),
         *_workload(summary),
         *_load(summary, history),
+        *_goodput(summary["goodput"]),
         *_counts(summary),
         *_cache(summary, predictor),
     ]
@@ -90,6 +91,14 @@ def _load(summary: dict[str, Any], history: History) -> Iterator[str]:
         yield (
             f"{plural(failed, 'request')} failed in the client, not the server, for lack of files or ports. "
             "Raise the hard limit (ulimit -Hn), or lower the load."
+        )
+
+
+def _goodput(goodput: dict[str, Any] | None) -> Iterator[str]:
+    if goodput and goodput["unmeasured"]:
+        yield (
+            f"Goodput is {'unknown' if goodput['requests'] is None else 'a lower bound'}: a time that it "
+            f"limits was not measured in {plural(goodput['unmeasured'], 'successful request')}."
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from replay.client import DEFAULT_TIMEOUT_S
 from replay.constraints import Constraint
 from replay.reply import Api
+from replay.scalars import make_plain
 from traceio.errors import TraceError
 
 GOODPUT_LIMITS = ("ttft_ms", "tpot_ms", "latency_ms")
@@ -43,6 +44,7 @@ class Settings:
     strict: bool = False
 
     def __post_init__(self) -> None:
+        make_plain(self)
         if self.all and self.limit is not None:
             raise TraceError("Give --all or --limit, not both.")
         if self.speed is not None and self.concurrency is not None:

@@ -146,8 +146,6 @@ class StreamParser:
         if not self._events or not (self.done or (self._ended and broken is None)):
             how = broken or "the stream ended with no finish reason"
             self._fail("cut", f"truncated after {len(self._times)} chunks: {how}")
-        elif reply.finish_reason in ("abort", "error"):
-            self._fail("server", f"the server ended the request with finish reason {reply.finish_reason!r}")
         times = self._token_times() if self._blanks else self._times
         if reply.completion_tokens == 0 and not (times or reply.finish_reason):
             # vLLM 0.26 drops an engine error that comes before the first token, and closes as if all is well.
@@ -166,6 +164,8 @@ class StreamParser:
 
     def _close(self, now: float) -> Reply:
         reply = self.reply
+        if reply.finish_reason in ("abort", "error"):
+            self._fail("server", f"the server ended the request with finish reason {reply.finish_reason!r}")
         reply.ended_at = now
         if self._text is not None:
             reply.text = "".join(self._text)

@@ -94,18 +94,21 @@ def _gaps(seen: pl.DataFrame) -> dict[str, Any]:
 def _goodput(
     ok: pl.LazyFrame, limits: dict[str, float] | None, attempts: int, duration_s: float
 ) -> dict[str, Any] | None:
-    """A time that was not measured misses its limit, except the TPOT of a single token, which has none."""
+    """A request that misses no limit but lacks a time is `unmeasured`. A single token needs no TPOT."""
     if not limits:
         return None
     met = [pl.col(name) <= limit for name, limit in limits.items() if name != "tpot_ms"]
     if "tpot_ms" in limits:
-        met.append((pl.col("tpot_ms") <= limits["tpot_ms"]) | (pl.col("real_output") == 1))
-    good = _one(ok.filter(met), good=pl.len())["good"]
+        met.append((pl.col("tpot_ms") <= limits["tpot_ms"]) | pl.col("real_output").eq_missing(1))
+    verdict = pl.all_horizontal(met)
+    good, unmeasured = _one(ok, good=verdict.sum(), unmeasured=verdict.null_count()).values()
+    known = good or not unmeasured
     return {
         "limits": limits,
-        "requests": good,
-        "share": _ratio(good, attempts),
-        "requests_per_s": _ratio(good, duration_s),
+        "requests": good if known else None,
+        "unmeasured": unmeasured,
+        "share": _ratio(good, attempts) if known else None,
+        "requests_per_s": _ratio(good, duration_s) if known else None,
     }
 
 

@@ -105,6 +105,7 @@ class TextRow:
         fields = {key: row[key] for key in (*ROW_KEYS, "add_special_tokens") if row.get(key) is not None}
         messages, prompt = row.get("messages"), row.get("prompt")
         if messages is None:
+            prompt = token_ids if prompt is None else prompt
             if isinstance(prompt, list) and len(prompt) == 1 and not _is_ids(prompt):
                 prompt = prompt[0]  # the completions API's batch of one
             if not (_is_ids(prompt) or (isinstance(prompt, str) and prompt)):

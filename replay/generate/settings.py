@@ -8,6 +8,7 @@ from typing import Any
 
 from replay.client import DEFAULT_TIMEOUT_S
 from replay.constraints import Constraint
+from replay.scalars import make_plain
 from traceio.errors import TraceError
 
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -50,6 +51,7 @@ class Settings:
     timeout_s: float = DEFAULT_TIMEOUT_S
 
     def __post_init__(self) -> None:
+        make_plain(self)
         if self.messages_column is not None and self.prompt_column is not None:
             raise TraceError("Give --messages-column or --prompt-column, not both.")
         if not self.output_column:

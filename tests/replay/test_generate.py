@@ -10,6 +10,7 @@ import subprocess
 import time
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -163,6 +164,51 @@ def test_the_cells_of_a_table_stay_as_written(server, tmp_path, out, name, separ
         "zip": ["00501", "02134"],
         "id": ["9007199254740993", None],
     }
+
+
+BARE = ['"To be" is from?', '"Unfinished quote', "plain", 'Is a 5" disk big?']
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("a.csv", "prompt,topic\nWhy,sky,\nHow,ice,\n", ["Why", "How"]),
+        ("folder/a.csv", "prompt,topic\nWhy,sky,\nHow,ice,\n", ["Why", "How"]),
+        ("a.csv", "id,prompt\n1,Hello, you\n2,Why\n", [None, "Why"]),
+        ("a.csv", ',prompt\r\n0,"two\r\nlines, ""quoted"""\r\n\r\n1,b', ['two\r\nlines, "quoted"', "b"]),
+        ("a.tsv", "\n".join(["prompt", *BARE]), BARE),
+        ("a.tsv", 'prompt\n"a\t""b"""\n', ['a\t"b"']),
+    ],
+)
+def test_no_cell_moves_to_another_row_or_column(server, tmp_path, out, name, text, prompts):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / name).write_bytes(text.encode())
+    generate(tmp_path / name.split("/")[0], out, url=server.url, prompt_column="prompt", concurrency=1)
+    assert list(load(out)["prompt"]) == prompts
+    assert [body["messages"][0]["content"] for body in server.bodies()] == list(filter(None, prompts))
+    assert ["line 2: the row has 3 cells" in (error or "") for error in outputs(out, "error")] == [
+        prompt is None for prompt in prompts
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'prompt\nfine\n"open\nnext\n', "line 3: the row is not CSV"),
+        (b"prompt,prompt\na,b\n", "line 1: two columns are named 'prompt'"),
+        (b"prompt\ncaf\xe9\n", "Save it as UTF-8"),
+    ],
+)
+def test_a_table_that_cannot_be_read_for_certain_is_refused(server, tmp_path, out, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(TraceError, match=message):
+        generate(tmp_path / "a.csv", out, url=server.url, prompt_column="prompt")
+    assert server.bodies() == []
+
+
+def test_numpy_numbers_are_settings_too(server, numbered, out):
+    generate(numbered(1), out, url=server.url, temperature=np.float64(0.5), seed=np.int64(3))
+    assert [(body["temperature"], body["seed"]) for body in server.bodies()] == [(0.5, 3)]
 
 
 def test_a_split_is_chosen_or_the_others_are_listed(server, tmp_path, out):

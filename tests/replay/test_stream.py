@@ -231,6 +231,12 @@ def test_an_unstreamed_reply_has_counts_and_no_token_times():
     assert StreamParser(Reply()).finish_unstreamed(b'{"status": "up"}', 1.0).fault == "server"
 
 
+@pytest.mark.parametrize("reason", ["abort", "error"])
+def test_an_unstreamed_reply_that_was_aborted_failed(reason):
+    body = json.dumps({"choices": [{"message": {"content": "par"}, "finish_reason": reason}]}).encode()
+    assert reason in StreamParser(Reply()).finish_unstreamed(body, 1.0).error
+
+
 def test_error_bodies_give_the_servers_words():
     assert error_message((WIRE / "vllm-0.35.0/err_too_long.json").read_bytes()).startswith("This model's max")
     assert error_message((WIRE / "transformers-5.25.1/chat_stream.json").read_bytes()).startswith(

@@ -91,6 +91,23 @@ def test_totals_equal_numpy_on_the_rows(play, loopback):
     assert summary["throughput"]["output_tokens_per_s"] == ok["real_output"].sum() / summary["duration_s"]
 
 
+@pytest.mark.parametrize(("silent", "good", "word"), [(4, None, "unknown"), (1, 3, "a lower bound")])
+def test_a_time_that_was_not_measured_is_not_a_missed_limit(play, loopback, silent, good, word):
+    server = loopback(tpot_s=0.002, script={n: {"usage": False} for n in range(silent)})
+    run = play(trace_of(*[{}] * 4), server, concurrency=1, goodput={"tpot_ms": 60_000})
+    goodput = run.summary["goodput"]
+    assert (goodput["requests"], goodput["unmeasured"], goodput["share"]) == (good, silent, good and good / 4)
+    assert noted(run, f"Goodput is {word}")
+    write_report(run)
+    assert f"Goodput is {word}" in (run.path / "report.html").read_text()
+
+
+def test_numpy_numbers_are_settings_too(play, loopback):
+    numbers = {"speed": np.float64(10), "limit": np.int64(1), "goodput": {"ttft_ms": np.float32(500)}}
+    stored = play(trace_of({}, {}), loopback(), **numbers).summary["settings"]
+    assert {name: stored[name] for name in numbers} == numbers
+
+
 def test_faults_are_rows_and_are_not_retried(play, loopback):
     faults = [{"status": 429}, {"status": 500}, {"fault": "reset", "after": 2}, {"fault": "hang"}]
     server = loopback(script=dict(enumerate(faults, start=1)), tpot_s=0.005)

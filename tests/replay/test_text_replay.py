@@ -206,3 +206,10 @@ def test_both_engines_agree_on_counts_and_constraints(vllm_url, vllm_python, tmp
     counts = ("status", "sent_input", "real_input", "real_output")
     assert offline.select(counts).rows() == server.select(counts).rows()
     assert offline.select("lag_ms", "ttft_ms", "tpot_ms", "latency_ms").unique().rows() == [(None,) * 4]
+
+
+def test_a_row_of_token_ids_alone_is_sent_as_they_are(run, loopback):
+    server = loopback(keep_bodies=True)
+    requests = run(server, [{"prompt_token_ids": [5, 6, 7], "output_tokens": 2}])
+    assert [body["prompt"] for body in server.bodies()] == [[5, 6, 7]]
+    assert requests.select("status", "sent_input", "real_input", "real_output").row(0) == ("ok", 3, 3, 2)
