@@ -21,12 +21,16 @@ WORDS = ("river", "stone", "cloud", "maple", "tiger", "piano", "orbit", "lemon")
 FLAT = 1.15
 
 
-def write_prompts(path: Path, rows: int, words: int) -> None:
+def length(number: int, words: int) -> int:
     """Lengths cycle, so that the loopback server's count of words tells whose answer a row holds."""
+    return words + number % min(words, 97)
+
+
+def write_prompts(path: Path, rows: int, words: int) -> None:
     choose = random.Random(0).choices
     with path.open("w") as file:
         for number in range(rows):
-            text = " ".join(choose(WORDS, k=words + number % 97))
+            text = " ".join(choose(WORDS, k=length(number, words)))
             print(json.dumps({"number": number, "messages": [{"role": "user", "content": text}]}), file=file)
 
 
@@ -38,7 +42,7 @@ def generate(folder: Path, rows: int, words: int, arguments: list[object]) -> tu
 
 @click.command(help=__doc__)
 @click.option("--rows", type=click.IntRange(min=10), default=20_000, help="The small run has a tenth.")
-@click.option("--words", default=1_000, help="The shortest prompt.")
+@click.option("--words", type=click.IntRange(min=2), default=1_000, help="The shortest prompt.")
 @click.option("--max-tokens", default=512)
 @click.option("--url", help="A real server instead of the loopback one.")
 @click.argument("more", nargs=-1)
@@ -59,7 +63,7 @@ def main(rows: int, words: int, max_tokens: int, url: str | None, more: tuple[st
             table = pq.read_table(out / "data", columns=["number", "outputs"]).flatten()
             whole = table["number"].to_pylist() == list(range(size)) and summary["rows"]["ok"] == size
             if not url:
-                whole &= table["outputs.prompt_tokens"].to_pylist() == [words + n % 97 for n in range(size)]
+                whole &= table["outputs.prompt_tokens"].to_pylist() == [length(n, words) for n in range(size)]
             results.check("  every row answered, in source order", whole)
     results.at_most("peak memory, with ten times the rows", peaks[1] / peaks[0], FLAT)
     results.finish()
