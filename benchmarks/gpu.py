@@ -72,7 +72,8 @@ class Experiment:
                     ],
                 }
             ).write_ndjson(trace)
-            ours = self._replay("agreement", trace, "--url", server.url, "--dummy-weights", "--all")
+            options = ("--url", server.url, "--dummy-weights", "--all", "--max-gap", "inf")
+            ours = self._replay("agreement", trace, *options)
             self._generate("generate-server", "--url", server.url)
         pairs = {
             f"{name.upper()}, {ours_key}, ms": (ours[f"{name}_ms"][ours_key], peer[f"{key}_{name}_ms"])
