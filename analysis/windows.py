@@ -49,15 +49,16 @@ def busiest(rows: Rows, window_s: float = WINDOW_S, top: int = TOP) -> Table:
     # No window is whole in a shorter trace or period, and its rate would come out too low.
     span = ARRIVAL.max() - ARRIVAL.min()
     observed = (span.over(rows.series) if rows.series else span).alias("observed")
-    for key, part in kept.parts(rows.keys, *columns, "ok", ARRIVAL, *[observed] * bool(rows.period)):
+    fits_period = not rows.period or width <= PERIODS[rows.period] * NS
+    for key, part in kept.parts(rows.keys, *columns, "ok", ARRIVAL, observed):
         times, lines = part["arrival"].to_numpy(), []
-        longest = min(part["observed"][0], PERIODS[rows.period] * NS) if rows.period else times[-1] - times[0]
+        whole = fits_period and width <= part["observed"][0]
         for first, size in _fullest(times, width, top):
             since = int(times[first])
             # Past the group's last arrival there may be rows that the period or the selection left out.
             until = min(since + width, int(times[-1]) + 1) if rows.period or narrowed else since + width
             options = _options(rows, part.slice(first, size), since, until, by_model, "status" in narrowed)
-            lines.append((since, size, size / window_s if width <= longest else None, options))
+            lines.append((since, size, size / window_s if whole else None, options))
         parts.append((key, pl.DataFrame(lines, schema=schema, orient="row")))
     result = kept.stack(parts, rows.keys, schema).with_columns(rows.instant(pl.col("start")))
     note = "Windows do not overlap. Add the options to `python -m replay TRACE`, which skips unusable rows."

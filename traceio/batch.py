@@ -43,7 +43,7 @@ def from_rows(
     """The plain way to a batch, which takes any value under any spelling of a key."""
     faults = {at: row for at, row in enumerate(rows) if isinstance(row, BadRow)}
     outer = {coerce.fold(str(key)) for key in set().union(*(r for r in rows if not isinstance(r, BadRow)))}
-    wanted = [name for role in layout.columns for name in layout.names(role)]
+    wanted = layout.names(*layout.columns)
     reached = (name for name in wanted if any(name.startswith(f"{key}.") for key in outer))
     depth = max((name.count(".") for name in reached), default=0)
     flat = [{} if isinstance(row, BadRow) else flatten(row, depth) for row in rows]
@@ -54,7 +54,7 @@ def from_rows(
         if found and role not in (*PROMPTS, "body"):
             texts = ([coerce.text(row.get(name)) for row in flat] for name in found)
             columns[role] = first_known([pl.Series(role, values, pl.String) for values in texts])
-    if layout.has_prompts or any(layout.columns.get(role) in keys for role in (*PROMPTS, "body")):
+    if layout.has_prompts or keys.intersection(layout.names(*PROMPTS, "body")):
         bodies = (
             None if isinstance(row, BadRow) else _request(row, named, layout)
             for row, named in zip(rows, flat, strict=True)
@@ -69,25 +69,25 @@ def first_known(columns: Sequence[pl.Series]) -> pl.Series:
     if len(columns) == 1 or not columns[0].has_nulls():
         return columns[0]
     if len({column.dtype for column in columns}) > 1:
-        columns = list(map(_as_text, columns))
+        columns = list(map(as_text, columns))
     return pl.select(pl.coalesce(columns)).to_series()
 
 
-def _as_text(column: pl.Series) -> pl.Series:
-    if column.dtype.is_nested():
+def as_text(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested() or column.dtype == pl.Object:
         return pl.Series(list(map(coerce.text, column.to_list())), dtype=pl.String)
     return column.cast(pl.String)
 
 
 def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) -> str | None:
     """The row's request as JSON text: its `body` if it has one, as in a batch file, else the row itself."""
-    body = coerce.structure(flat.get(layout.columns.get("body", "")))
+    body = coerce.structure(next(map(flat.get, layout.names("body")), None))
     source = body if isinstance(body, dict) else row
     request = {(name if (name := coerce.fold(k)) in REQUEST_KEYS else k): v for k, v in source.items()}
     for role in PROMPTS:
-        name = layout.columns.get(role, "")
-        if name not in REQUEST_KEYS and flat.get(name) is not None:
-            request = {k: v for k, v in request.items() if coerce.fold(k) != name} | {role: flat[name]}
+        for name in layout.names(role):
+            if name not in REQUEST_KEYS and flat.get(name) is not None:
+                request = {k: v for k, v in request.items() if coerce.fold(k) != name} | {role: flat[name]}
     for key in ("messages", "prompt_token_ids"):
         if key in request:
             request[key] = coerce.structure(request[key])

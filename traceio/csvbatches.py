@@ -37,7 +37,7 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     layout = choose_layout(name, [dict.fromkeys(header), *head], options)
     if delimiter == ";" and layout.decimal is None:
         layout = dataclasses.replace(layout, decimal="?")  # such files mostly come from where 1.000 is 1000
-    for column in (column for role in layout.columns for column in layout.names(role)):
+    for column in layout.names(*layout.columns):
         if table.names.count(column) > 1:
             raise TraceError(
                 f"{name}, line {at + 1}: two columns are named {column!r}. Remove or rename one."
@@ -104,8 +104,6 @@ class _Table:
     def _regular(self, block: Block, layout: Layout) -> Batch | None:
         data, mark, width = b"".join(block.lines), self._delimiter.encode(), len(self.names)
         if layout.has_prompts or not data or b'"' in data or b"#" in data or not data.isascii():
-            return None
-        if any("." in name and name not in self.names for name in layout.present_columns):
             return None
         if data.count(mark) != (width - 1) * len(block.lines):
             return None

@@ -190,7 +190,8 @@ class Layout:
     """How to read one file."""
 
     format: str
-    columns: Mapping[str, str]  # role -> folded name; a dot reaches into an object
+    # Role -> folded names, of which a row's first that is not null counts. A dot reaches into an object.
+    columns: Mapping[str, Sequence[str]]
     present: frozenset[str] = frozenset()  # the roles seen in the first rows
     time_unit: str | None = None  # None where times are dates
     end_unit: str | None = None
@@ -201,20 +202,14 @@ class Layout:
     model: str | None = None
     timed: bool = True
     spellings: Mapping[str, str] = field(default_factory=dict)  # folded name -> as the file has it
-    synonyms: Mapping[str, Sequence[str]] = field(default_factory=dict)  # role -> all its names
     awaited: Mapping[str, str] = field(default_factory=dict)  # role -> the error, if no later row has it
 
-    def names(self, role: str) -> Sequence[str]:
-        """Where a row may have its value. The first that is not null counts."""
-        return self.synonyms.get(role) or [self.columns[role]]
+    def names(self, *roles: str) -> list[str]:
+        return [name for role in roles for name in self.columns.get(role, ())]
 
     def spelled(self, role: str) -> str:
         seen = [self.spellings[name] for name in self.names(role) if name in self.spellings]
-        return " or ".join(seen) or self.columns[role]
-
-    @property
-    def present_columns(self) -> list[str]:
-        return [self.columns[role] for role in self.present]
+        return " or ".join(seen) or self.columns[role][0]
 
     @property
     def has_prompts(self) -> bool:
@@ -309,7 +304,7 @@ def choose_layout(
     )
     return Layout(
         format,
-        columns,
+        synonyms,
         present,
         time_unit=unit,
         end_unit=end_suffix if own_unit else unit,
@@ -318,7 +313,6 @@ def choose_layout(
         decimal=options.decimal or proven(coerce.decimal_mark, *COUNTS, *TIMES, *DURATIONS),
         date_order=options.date_order or proven(coerce.proven_date_order, *TIMES),
         spellings=spellings,
-        synonyms=synonyms,
         awaited=awaited,
         model=next(models, None) if format == "swissai-reuse" else None,
         timed=not may_lack_times or bool(values("arrival")),

@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from traceio import coerce, vectors
-from traceio.batch import HEAD_ROWS, Batch, first_known, from_rows
+from traceio.batch import HEAD_ROWS, Batch, as_text, first_known, from_rows
 from traceio.errors import TraceError
 from traceio.formats import DURATIONS, Layout, Options, choose_layout, flatten, named_unit
 
@@ -90,9 +90,9 @@ def read(frames: Iterator[pl.DataFrame], name: str, options: Options) -> tuple[L
 
 def _with_durations(layout: Layout, frame: pl.DataFrame, name: str, options: Options) -> Layout:
     """A column of durations has its own unit, whatever that of the other time."""
-    arrival, end = (_column(frame, layout.columns.get(role, "")) for role in ("arrival", "end"))
+    arrival, end = (next(iter(_columns(frame, layout, role)), None) for role in ("arrival", "end"))
     if arrival is not None and arrival.dtype == pl.Duration:
-        unit = named_unit(layout.columns.get("end", "")) or options.time_unit
+        unit = next(filter(None, map(named_unit, layout.names("end"))), None) or options.time_unit
         if end is not None and end.dtype.is_numeric() and unit is None:
             raise TraceError(
                 f"{name}: {end.name} holds numbers in no stated unit. Give --time-unit s, ms, us or ns."
@@ -108,10 +108,7 @@ def _batches(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Batch]:
     for frame in frames:
         numbers, size = range(start, start + len(frame)), int(frame.estimated_size())
         start += len(frame)
-        found = {
-            role: [column for name in layout.names(role) if (column := _column(frame, name)) is not None]
-            for role in layout.columns
-        }
+        found = {role: _columns(frame, layout, role) for role in layout.columns}
         sources = [column for role in ("messages", "prompt", "body") for column in found.pop(role, [])]
         columns = {
             role: first_known([_plain_type(column, role) for column in some])
@@ -131,6 +128,10 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _columns(frame: pl.DataFrame, layout: Layout, role: str) -> list[pl.Series]:
+    return [column for name in layout.names(role) if (column := _column(frame, name)) is not None]
 
 
 def _column(frame: pl.DataFrame, name: str) -> pl.Series | None:
@@ -156,15 +157,13 @@ def _plain_type(column: pl.Series, role: str) -> pl.Series:
         return column.struct.json_encode()
     if isinstance(dtype, pl.List) and role == "block_ids" and dtype.inner.is_signed_integer():
         return column.cast(pl.List(pl.Int64))
-    if dtype.is_nested() or dtype == pl.Object:
-        return pl.Series(list(map(coerce.text, column.to_list())), dtype=pl.String)
     if dtype == pl.Binary:
         return pl.Series([_spelled(value) if value else None for value in column], dtype=pl.String)
     if dtype == pl.Date:
         return column.cast(pl.Datetime("ms"))
     if dtype in (pl.Int8, pl.Int16, pl.Int32, pl.UInt8, pl.UInt16, pl.UInt32):
         return column.cast(pl.Int64)
-    return column if dtype in (pl.Int64, pl.Float64, pl.Datetime) else column.cast(pl.String)
+    return column if dtype in (pl.Int64, pl.Float64, pl.Datetime) else as_text(column)
 
 
 def _spelled(value: bytes) -> str:

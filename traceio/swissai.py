@@ -93,7 +93,7 @@ def batches(source: Source, kind: str, name: str | None = None) -> Iterator[pa.T
     from traceio import jsonbatches
     from traceio.batch import gather
 
-    layout = Layout("swissai", {_KEYS[key][1]: key for key in _KINDS[kind]})
+    layout = Layout("swissai", {_KEYS[key][1]: [key] for key in _KINDS[kind]})
     with _blocks(source, kind, name) as (name, blocks), ThreadPoolExecutor(1) as pool:
         pending = None
         for batch in gather(jsonbatches.batches(blocks, layout), eager_faults=True):

@@ -7,7 +7,6 @@ stray quote swallow the next rows.
 from __future__ import annotations
 
 import csv
-import functools
 import gzip
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,11 +25,17 @@ def separator(path: Path) -> str | None:
     return SEPARATORS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def csv_rows(paths: Sequence[Path], limit: int | None) -> JsonRows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    rows = JsonRows(paths, limit, functools.partial(_read, {path: _has_quoting(path) for path in paths}))
-    rows.features = datasets.Features(dict.fromkeys(rows.features, datasets.Value("string")))
-    return rows
+class CsvRows(JsonRows):
+    _remedy = ""  # a broken row's message has its own
+
+    def __init__(self, paths: Sequence[Path], limit: int | None):
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+        self._quoting = {path: _has_quoting(path) for path in paths}
+        super().__init__(paths, limit)
+        self.features = datasets.Features(dict.fromkeys(self.features, datasets.Value("string")))
+
+    def _file_rows(self, path: Path) -> Iterator[dict[str, Any] | str]:
+        return _read(path, self._quoting[path])
 
 
 class _StrayQuote(TraceError):
@@ -48,8 +53,8 @@ def _has_quoting(path: Path) -> bool:
     return True
 
 
-def _read(quoting: dict[Path, bool], path: Path) -> Iterator[dict[str, Any] | str]:
-    records = _records(path, quoting[path])
+def _read(path: Path, quoting: bool) -> Iterator[dict[str, Any] | str]:
+    records = _records(path, quoting)
     line, header = next(records, (1, []))
     names = [name or f"Unnamed: {at}" for at, name in enumerate(header)]
     if twice := [name for name in names if names.count(name) > 1]:

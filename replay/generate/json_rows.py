@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import codecs
 import gzip
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,6 @@ SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MIXED = "mixed"
 _EXACT_IN_A_FLOAT = 2**53
 _DTYPES = {None: "null", "wide": "int64"}
-Reader = Callable[[Path], Iterator[dict[str, Any] | str]]
 # None, a type's name, `_MIXED`, `[item shape]` or `{key: shape}`.
 Shape = str | list[Any] | dict[str, Any] | None
 
@@ -34,8 +33,10 @@ def is_json(path: Path) -> bool:
 class JsonRows:
     """A column whose values have no one type is stored as JSON. A broken line is a row of nulls."""
 
-    def __init__(self, paths: Sequence[Path], limit: int | None, read: Reader | None = None):
-        self._paths, self._limit, self._read = paths, limit, read or _read
+    _remedy = " Give a file with one JSON object a line."
+
+    def __init__(self, paths: Sequence[Path], limit: int | None):
+        self._paths, self._limit = paths, limit
         self.broken: dict[int, str] = {}
         shapes: dict[str, Shape] = {}
         for number, row in enumerate(self._rows()):
@@ -45,7 +46,7 @@ class JsonRows:
             for name, value in row.items():
                 shapes[name] = _widen(shapes.get(name), value)
         if self.broken and not shapes:
-            raise TraceError(self.broken[0] + ("" if read else " Give a file with one JSON object a line."))
+            raise TraceError(self.broken[0] + self._remedy)
         self._mixed = {name for name, shape in shapes.items() if shape == _MIXED}
         self.features = datasets.Features({name: _feature(shape) for name, shape in shapes.items()})
 
@@ -66,7 +67,10 @@ class JsonRows:
 
     def _rows(self) -> Iterator[dict[str, Any] | str]:
         """Each row, or the reason that it cannot be read."""
-        return islice((row for path in self._paths for row in self._read(path)), self._limit)
+        return islice((row for path in self._paths for row in self._file_rows(path)), self._limit)
+
+    def _file_rows(self, path: Path) -> Iterator[dict[str, Any] | str]:
+        return _read(path)
 
 
 def _read(path: Path) -> Iterator[dict[str, Any] | str]:

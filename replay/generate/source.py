@@ -17,7 +17,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.generate.csv_rows import SEPARATORS, csv_rows, separator
+from replay.generate.csv_rows import SEPARATORS, CsvRows, separator
 from replay.generate.json_rows import JsonRows, is_json
 from traceio.errors import TraceError
 
@@ -111,7 +111,7 @@ def _from_folder(name: str, path: Path, split: str, config: str | None, limit: i
 
 def _from_files(name: str, paths: list[Path], limit: int | None) -> Source | None:
     if (json := all(map(is_json, paths))) or all(map(separator, paths)):
-        rows = JsonRows(paths, limit) if json else csv_rows(paths, limit)
+        rows = JsonRows(paths, limit) if json else CsvRows(paths, limit)
         return Source(name, rows.features, rows.tables, rows)
     if all(path.suffix == ".parquet" for path in paths):
         schema = pq.read_schema(paths[0])
