@@ -73,6 +73,8 @@ class Client:
         self._idle: dict[Connection, None] = {}  # newest last
         self._connections: set[Connection] = set()
         self._connecting = 0
+        self._waiting: dict[StreamParser, None] = {}  # those that may still lack a first token, newest last
+        self._queued_since = 0.0
 
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
@@ -107,14 +109,28 @@ class Client:
             return reply
         request = b"%b%d\r\n\r\n%b" % (self._heads[api], len(encoded), encoded)
         stream = StreamParser(reply, keep_text)
-        connection = self._take_idle()
-        if connection is None or not await self._exchange(connection, request, stream):
-            connection = await self._open(reply)
-            if connection is not None:
-                await self._exchange(connection, request, stream)
+        self._join_queue(stream)
+        try:
+            connection = self._take_idle()
+            if connection is None or not await self._exchange(connection, request, stream):
+                connection = await self._open(reply)
+                if connection is not None:
+                    await self._exchange(connection, request, stream)
+        finally:
+            self._waiting.pop(stream, None)
         if reply.error is not None:
             reply.error = one_line(reply.error, self._api_key)
         return reply
+
+    def _join_queue(self, stream: StreamParser) -> None:
+        waiting = self._waiting
+        while waiting and next(reversed(waiting)).begun:
+            waiting.popitem()
+        now = perf_counter()
+        if not waiting:
+            self._queued_since = now
+        waiting[stream] = None
+        stream.reply.queue_age_s = now - self._queued_since
 
     def _take_idle(self) -> Connection | None:
         if self._idle:

@@ -22,6 +22,7 @@ class Reply(msgspec.Struct, gc=False):
     fault: Fault | None = None
     http_status: int | None = None
     sent_at: float | None = None
+    queue_age_s: float | None = None  # at sending, how long some request had been awaiting a first token
     first_token_at: float | None = None
     last_token_at: float | None = None
     ended_at: float | None = None

@@ -159,7 +159,7 @@ class Sender:
             reply = await self._client.send(job.api, job.body, job.keep_text)
         else:
             reply = Reply(error=job.error, fault="refused", sent_at=(now := perf_counter()), ended_at=now)
-        self._record(result := Result.of(job.row, reply, self._origin, due))
+        self._record(result := Result.of(job.row, reply, self._origin, due), reply.queue_age_s)
         if reply.error is None:
             self._successes += 1
         elif result.blames_server:
@@ -169,9 +169,9 @@ class Sender:
             if reason := await asyncio.shield(self._check):
                 raise ServerGone(reason)
 
-    def _record(self, result: Result) -> None:
+    def _record(self, result: Result, queue_age_s: float | None = None) -> None:
         self.journal.append(result)
-        self._watch.add(result)
+        self._watch.add(result, queue_age_s)
 
     async def _why_gone(self) -> str | None:
         successes, reason = self._successes, None

@@ -117,6 +117,11 @@ class StreamParser:
         self._skip_lf = False
         self._is_error = False
 
+    @property
+    def begun(self) -> bool:
+        """The first token has arrived."""
+        return bool(self._times)
+
     def feed(self, data: bytes, now: float) -> None:
         """Take the next piece of the body, which arrived at `now`."""
         if self.done or not data:

@@ -30,6 +30,7 @@ class Wait(NamedTuple):
     seconds: float
     sent_s: float
     row: int
+    queue_age_s: float | None = None  # of the queue that it joined
 
 
 class Backlog:
@@ -47,6 +48,8 @@ class Backlog:
         self._shortest_s = min(self._shortest_s, wait.seconds)
         if wait.seconds <= self._shortest_s + _QUEUE_S / 10 and wait.sent_s >= self._calm.sent_s:
             self._calm = wait
+        if wait.queue_age_s is not None and wait.queue_age_s < _BURST_S:
+            return  # it waited only for its own burst
         self._recent.append(wait)
         least, calm = min(self._recent), self._calm
         grown_s, offered_s = least.seconds - calm.seconds, least.sent_s - calm.sent_s
@@ -73,7 +76,7 @@ class Watch:
         self._next_line = self._began + (_REDRAW_S if self._live else _LOG_EVERY_S)
         self._said: set[str] = set()
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, queue_age_s: float | None) -> None:
         self.done += 1
         if result.error is not None:
             self.failed += 1
@@ -83,7 +86,7 @@ class Watch:
             self._say_once("lag", f"The client is behind its plan: a request left {lag_ms:,.0f} ms late.")
         first_s = result.end_s if result.fault == "timeout" and result.first_s is None else result.first_s
         if self._backlog and first_s is not None:
-            self._backlog.add(Wait(first_s - result.sent_s, result.sent_s, result.row))
+            self._backlog.add(Wait(first_s - result.sent_s, result.sent_s, result.row, queue_age_s))
             if "behind" not in self._said and (speed := self._backlog.sustainable_speed):
                 self._say_once(
                     "behind",

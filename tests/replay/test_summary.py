@@ -179,6 +179,15 @@ def test_a_server_that_falls_behind_is_named_during_the_run(play, loopback, caps
     assert noted(run, "Try --speed 0.")
 
 
+@pytest.mark.parametrize(("apart_s", "behind"), [(2.8, False), (1, True)])
+def test_bursts_are_a_backlog_only_if_one_waits_for_another(play, loopback, apart_s, behind):
+    """A coarse clock, such as Mooncake's, puts many requests at one instant. No speed spreads them out."""
+    rows = [{"at": 0}, *({"at": 0.2 + burst * apart_s} for burst in range(2) for _ in range(14))]
+    run = play(trace_of(*rows), loopback(slots=1, ttft_s=0.15, script={0: {"ttft_s": 0}}))
+    assert run.summary["ttft_ms"]["max"] > 1500
+    assert noted(run, "fell behind") == behind
+
+
 @pytest.mark.parametrize(("service_s", "speed"), [(0.4, 0.4), (0.2, 0.8), (0.1, None)])
 def test_the_suggested_speed_is_one_that_the_server_sustains(service_s, speed):
     backlog = Backlog(2)
