@@ -3,7 +3,7 @@
 usage: python -m benchmarks.gpu [PART ...] [--mooncake conversation_trace.jsonl] [--out DIR]
 
 Random weights need no download beyond each model's config and tokenizer. Token counts, caching and
-timing are real; the text is not. The parts `clock`, `mooncake` and `agreement` need an 80 GB card.
+timing are real; the text is not. Every part but `cache` needs an 80 GB card.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ from typing import Any
 import click
 import polars as pl
 
+from benchmarks.bench_serve import BenchServe, figures_of_replay
 from benchmarks.harness import WORK, Results, measure, synthetic
 from replay.engine import LARGE, SMALL, Engine, fit
-from replay.launch import serve, vllm_command
+from replay.launch import serve
 
 BUCKETS = "qwen3-32b-buckets"
 
@@ -51,49 +52,34 @@ class Experiment:
         if self.mooncake_file is None:
             sys.exit("the part `mooncake` needs --mooncake FILE")
         options = ("--limit", self.mooncake_rows, "--speed", self.mooncake_speed)
-        self._self_started("mooncake", self.mooncake_file, *options)
+        summary = self._self_started("mooncake", self.mooncake_file, *options)
+        sent = pl.read_parquet(self.out / "mooncake/requests.parquet").filter(status="ok")
+        first_token_s = pl.col("sent_s") + pl.col("ttft_ms") / 1000
+        bursts = sent.group_by("planned_s").agg(served_s=first_token_s.max()).sort("planned_s")
+        late = bursts.filter(pl.col("served_s").cum_max().shift() > pl.col("planned_s"))
+        self.results.show("arrival instants that met an earlier one's queue", f"{len(late)} of {len(bursts)}")
+        self.results.check("the card kept up", not any("fell behind" in note for note in summary["notes"]))
 
     def agreement(self) -> None:
-        """`vllm bench serve` goes first, and we replay the very times and lengths that it sent."""
-        engine = fit(Engine(model=self.large, dummy_weights=True))
+        """Our timings against the peer's on one server: on a Poisson clock, then with the card kept full."""
+        # With no prefix cache, the peer can send the same prompts twice.
+        engine = fit(Engine(model=self.large, dummy_weights=True, prefix_caching=False))
+        clocked = max(2, self.requests // 10)
+        in_flight = max(2, clocked // 3)
         with serve(engine, self.out / "agreement.log") as server:
-            self._bench_serve(server.url, max(2, self.requests // 100), seed=1)  # warms the server up
-            peer = self._bench_serve(server.url, max(2, self.requests // 10), seed=0)
-            first_s = min(peer["start_times"])
-            trace = self.out / "agreement.jsonl"
-            pl.DataFrame(
-                {
-                    "timestamp": [round(1000 * (start_s - first_s)) for start_s in peer["start_times"]],
-                    "input_length": peer["input_lens"],
-                    "output_length": peer["output_lens"],
-                    "hash_ids": [
-                        [row * 1000 + block for block in range(-(-length // 512))]
-                        for row, length in enumerate(peer["input_lens"])
-                    ],
-                }
-            ).write_ndjson(trace)
-            options = ("--url", server.url, "--dummy-weights", "--all", "--max-gap", "inf")
-            ours = self._replay("agreement", trace, *options)
-            self._generate("generate-server", "--url", server.url)
-        pairs = {
-            f"{name.upper()}, {ours_key}, ms": (ours[f"{name}_ms"][ours_key], peer[f"{key}_{name}_ms"])
-            for name in ("ttft", "tpot")
-            for ours_key, key in (("mean", "mean"), ("p50", "median"), ("p99", "p99"))
-        }
-        # Its clock includes a random wait before the first request. Ours starts at that request.
-        timings = zip(peer["start_times"], peer["ttfts"], peer["itls"], strict=True)
-        busy_s = max(start_s + ttft_s + sum(gaps_s) for start_s, ttft_s, gaps_s in timings) - first_s
-        self.results.show(
-            "the peer's seconds: as it reports, and from its first request",
-            f"{peer['duration']:.1f}, {busy_s:.1f}",
-        )
-        rates = ours["throughput"]
-        pairs["output tokens/s"] = rates["output_tokens_per_s"], peer["total_output_tokens"] / busy_s
-        pairs["requests/s"] = rates["requests_per_s"], peer["completed"] / busy_s
-        for label, (mine, theirs) in pairs.items():
-            self.results.at_most(
-                f"{label}: {mine:.2f} against {theirs:.2f}", abs(mine / theirs - 1) * 100, 5, "%"
+            self._agree(
+                "poisson",
+                server.url,
+                ("--num-prompts", clocked, "--request-rate", self.rate),
+                ("--max-gap", "inf"),
             )
+            self._agree(
+                "closed",
+                server.url,
+                ("--num-prompts", 3 * in_flight, "--max-concurrency", in_flight),
+                ("--concurrency", in_flight),
+            )
+            self._generate("generate-server", "--url", server.url)
 
     def cache(self) -> None:
         """Predicted against real cached tokens, in caches small enough to evict."""
@@ -117,7 +103,7 @@ class Experiment:
 
     def offline(self) -> None:
         """Both commands on the in-process engine."""
-        engine = ("--engine", "offline", "--model", self.small, "--dummy-weights", "--enforce-eager")
+        engine = ("--engine", "offline", "--model", self.large, "--dummy-weights")
         trace = synthetic(BUCKETS, max(2, self.requests // 5), span_s=300)
         self._replay("offline", trace, "--all", "--max-output", 64, *engine)
         self._generate("generate-offline", *engine)
@@ -146,23 +132,29 @@ class Experiment:
             show("hit rate, predicted and real", f"{rates}; {cache['matched']} of {cache['compared']} exact")
         if summary["metrics"]:
             show("preemptions", summary["metrics"]["preemptions"])
+        for note in summary["notes"]:
+            print(f"  Note: {note}")
         for side in ("input", "output"):
             matched = summary["counts"][side]["real_vs_sent"]["matched"]
             self.results.check(f"{side}: real = sent", matched == summary["requests"]["ok"] > 0, f"{matched}")
         return summary
 
-    def _bench_serve(self, url: str, requests: int, seed: int) -> dict[str, Any]:
-        measure(
-            [
-                *(*vllm_command(None), "bench", "serve", "--base-url", url, "--model", self.large),
-                *("--dataset-name", "random", "--random-input-len", 1024, "--ignore-eos"),
-                *("--random-output-len", self.max_output or 128, "--seed", seed),
-                *("--num-prompts", requests, "--request-rate", self.rate / 2),
-                *("--num-warmups", 0, "--ready-check-timeout-sec", 0, "--disable-tqdm"),
-                *("--save-result", "--save-detailed", "--result-filename", self.out / f"peer-{seed}.json"),
-            ]
+    def _agree(self, name: str, url: str, peer_load: tuple[object, ...], load: tuple[object, ...]) -> None:
+        """The peer runs before and after us. We are held to its mean, and its two runs show the noise."""
+        lengths = ("--random-input-len", 1024, "--random-output-len", self.max_output or 128)
+        options = (*lengths, *peer_load, "--num-warmups", 2)
+        before = BenchServe(url, self.large, self.out / f"{name}-before.json", *options)
+        before.write_trace(trace := self.out / f"{name}.jsonl")
+        ours = self._replay(name, trace, "--url", url, "--dummy-weights", "--all", "--warmup", 2, *load)
+        after = BenchServe(url, self.large, self.out / f"{name}-after.json", *options)
+        self.results.show(
+            "the peer's seconds: as it reports, and from its first request",
+            f"{before.reported_s:.2f}, {before.busy_s:.2f}",
         )
-        return dict(json.loads((self.out / f"peer-{seed}.json").read_bytes()))
+        for label, mine in figures_of_replay(ours).items():
+            first, second = before.figures()[label], after.figures()[label]
+            gap = abs(2 * mine / (first + second) - 1) * 100
+            self.results.at_most(f"{label}: {mine:.2f} against {first:.2f} and {second:.2f}", gap, 5, "%")
 
     def _generate(self, name: str, *options: object) -> None:
         """Every second row is held to a regex, which even random weights must then meet."""
@@ -195,13 +187,11 @@ PARTS = ("clock", "mooncake", "agreement", "cache", "offline")
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--out", type=Path, help="A new folder for the runs and logs.")
 @click.option("--large", default=LARGE.name, help="A Hub name, or a folder with a config and a tokenizer.")
-@click.option("--small", default=SMALL.name, help="Likewise, for the parts `cache` and `offline`.")
+@click.option("--small", default=SMALL.name, help="Likewise, for the part `cache`.")
 @click.option("--mooncake", "mooncake_file", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 @click.option("--requests", default=1000, help="The size of `clock` and `cache`; the others scale with it.")
-@click.option(
-    "--rate", default=2.2, help="Requests a second in `clock`. An H100 falls behind in bursts at 2.2."
-)
-@click.option("--mooncake-rows", default=50)
+@click.option("--rate", default=2.2, help="Requests a second in `clock` and `agreement`.")
+@click.option("--mooncake-rows", default=80)
 @click.option("--mooncake-speed", default=0.1)
 @click.option("--cache-blocks", multiple=True, default=[3000])
 @click.option("--max-output", type=int, help="Cap every output, to rehearse on a CPU.")
