@@ -113,6 +113,7 @@ def card(summary: Mapping[str, Any], settings: Settings) -> str:
         "Generated tokens": f"{tokens['completion']:,}{unreported}",
     }
     sampling = {f"`{name}`": _code(json.dumps(value)) for name, value in settings.deciding().items()}
+    seeding = "" if settings.seed is None else " Row *n* is sampled with `seed` + *n*."
     fence = "`" * max(3, _longest_ticks(summary["command"]) + 1)
     parts = [
         _HEADER.format(data_files=summary["data_files"]),
@@ -127,7 +128,7 @@ def card(summary: Mapping[str, Any], settings: Settings) -> str:
         _table("Count", counts),
         "## Sampling\n",
         _table("Setting", sampling),
-        "`max_tokens` shrinks to what the context leaves. Row *n* is sampled with `seed` + *n*.\n",
+        f"`max_tokens` shrinks to what the context leaves.{seeding}\n",
         "## The output column\n",
         _FIELDS,
         "## Reproduce\n",

@@ -7,14 +7,12 @@ stray quote swallow the next rows.
 from __future__ import annotations
 
 import csv
-import gzip
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import datasets
 
-from replay.generate.json_rows import JsonRows
+from replay.generate.text_rows import Rows, TextRows, opener, suffix
 from traceio.errors import TraceError
 from traceio.textfile import MAX_LINE_BYTES
 
@@ -22,20 +20,15 @@ SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
 def separator(path: Path) -> str | None:
-    return SEPARATORS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return SEPARATORS.get(suffix(path))
 
 
-class CsvRows(JsonRows):
-    _remedy = ""  # a broken row's message has its own
-
-    def __init__(self, paths: Sequence[Path], limit: int | None):
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-        self._quoting = {path: _has_quoting(path) for path in paths}
-        super().__init__(paths, limit)
-        self.features = datasets.Features(dict.fromkeys(self.features, datasets.Value("string")))
-
-    def _file_rows(self, path: Path) -> Iterator[dict[str, Any] | str]:
-        return _read(path, self._quoting[path])
+def csv_rows(paths: Sequence[Path], limit: int | None) -> TextRows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+    quoting = {path: _has_quoting(path) for path in paths}
+    rows = TextRows(paths, lambda path: _read(path, quoting[path]), limit)
+    rows.features = datasets.Features(dict.fromkeys(rows.features, datasets.Value("string")))
+    return rows
 
 
 class _StrayQuote(TraceError):
@@ -53,7 +46,7 @@ def _has_quoting(path: Path) -> bool:
     return True
 
 
-def _read(path: Path, quoting: bool) -> Iterator[dict[str, Any] | str]:
+def _read(path: Path, quoting: bool) -> Rows:
     records = _records(path, quoting)
     line, header = next(records, (1, []))
     names = [name or f"Unnamed: {at}" for at, name in enumerate(header)]
@@ -71,9 +64,9 @@ def _read(path: Path, quoting: bool) -> Iterator[dict[str, Any] | str]:
 
 def _records(path: Path, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row's first line and cells."""
-    line, opener = 1, gzip.open if path.suffix.lower() == ".gz" else open
+    line = 1
     try:
-        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+        with opener(path)(path, "rt", encoding="utf-8-sig", newline="") as file:
             reader = csv.reader(
                 file,
                 delimiter=separator(path) or ",",

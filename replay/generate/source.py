@@ -17,8 +17,9 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.generate.csv_rows import SEPARATORS, CsvRows, separator
-from replay.generate.json_rows import JsonRows, is_json
+from replay.generate.csv_rows import SEPARATORS, csv_rows, separator
+from replay.generate.json_rows import is_json, json_rows
+from replay.generate.text_rows import TextRows, suffix
 from traceio.errors import TraceError
 
 BATCH_ROWS = 500
@@ -33,12 +34,12 @@ class Source:
     name: str
     features: Any  # `datasets.Features`
     tables: Callable[[Sequence[str], int], Iterator[pa.Table]]  # (columns, rows a table)
-    json: JsonRows | None = None
+    text: TextRows | None = None
 
     @property
     def broken(self) -> dict[int, str]:
         """Rows that could not be read, and why."""
-        return self.json.broken if self.json else {}
+        return self.text.broken if self.text else {}
 
     def require(self, column: str, remedy: str) -> None:
         if column not in self.features:
@@ -46,8 +47,8 @@ class Source:
             raise TraceError(f"{self.name} has no column {column!r}. Its columns: {there}. {remedy}")
 
     def rows(self, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-        if self.json:
-            yield from ({name: row.get(name) for name in columns} for row in self.json.rows())
+        if self.text:
+            yield from ({name: row.get(name) for name in columns} for row in self.text.rows())
             return
         for table in self.tables(columns, BATCH_ROWS):
             for row in table.to_pylist():
@@ -74,7 +75,7 @@ def open_source(source: Any, split: str, config: str | None, limit: int | None) 
             return _from_folder(name, path, split, config, limit)
         if path.exists():
             return _from_file(name, path, split, limit)
-        if is_json(path) or path.suffix in _SUFFIXES or not _HUB_NAME.fullmatch(name):
+        if is_json(path) or path.suffix.lower() in _SUFFIXES or not _HUB_NAME.fullmatch(name):
             raise TraceError(f"{name}: no such file or folder.")
         return _from_hub(name, split, config, limit)
     except TraceError:
@@ -91,10 +92,9 @@ def _from_file(name: str, path: Path, split: str, limit: int | None) -> Source:
         raise TraceError(f"{name} is a pipe or a device, and the source is read more than once. Give a file.")
     if source := _from_files(name, [path], limit):
         return source
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in _BUILDERS:
+    if suffix(path) not in _BUILDERS:
         raise TraceError(f"{name}: the name must end in {', '.join(_SUFFIXES)}.")
-    dataset = datasets.load_dataset(_BUILDERS[suffix], data_files=glob.escape(str(path)))
+    dataset = datasets.load_dataset(_BUILDERS[suffix(path)], data_files=glob.escape(str(path)))
     return _from_dataset(name, dataset, split, limit)
 
 
@@ -111,9 +111,9 @@ def _from_folder(name: str, path: Path, split: str, config: str | None, limit: i
 
 def _from_files(name: str, paths: list[Path], limit: int | None) -> Source | None:
     if (json := all(map(is_json, paths))) or all(map(separator, paths)):
-        rows = JsonRows(paths, limit) if json else CsvRows(paths, limit)
+        rows = json_rows(paths, limit) if json else csv_rows(paths, limit)
         return Source(name, rows.features, rows.tables, rows)
-    if all(path.suffix == ".parquet" for path in paths):
+    if all(path.suffix.lower() == ".parquet" for path in paths):
         schema = pq.read_schema(paths[0])
         if all(pq.read_schema(path).equals(schema) for path in paths[1:]):
             features = datasets.Features.from_arrow_schema(schema)

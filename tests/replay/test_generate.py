@@ -21,7 +21,7 @@ from replay.engine import Engine
 from replay.generate import answers, generate, output
 from replay.generate.card import command_line
 from replay.generate.command import main
-from replay.generate.json_rows import JsonRows
+from replay.generate.json_rows import json_rows
 from replay.generate.settings import Settings
 from tests.replay.text_support import (
     NO_NETWORK,
@@ -113,6 +113,21 @@ def test_missing_usage_is_unknown(loopback, numbered, out):
 def test_equal_prompts_get_their_own_seeds(server, tmp_path, out):
     generate(write_rows(tmp_path / "rows.jsonl", [ask("same")] * 3), out, url=server.url, seed=10)
     assert sorted(body["seed"] for body in server.bodies()) == [10, 11, 12]
+    assert "is sampled with `seed`" in (out / "README.md").read_text()
+
+
+def test_the_card_of_an_unseeded_run_claims_no_seed(server, numbered, out):
+    generate(numbered(1), out, url=server.url)
+    assert "is sampled with `seed`" not in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["ROWS.JSONL.GZ", "ROWS.JSON", "ROWS.JSON.GZ", "ROWS.CSV.GZ"])
+def test_a_name_in_capitals_is_read_alike(server, tmp_path, out, name):
+    texts = {"JSONL": '{"q": "a b"}\n', "JSON": '[\n{"q": "a b"}\n]', "CSV": "q\na b\n"}
+    text = texts[name.split(".")[1]].encode()
+    (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith("GZ") else text)
+    rows = generate(tmp_path / name, out, url=server.url, prompt_column="q").summary["rows"]
+    assert (rows["total"], rows["ok"]) == (1, 1)
 
 
 def _csv(path, prompts):
@@ -267,7 +282,7 @@ _VALUES = st.recursive(
 @settings(max_examples=300, deadline=None, derandomize=True)
 def test_any_json_column_survives_parquet(tmp_path_factory, values):
     path = write_rows(tmp_path_factory.getbasetemp() / "values.jsonl", [{"v": value} for value in values])
-    rows, sink = JsonRows([path], None), pa.BufferOutputStream()
+    rows, sink = json_rows([path], None), pa.BufferOutputStream()
     pq.write_table(next(rows.tables(["v"], 10)), sink)
     stored = pq.read_table(pa.BufferReader(sink.getvalue()))["v"].to_pylist()
     if isinstance(rows.features["v"], datasets.Json):
