@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,8 +98,9 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
         yield from enumerate(itertools.chain.from_iterable(map(self._files.rows, files)))
 
     def _generate_tables(self, files: list[str]) -> Iterator[tuple[int, pa.Table]]:
-        tables = (table for file in files for table in swissai.batches(file, self._kind))
-        yield from enumerate(table.cast(published.SCHEMAS[self._kind]) for table in tables)
+        schema = published.SCHEMAS[self._kind]
+        tables = (table.cast(schema) for file in files for table in swissai.batches(file, self._kind))
+        yield from enumerate(_read_ahead(tables))
 
     def _prepare_split_single(
         self,
@@ -118,3 +120,12 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
             if isinstance(error.__cause__, TraceError):
                 raise error.__cause__ from None  # the wrapper's message has no file or line
             raise
+
+
+def _read_ahead(tables: Generator[pa.Table, None, None]) -> Iterator[pa.Table]:
+    """Parse the next table while this one is written. Writing gigabytes keeps the kernel busy for seconds."""
+    with closing(tables), ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, tables, None)
+        while (table := coming.result()) is not None:
+            coming = pool.submit(next, tables, None)
+            yield table

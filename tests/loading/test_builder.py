@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import threading
 
 import datasets
 import pytest
@@ -12,6 +13,7 @@ from datasets import List, Value
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from traceio import batch, textfile
 from traceio.errors import TraceError
 from traceio.locate import CONFIGS
 
@@ -244,6 +246,19 @@ def test_a_bad_row_is_named(last, message, streaming, load, write):
     for _ in range(2):  # the first attempt must leave no half of a data set behind
         with pytest.raises(TraceError, match=message):
             list(load(BUCKETS, data_files=path, streaming=streaming))
+
+
+def test_many_tables_keep_their_order_and_a_late_bad_row_leaves_no_reader_running(load, write, monkeypatch):
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", 5000)
+    monkeypatch.setattr(batch, "BATCH_BYTES", 5000)
+    names = [str(number) for number in range(2000)]
+    path = write("t.jsonl", *({"id": name} for name in names))
+    assert ids(load(data_files=path)) == names
+    path.write_text(path.read_text() + '{"id": "cut')
+    before = set(threading.enumerate())
+    with pytest.raises(TraceError, match="line 2001"):
+        load(data_files=path)
+    assert not [each for each in set(threading.enumerate()) - before if "Executor" in each.name]
 
 
 def test_another_format_is_refused(load, tmp_path):
