@@ -278,22 +278,13 @@ def choose_layout(
         found = {proof(value) for value in values(*roles) if isinstance(value, str)} - {None}
         return found.pop() if len(found) == 1 else None
 
-    unit = None
     # A format's unit holds for its own time column, not for one that the user maps.
     usual_unit = None if "arrival" in options.columns and not options.format else known.time_unit
+    unit = None
     if numbers := _numeric_times(values("arrival")):
         unit = options.time_unit or named_unit(columns["arrival"]) or usual_unit
         if unit is None:
-            guess = coerce.epoch_unit(numbers[0])
-            column = spellings.get(columns["arrival"], columns["arrival"])
-            raise TraceError(
-                f"{name}: {column} holds numbers such as {numbers[0]:.15g}, in no stated unit. "
-                + (
-                    f"As a Unix time, --time-unit {guess} fits."
-                    if guess
-                    else "Give --time-unit s, ms, us or ns."
-                )
-            )
+            raise _no_unit(name, spellings.get(columns["arrival"], columns["arrival"]), numbers[0])
     elif not values("arrival"):
         unit = options.time_unit or usual_unit
     end_suffix = named_unit(columns.get("end", ""))
@@ -317,6 +308,12 @@ def choose_layout(
         model=next(models, None) if format == "swissai-reuse" else None,
         timed=not may_lack_times or bool(values("arrival")),
     )
+
+
+def _no_unit(name: str, column: str, number: float) -> TraceError:
+    guess = coerce.epoch_unit(number)
+    remedy = f"As a Unix time, --time-unit {guess} fits." if guess else "Give --time-unit s, ms, us or ns."
+    return TraceError(f"{name}: {column} holds numbers such as {number:.15g}, in no stated unit. {remedy}")
 
 
 def named_unit(column: str) -> str | None:
