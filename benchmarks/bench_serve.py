@@ -10,9 +10,9 @@ import polars as pl
 
 from benchmarks.harness import measure
 from replay.launch import vllm_command
+from traceio.formats import MOONCAKE_BLOCK_SIZE
 
 _TIMINGS = [(timing, point) for timing in ("ttft", "tpot") for point in ("mean", "p50", "p99")]
-_MOONCAKE_BLOCK = 512
 
 
 def figures_of_replay(summary: dict[str, Any]) -> dict[str, float]:
@@ -68,7 +68,7 @@ class BenchServe:
                 "input_length": lengths,
                 "output_length": self._result["output_lens"],
                 "hash_ids": [
-                    [row * 1000 + block for block in range(-(-length // _MOONCAKE_BLOCK))]
+                    [row * 1000 + block for block in range(-(-length // MOONCAKE_BLOCK_SIZE))]
                     for row, length in enumerate(lengths)
                 ],
             }

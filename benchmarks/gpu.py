@@ -151,8 +151,9 @@ class Experiment:
             "the peer's seconds: as it reports, and from its first request",
             f"{before.reported_s:.2f}, {before.busy_s:.2f}",
         )
+        figures_before, figures_after = before.figures(), after.figures()
         for label, mine in figures_of_replay(ours).items():
-            first, second = before.figures()[label], after.figures()[label]
+            first, second = figures_before[label], figures_after[label]
             gap = abs(2 * mine / (first + second) - 1) * 100
             self.results.at_most(f"{label}: {mine:.2f} against {first:.2f} and {second:.2f}", gap, 5, "%")
 

@@ -14,9 +14,8 @@ from traceio.atomic import replacing
 from traceio.display import progress
 from traceio.errors import TraceError
 from traceio.export_chain import Chain
+from traceio.formats import MOONCAKE_BLOCK_SIZE
 from traceio.trace import Trace
-
-_MOONCAKE_BLOCK_SIZE = 512
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Exported:
 
 def export_mooncake(trace: Trace, out: Path) -> Exported:
     """Write the requests that succeeded and have both lengths, in arrival order, timed from the first."""
-    result = Exported(trace.block_size or _MOONCAKE_BLOCK_SIZE)
+    result = Exported(trace.block_size or MOONCAKE_BLOCK_SIZE)
     length = pl.coalesce("token_count", "input_tokens")
     reason = (
         pl.when(~pl.col("ok"))

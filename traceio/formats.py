@@ -18,6 +18,7 @@ DURATIONS = {"latency_s": 1, "latency_ms": 1000}  # units in a second
 TIMES = ("arrival", "end")
 PROMPTS = ("messages", "prompt")
 REQUEST_KEYS = (*PROMPTS, "prompt_token_ids")
+MOONCAKE_BLOCK_SIZE = 512
 _ONE_NAME = ("arrival", *PROMPTS, "body")  # the first rows settle these: a name may carry the time unit
 
 
@@ -131,7 +132,7 @@ _FORMATS = {
         ("timestamp input_length output_length", "input_length hash_ids"),
         {**_MOONCAKE, "model": "model"},
         "ms",
-        512,
+        MOONCAKE_BLOCK_SIZE,
     ),
     "azure": _Format(
         ("timestamp contexttokens", "timestamp context_tokens generated_tokens"),
