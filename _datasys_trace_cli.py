@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 _GROUPS = {
-    "traceio.cli": ["download", "check", "convert", "export", "synth"],
+    "traceio.cli.commands": ["download", "check", "convert", "export", "synth"],
     "analysis.cli": ["summary", "latency", "tokens", "arrivals", "reuse", "report"],
 }
 _COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.command"}
@@ -27,6 +27,6 @@ class _Verbs(click.Group):
 def main() -> None:
     # Ours come first, even where PYTHONPATH holds a user's own analysis.py or replay.py.
     sys.path.insert(0, str(Path(__file__).parent))
-    from traceio.commandline import run_command
+    from traceio.cli.commandline import run_command
 
     run_command(_Verbs("datasys-trace", help="Load, analyse and replay LLM serving traces."))

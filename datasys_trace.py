@@ -13,9 +13,10 @@ import datasets
 import pyarrow as pa
 
 import _datasys_trace_hook
-from traceio import dataset_files, published, swissai
-from traceio.errors import TraceError
-from traceio.locate import CONFIGS
+from traceio.common.errors import TraceError
+from traceio.swissai import dataset_files, published
+from traceio.swissai import rows as swissai
+from traceio.swissai.locate import CONFIGS
 
 __all__ = ["DataSysTrace", "DataSysTraceConfig"]
 

@@ -20,8 +20,8 @@ from analysis.terminal import (
     save_table,
     show_table,
 )
-from traceio.commandline import print_json, trace_options
-from traceio.display import note, printable
+from traceio.cli.commandline import print_json, trace_options
+from traceio.common.display import note, printable
 
 if TYPE_CHECKING:
     from analysis.table import Table

@@ -25,7 +25,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 Tokens = Sequence[int] | NDArray[np.integer]
 MOST_BLOCK_TOKENS = 2**24

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from analysis.table import Table
-from analysis.words import duration, number, plural, shorten
+from traceio.common.words import duration, number, plural, shorten
 from traceio.trace import Trace
 
 

@@ -28,7 +28,7 @@ from analysis.rows import (
 )
 from analysis.table import Table
 from analysis.timeline import END, in_flight, partial_load
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 LIMITS_S = (1, 2, 5, 10, 30, 60, 120, 300)

@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
-from analysis import words
 from analysis.rows import ARRIVAL, NS, By, Groups, Rows, aggregate, count, percentiles
 from analysis.table import FORMAT_VERSION, Table, records
+from traceio.common import words
 from traceio.trace import Trace
 
 _MEASURES = ("latency_s", "input_tokens", "output_tokens")

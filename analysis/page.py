@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from analysis import words
 from analysis.table import Table
-from traceio.atomic import replacing
-from traceio.display import printable
+from traceio.common import words
+from traceio.common.atomic import replacing
+from traceio.common.display import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -18,8 +18,8 @@ from analysis.plots import style
 from analysis.rows import Groups, Rows
 from analysis.table import Table
 from analysis.token_tables import tokens
-from traceio.display import progress
-from traceio.errors import TraceError
+from traceio.common.display import progress
+from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 _REASONING = {"reasoning": ["*thinking*", "*reason*", "*-r1", "*-r1-*", "*qwq*", "*gpt-oss*", "*magistral*"]}

@@ -20,8 +20,8 @@ from analysis.terminal import (
     save_table,
     show_table,
 )
-from traceio.commandline import print_json, trace_options
-from traceio.display import note, printable
+from traceio.cli.commandline import print_json, trace_options
+from traceio.common.display import note, printable
 
 if TYPE_CHECKING:
     from analysis.cache.study import Reuse
@@ -191,7 +191,7 @@ def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | 
 
 def _print_overview(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> None:
     from analysis.reuse_section import has_published, headlines, overview
-    from traceio.display import print_table
+    from traceio.common.display import print_table
 
     totals = study.totals()
     sentences = headlines(study, totals)

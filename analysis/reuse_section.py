@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from analysis import words
 from analysis.page import Block, Figure, Section
 from analysis.table import Table
+from traceio.common import words
 from traceio.trace import Trace
 
 if TYPE_CHECKING:

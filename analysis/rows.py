@@ -10,8 +10,8 @@ from typing import Any
 import polars as pl
 
 from analysis.table import Table
-from traceio.display import mask_model
-from traceio.errors import TraceError
+from traceio.common.display import mask_model
+from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 By = str | Sequence[str] | None

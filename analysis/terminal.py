@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from analysis import words
-from traceio.atomic import replacing
-from traceio.display import print_table, printable
-from traceio.errors import TraceError
+from traceio.common import words
+from traceio.common.atomic import replacing
+from traceio.common.display import print_table, printable
+from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
     from analysis.table import Table

@@ -7,7 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from analysis.rows import ARRIVAL, NS, PERIODS, Kept, Rows, aggregate
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 Ints = NDArray[np.int64]
 

@@ -12,8 +12,8 @@ import polars as pl
 from analysis.rows import ARRIVAL, NS, PERIODS, Rows, seconds
 from analysis.table import Table
 from analysis.timeline import Ints
-from traceio.display import mask_model
-from traceio.errors import TraceError
+from traceio.common.display import mask_model
+from traceio.common.errors import TraceError
 
 WINDOW_S = 300
 TOP = 5

@@ -70,7 +70,7 @@ def synthetic(config: str, rows: int, *, seed: int = 0, span_s: float | None = N
     version = hashlib.sha256(sources + repr((seed, span_s)).encode()).hexdigest()[:8]
     path = WORK / f"{config}-{rows}-{version}" / f"{config}.jsonl"
     if not path.exists():
-        from traceio.synth import synth
+        from traceio.synth.files import synth
 
         print(f"writing {rows:,} synthetic rows to {path}", file=sys.stderr)
         synth(path, config, rows, seed=seed, span_s=span_s)

@@ -131,8 +131,8 @@ def duckdb_declared(path: Path) -> int:
 
 
 def traceio_batches(path: Path) -> int:
-    from traceio import swissai
-    from traceio.locate import CONFIGS
+    from traceio.swissai import rows as swissai
+    from traceio.swissai.locate import CONFIGS
 
     return sum(map(len, swissai.batches(path, CONFIGS[path.stem].kind)))
 
@@ -146,7 +146,7 @@ WAYS: dict[str, tuple[Any, str]] = {
     "polars": (polars_declared, "polars"),
     "pyarrow": (pyarrow_declared, "pyarrow.json"),
     "duckdb": (duckdb_declared, "duckdb pyarrow"),
-    "traceio": (traceio_batches, "traceio.swissai polars pyarrow"),
+    "traceio": (traceio_batches, "traceio.swissai.rows polars pyarrow"),
 }
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from replay.settings import Settings
 from replay.text import ChatWriter, Count, TextRow
 from replay.tokenizer import Tokenizer, load_tokenizer
 from replay.workload import SAMPLING
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 
 class Request(NamedTuple):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from analysis.words import duration
 from replay.settings import Settings
-from traceio.display import mask_model
-from traceio.errors import TraceError
+from traceio.common.display import mask_model
+from traceio.common.errors import TraceError
+from traceio.common.words import duration
 from traceio.trace import Trace
 
 DEFAULT_ROWS = 1000

@@ -15,8 +15,8 @@ from replay.runner import Replay, unexplained
 from replay.settings import GOODPUT_LIMITS, Settings
 from replay.terminal import print_run
 from replay.text import thinking_option
-from traceio.commandline import print_json, trace_options
-from traceio.display import note
+from traceio.cli.commandline import print_json, trace_options
+from traceio.common.display import note
 from traceio.trace import Trace
 
 

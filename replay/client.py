@@ -15,7 +15,7 @@ from replay.connection import Connection
 from replay.endpoint import Address, request_headers
 from replay.reply import Api, Reply
 from replay.stream import StreamParser, one_line
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 STREAMING: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
 DEFAULT_TIMEOUT_S = 3600.0

@@ -15,9 +15,9 @@ from analysis.page import Block, Figure, Section, Titled, write_page
 from analysis.table import records
 from replay.folder import Run, load
 from replay.report_facts import as_text, caveats, scan, settings_of
-from traceio.commandline import print_json, run_command
-from traceio.display import print_table, printable
-from traceio.errors import TraceError
+from traceio.cli.commandline import print_json, run_command
+from traceio.common.display import print_table, printable
+from traceio.common.errors import TraceError
 
 FORMAT_VERSION = 1
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import click
 import msgspec
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _TUNING = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from replay.gpus import Gpu, visible_gpus
-from replay.scalars import make_plain
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
+from traceio.common.scalars import make_plain
 
 GIB = 2**30
 

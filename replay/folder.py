@@ -15,8 +15,8 @@ from typing import Any
 import polars as pl
 
 from replay.journal import check_version, read_header
-from traceio.atomic import replacing
-from traceio.errors import TraceError
+from traceio.common.atomic import replacing
+from traceio.common.errors import TraceError
 
 JOURNAL = "journal.jsonl"
 REQUESTS = "requests.parquet"

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Self
 
 import msgspec
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 FORMAT_VERSION = 1
 SYNC_EVERY_S = 0.5

@@ -18,8 +18,8 @@ from pathlib import Path
 
 from replay.engine import FittedEngine
 from replay.settings import without_secrets
-from traceio.display import note
-from traceio.errors import TraceError
+from traceio.common.display import note
+from traceio.common.errors import TraceError
 
 _GRACE_S = 10  # vLLM can ignore SIGTERM while it starts
 _PROGRESS_EVERY_S = 15

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from analysis.words import plural
 from replay.audit import NO_USAGE, UNEXPLAINED, requests_with
 from replay.choose import OVER_CONTEXT
 from replay.prediction import Predictor
 from replay.records import History
 from replay.watch import STALL_S
+from traceio.common.words import plural
 
 SYNTHETIC = "The trace is synthetic, so these figures describe no real traffic."
 DUMMY_WEIGHTS = "The weights are dummy: counts, caching and timing are real, the text is not."

@@ -22,8 +22,8 @@ from replay.endpoint import ServerInfo
 from replay.engine import FittedEngine
 from replay.reply import Api, Fault, Reply
 from replay.stream import one_line
-from traceio.display import note
-from traceio.errors import TraceError
+from traceio.common.display import note
+from traceio.common.errors import TraceError
 
 Key = TypeVar("Key")
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from replay.choose import OVER_CONTEXT, Skip
 from replay.settings import Settings
 from replay.workload import ACCEPTED, Workload
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 LARGEST_CONTEXT = 1 << 24  # stands in where the server names none, so a corrupt length cannot fill memory
 FREE_OUTPUT = 4096  # the same for an output with no limit of its own; the completions API would assume 16

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from replay.journal import read_at, read_records
 from replay.reply import Fault, Reply
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 # A dying server still finishes some streams while it cuts others.
 _DYING_S = 2.0

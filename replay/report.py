@@ -11,13 +11,13 @@ from matplotlib.axes import Axes
 
 from analysis.page import Block, Figure, Section, Titled, write_page
 from analysis.plots.style import mark_synthetic
-from analysis.words import duration
 from replay import report_plots as plots
 from replay.folder import REPORT, REQUESTS, Run
 from replay.report_facts import as_text, caveats, scan, settings_of
 from replay.report_plots import OK, collect
 from replay.summary import TIMINGS
 from replay.terminal import TIMING_NAMES, result_lines
+from traceio.common.words import duration
 
 _EXAMPLES = 10
 _COUNTS = {

@@ -18,8 +18,8 @@ from replay.plan import Plan, Row, rows_of
 from replay.prediction import Predictor
 from replay.records import History, Result
 from replay.text import Count
-from traceio.atomic import replacing
-from traceio.display import mask_model, progress
+from traceio.common.atomic import replacing
+from traceio.common.display import mask_model, progress
 
 _BATCHES_A_GROUP = 16
 _MEASURED = {

@@ -29,8 +29,8 @@ from replay.summary import measure
 from replay.target import Target
 from replay.terminal import plan_text
 from replay.workload import Workload
-from traceio.display import note
-from traceio.errors import TraceError
+from traceio.common.display import note
+from traceio.common.errors import TraceError
 from traceio.reading import read
 from traceio.trace import Trace
 

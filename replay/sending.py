@@ -23,8 +23,8 @@ from replay.records import Result
 from replay.reply import Api, Reply
 from replay.settings import Settings
 from replay.watch import Watch
-from traceio.display import note
-from traceio.errors import TraceError
+from traceio.common.display import note
+from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
     from replay.offline import OfflineEngine

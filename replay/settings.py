@@ -10,8 +10,8 @@ from typing import Any, Literal
 from replay.client import DEFAULT_TIMEOUT_S
 from replay.constraints import Constraint
 from replay.reply import Api
-from replay.scalars import make_plain
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
+from traceio.common.scalars import make_plain
 
 GOODPUT_LIMITS = ("ttft_ms", "tpot_ms", "latency_ms")
 # These only judge the results, so a resumed run may change them.

@@ -12,8 +12,8 @@ from replay.endpoint import Address, ServerInfo, api_key, probe
 from replay.engine import Engine, FittedEngine, fit
 from replay.sending import Sender
 from replay.settings import without_secrets
-from traceio.display import note
-from traceio.errors import TraceError
+from traceio.common.display import note
+from traceio.common.errors import TraceError
 
 # These say something about a server that is already running; the others would start one.
 _WITH_URL = ("model", "tokenizer", "max_model_len", "trust_remote_code", "dummy_weights", "vllm_command")

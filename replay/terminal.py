@@ -8,13 +8,13 @@ from typing import Any
 
 import polars as pl
 
-from analysis.words import duration, number, plural
 from replay.choose import OVER_CONTEXT
 from replay.folder import REPORT, Run
 from replay.settings import Settings
 from replay.summary import TIMINGS
 from replay.target import Target
-from traceio.display import print_table, printable
+from traceio.common.display import print_table, printable
+from traceio.common.words import duration, number, plural
 from traceio.trace import Trace
 
 _WIDTH = 110

@@ -14,7 +14,7 @@ import numpy as np
 from replay.constraints import ROW_KEYS
 from replay.reply import Api
 from replay.tokenizer import Tokenizer
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 # What a logged request says about its prompt. Its model, lengths and streaming are the replay's to set.
 _CHAT_KEYS = (

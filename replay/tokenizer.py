@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 # Common vocabularies have 30,000 entries or more, with their control and byte tokens below 1,000 or on top.
 FALLBACK_IDS = range(1_000, 20_000)

@@ -9,9 +9,9 @@ from collections import deque
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
-from analysis.words import duration
 from replay.records import End, Result
-from traceio.display import note
+from traceio.common.display import note
+from traceio.common.words import duration
 
 STALL_S = 0.1  # a pause of the client that is worth a warning
 

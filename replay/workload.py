@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from replay.choose import TRACED_INPUT, UNUSABLE, Choice
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 BATCH_ROWS = 256  # read back inside the send loop, so one batch must take well under a millisecond

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
     from traceio.reading import read

@@ -1,5 +1,5 @@
-from traceio.cli import main
-from traceio.commandline import run_command
+from traceio.cli.commandline import run_command
+from traceio.cli.commands import main
 
 if __name__ == "__main__":
     run_command(main, prog_name="python -m traceio")

@@ -15,15 +15,16 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from traceio import cache as copies
-from traceio import sources, stored
-from traceio.display import note
-from traceio.errors import TraceError
-from traceio.formats import Options
+from traceio import stored
+from traceio.common import cache as copies
+from traceio.common.display import note
+from traceio.common.errors import TraceError
+from traceio.formats.layout import Options
+from traceio.ingest import sources
 from traceio.trace import Trace
 
 if TYPE_CHECKING:
-    from traceio.building import Build
+    from traceio.ingest.building import Build
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
 _READER_VERSION = 2
@@ -154,7 +155,7 @@ def _spool(pipe: Path) -> Path:
 
 def _build(parts: Sequence[Any], name: str, options: Options, copy: Path | None) -> Trace:
     """Read into the cache; failing that, into memory with the temporary folder's help; else without it."""
-    from traceio.building import Build
+    from traceio.ingest.building import Build
 
     if copy is not None:
         try:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from traceio import cache, coerce
-from traceio.display import mask_model
-from traceio.errors import TraceError
+from traceio.common import cache
+from traceio.common.display import mask_model
+from traceio.common.errors import TraceError
+from traceio.values import coerce
 
 if TYPE_CHECKING:
     from traceio.trace import Trace

@@ -11,9 +11,9 @@ from typing import Any
 
 import polars as pl
 
-from traceio.atomic import replacing
-from traceio.display import progress
-from traceio.errors import TraceError
+from traceio.common.atomic import replacing
+from traceio.common.display import progress
+from traceio.common.errors import TraceError
 from traceio.trace import SCHEMA, Quality, Trace
 
 FORMAT_VERSION = 1

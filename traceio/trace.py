@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from traceio import cache, selection
-from traceio.display import mask_model, printable
+from traceio import selection
+from traceio.common import cache
+from traceio.common.display import mask_model, printable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 Array = NDArray[Any]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from analysis.cache.blocks import Array, Blocks
-from traceio.jit import kernel
+from traceio.common.jit import kernel
 
 _SLOT_BYTES = 9  # a key and its flag
 

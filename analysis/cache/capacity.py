@@ -18,8 +18,8 @@ from analysis.cache.workload import Workload, share
 from analysis.engine import check_pool
 from analysis.rows import By, count, ratio
 from analysis.table import Table
-from analysis.words import plural
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
+from traceio.common.words import plural
 
 _ROUND_SIZES = [step * 10**power for power in range(13) for step in (1, 2, 5)]
 _MOST_TOKENS = 2**31  # keeps sums over a trace within 64 bits; no pool holds such a request

@@ -8,7 +8,7 @@ import numpy as np
 
 from analysis.cache.blocks import Array, Blocks
 from analysis.cache.tree import Tree
-from traceio.jit import kernel
+from traceio.common.jit import kernel
 
 _NONE = -1
 _BEFORE, _AFTER = 0, 1

@@ -13,7 +13,7 @@ from analysis.cache.workload import Workload, share
 from analysis.distribution import log_bins
 from analysis.rows import By, count, ratio
 from analysis.table import Table
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 _RATES = {
     "bucket_rate": ratio(pl.col("bucket_hits"), pl.col("blocks")),

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 Size = int | str  # blocks, or text with a unit: "1000", "50000 tokens", "40GiB"
 Sizes = Size | Iterable[Size]

@@ -13,7 +13,7 @@ from analysis.cache.sizes import Size, Sizes, Units
 from analysis.cache.workload import Workload
 from analysis.rows import By
 from analysis.table import Table
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 # The tables that need no argument.

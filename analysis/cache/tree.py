@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from analysis.cache.blocks import Array, Blocks
-from traceio.jit import kernel
+from traceio.common.jit import kernel
 
 NODE = np.dtype(
     [

@@ -16,8 +16,8 @@ from analysis.cache.tree import Tree, build_tree, number_blocks
 from analysis.engine import MOST_BLOCK_TOKENS
 from analysis.rows import By, Kept, Needs, Rows
 from analysis.table import Table
-from analysis.words import plural
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
+from traceio.common.words import plural
 from traceio.trace import Trace
 
 _COLUMNS = ("source_row", "source_file", "arrival", "model", "ok", "output_tokens", "reused_buckets")

@@ -9,11 +9,11 @@ import polars as pl
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from analysis import words
 from analysis.plots import style
 from analysis.rows import By
 from analysis.table import Table
-from traceio.errors import TraceError
+from traceio.common import words
+from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 if TYPE_CHECKING:

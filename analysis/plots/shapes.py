@@ -11,11 +11,11 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
-from analysis import words
 from analysis.plots import style
 from analysis.rows import PERIODS
 from analysis.table import Table
-from traceio.errors import TraceError
+from traceio.common import words
+from traceio.common.errors import TraceError
 
 MOST_LINES = 6
 MOST_BARS = 20

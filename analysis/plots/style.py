@@ -11,9 +11,9 @@ from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from analysis import words
-from traceio.atomic import replacing
-from traceio.errors import TraceError
+from traceio.common import words
+from traceio.common.atomic import replacing
+from traceio.common.errors import TraceError
 
 SIZE = (6.4, 3.8)
 FORMATS = ("png", "svg", "pdf")

@@ -13,7 +13,7 @@ from analysis.plots import shapes, style
 from analysis.plots.shapes import bars, cdf, curves, dots, over_time
 from analysis.rows import By
 from analysis.table import Table
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 _LATENCY = "Latency (s)"

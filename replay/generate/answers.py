@@ -24,8 +24,8 @@ from replay.offline import OfflineEngine
 from replay.reply import Reply
 from replay.text import TextRow, user_message
 from replay.tokenizer import Tokenizer, load_tokenizer
-from traceio.display import note
-from traceio.errors import TraceError
+from traceio.common.display import note
+from traceio.common.errors import TraceError
 
 FIRST_WAIT_S = 0.5
 _LONGEST_WAIT_S = 30.0

@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from analysis.words import plural
 from replay.constraints import constraint_options
 from replay.engine_options import EngineCommand, engine_options
 from replay.generate.job import Generation, generate
 from replay.generate.settings import Settings, flag
-from traceio.commandline import print_json
-from traceio.display import note, printable
+from traceio.cli.commandline import print_json
+from traceio.common.display import note, printable
+from traceio.common.words import plural
 
 
 def _setting(name: str, kind: type, text: str) -> Callable[..., Any]:

@@ -13,8 +13,8 @@ from pathlib import Path
 import datasets
 
 from replay.generate.text_rows import Rows, TextRows, opener, suffix
-from traceio.errors import TraceError
-from traceio.textfile import MAX_LINE_BYTES
+from traceio.common.errors import TraceError
+from traceio.parse.textfile import MAX_LINE_BYTES
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 

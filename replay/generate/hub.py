@@ -8,7 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 _LOG_IN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
 

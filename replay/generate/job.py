@@ -21,9 +21,9 @@ from replay.journal import FORMAT_VERSION, Journal, check_settings, read_header
 from replay.launch import serve
 from replay.offline import OfflineEngine
 from replay.target import refuse_start_options
-from traceio.atomic import replacing
-from traceio.display import note, progress
-from traceio.errors import TraceError
+from traceio.common.atomic import replacing
+from traceio.common.display import note, progress
+from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
     from replay.generate.source import Source

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from replay.generate.text_rows import Rows, TextRows, opener
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 

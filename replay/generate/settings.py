@@ -8,8 +8,8 @@ from typing import Any
 
 from replay.client import DEFAULT_TIMEOUT_S
 from replay.constraints import Constraint
-from replay.scalars import make_plain
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
+from traceio.common.scalars import make_plain
 
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # Each number's lowest and highest value, and whether the lowest itself is refused.

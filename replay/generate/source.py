@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from replay.generate.csv_rows import SEPARATORS, csv_rows, separator
 from replay.generate.json_rows import is_json, json_rows
 from replay.generate.text_rows import TextRows, suffix
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 BATCH_ROWS = 500
 _STREAMED_ROWS = 10_000  # a sample up to this size is streamed into memory, sparing the whole download

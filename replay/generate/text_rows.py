@@ -12,7 +12,7 @@ import datasets
 import msgspec
 import pyarrow as pa
 
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 _MIXED = "mixed"
 _EXACT_IN_A_FLOAT = 2**53

@@ -13,8 +13,8 @@ from pytest import approx
 import analysis
 import traceio
 from tests.analysis.traffic import NS, START, column, grouped, lines_of, paired, random_rows, trace_of
-from traceio.commandline import trace_options
-from traceio.errors import TraceError
+from traceio.cli.commandline import trace_options
+from traceio.common.errors import TraceError
 
 ROWS = random_rows(2)
 TRACE = trace_of(ROWS)

@@ -7,7 +7,7 @@ import pytest
 from analysis import Reuse
 from analysis.cache.sizes import Units, bytes_per_token
 from tests.analysis.test_reuse import make_trace
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 QWEN = {"num_hidden_layers": 64, "num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 5120}
 GLM = {"num_layers": 40, "num_attention_heads": 32, "kv_channels": 128, "multi_query_group_num": 2}

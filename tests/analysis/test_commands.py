@@ -14,7 +14,7 @@ from pytest import approx
 import analysis
 from analysis import plots
 from analysis.cli import main
-from traceio.commandline import run_command
+from traceio.cli.commandline import run_command
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from analysis.engine import EngineCache, Observed, Timeline, admission_times
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 RECORDINGS = Path(__file__).parent / "recordings"
 

@@ -15,7 +15,7 @@ import analysis
 from analysis import arrival_tables, cli, latency_tables, plots, token_tables
 from analysis.plots import style
 from tests.analysis.traffic import NS, START, random_rows, trace_of
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 TABLES = [(kind, name) for kind, names in cli.TABLE_NAMES.items() for name in names.split()]
 FULL = {"at": START, "model": "m", "latency_s": 2.0, "input_tokens": 9, "output_tokens": 4, "max_tokens": 4}

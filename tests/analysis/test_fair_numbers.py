@@ -7,10 +7,11 @@ import pytest
 from pytest import approx
 
 import analysis
-from analysis import plots, words
+from analysis import plots
 from analysis.overview import overview, row_sentences
 from analysis.plots import style
 from tests.analysis.traffic import NS, START, trace_of
+from traceio.common import words
 from traceio.trace import Quality
 
 MIDNIGHT = START // (86400 * NS) * 86400 * NS

@@ -15,7 +15,7 @@ import traceio
 from analysis import Reuse
 from tests.analysis import cache_twins as twins
 from tests.analysis.test_engine import recording
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 from traceio.trace import SCHEMA, Quality, Trace
 
 START = datetime(2025, 8, 1, tzinfo=UTC)

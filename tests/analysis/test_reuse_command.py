@@ -18,7 +18,7 @@ from analysis.plots import style
 from analysis.reuse_command import TABLE_NAMES
 from analysis.reuse_section import reuse_section
 from tests.analysis.test_reuse import make_trace, reuse_file, write_rows
-from traceio.commandline import run_command
+from traceio.cli.commandline import run_command
 
 ROOT = Path(__file__).parents[2]
 FIGURES = [(None, table) for table in ("curve", "policies", "ttl", "popularity", "working_set")]

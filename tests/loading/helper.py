@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
-from traceio.locate import REPOSITORY, REVISION
+from traceio.swissai.locate import REPOSITORY, REVISION
 
 
 def python(*arguments, cwd, hub=None, check=True, **variables):

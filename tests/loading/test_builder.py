@@ -13,9 +13,9 @@ from datasets import List, Value
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from traceio import batch, textfile
-from traceio.errors import TraceError
-from traceio.locate import CONFIGS
+from traceio.common.errors import TraceError
+from traceio.parse import batch, textfile
+from traceio.swissai.locate import CONFIGS
 
 BUCKETS = "qwen3-32b-buckets"
 PARAMETERS = {

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from tests.loading.helper import python, stand_in
-from traceio.locate import CONFIGS, REPOSITORY
+from traceio.swissai.locate import CONFIGS, REPOSITORY
 
 REUSE = "apertus-70b-bucket-reuse"
 REUSE_ROW = b'{"id": "r", "created_at": "2025-09-01 10:00:00.000", "bucket_ids": [4], "reused_buckets": 0}\n'

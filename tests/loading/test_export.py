@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import traceio
 from tests.loading.helper import python
-from traceio import export_hub
-from traceio.cli import main
-from traceio.commandline import run_command
-from traceio.export_chain import Chain
+from traceio.cli.commandline import run_command
+from traceio.cli.commands import main
+from traceio.export import hub as export_hub
+from traceio.export.chain import Chain
 
 BUCKETS = "qwen3-32b-buckets"
 

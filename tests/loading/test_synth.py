@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from traceio.errors import TraceError
-from traceio.published import is_synthetic
-from traceio.synth import BUCKETS, SAMPLE_ROWS, synth
+from traceio.common.errors import TraceError
+from traceio.swissai.published import is_synthetic
+from traceio.synth.files import BUCKETS, SAMPLE_ROWS, synth
 
 
 def rows_of(path):

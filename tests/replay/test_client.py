@@ -15,7 +15,7 @@ import pytest
 from replay.client import STREAMING, Client
 from replay.endpoint import KEY_VARIABLES, Address, api_key, probe, read_counters, why_unhealthy
 from replay.loop import run_sync
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 WIRE = Path(__file__).parent / "wire"
 BODY = {"prompt": [1, 2, 3], "max_tokens": 4, **STREAMING}

@@ -4,7 +4,7 @@ import click
 import pytest
 
 from replay.constraints import Constraint, constraint_options
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 

@@ -6,7 +6,7 @@ import pytest
 
 from replay.engine import GIB, Engine, fit
 from replay.gpus import Gpu, visible_gpus
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", 81559 * 2**20, 81000 * 2**20)
 L4 = Gpu("NVIDIA L4", 22 * GIB, 22 * GIB)

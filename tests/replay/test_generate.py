@@ -33,7 +33,7 @@ from tests.replay.text_support import (
     small_tokenizer,
     write_rows,
 )
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 
 @pytest.fixture(autouse=True)

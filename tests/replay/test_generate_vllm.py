@@ -20,7 +20,7 @@ from tests.replay.text_support import (
     thinking_tokenizer,
     write_rows,
 )
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 REASONED = ask("Think.", structured_outputs={"grammar": 'root ::= "let me see</think>forty"'})
 NEARLY_LONG = ask("word " * 100, structured_outputs={"regex": "[0-9]{200}"})

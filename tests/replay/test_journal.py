@@ -1,7 +1,7 @@
 import pytest
 
 from replay.journal import Journal, read_header
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 
 def test_a_file_cut_at_any_byte_keeps_its_whole_records(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 from replay import launch
 from replay.engine import Engine, fit
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 STUBBORN = """
 import http.server, os, pathlib, signal, subprocess, sys, time

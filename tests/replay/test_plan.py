@@ -5,7 +5,7 @@ import pytest
 
 from replay.settings import Settings, without_secrets
 from tests.replay.replaying import blocks, plan_of, trace_of
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 
 def test_a_long_trace_is_cut_to_the_five_minutes_of_its_busiest_model():

@@ -8,7 +8,7 @@ import pytest
 
 import replay
 from tests.replay.replaying import command, mooncake, trace_of
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 
 def test_the_sample_replays_with_its_plan_first_and_one_line_for_the_offset(loopback, samples, tmp_path):

@@ -15,7 +15,7 @@ from replay import report_plots as plots
 from replay.compare import compare_runs
 from replay.report import write_report
 from replay.report_facts import scan
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 MARKUP = "<script>alert(1)</script>"
 

@@ -16,7 +16,7 @@ from tests.replay.replaying import (
     trace_of,
     wait_for,
 )
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 FORMAT_1 = Path(__file__).parent / "run-format-1"
 

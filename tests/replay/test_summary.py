@@ -10,7 +10,7 @@ from replay.report import write_report
 from replay.terminal import result_lines
 from replay.watch import Backlog, Wait
 from tests.replay.replaying import blocks, trace_of
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 
 def causes(run, side, comparison):

@@ -5,7 +5,7 @@ import tokenizers
 from replay.text import ChatWriter, TextRow
 from replay.tokenizer import load_tokenizer
 from tests.replay.text_support import ask, small_tokenizer
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 PARTS = [{"type": "text", "text": "What?"}, {"type": "image_url", "image_url": {"url": "data:,x"}}]
 

@@ -7,7 +7,7 @@ import tokenizers
 
 from replay.tokenizer import FALLBACK_IDS, load_tokenizer
 from tests.replay.text_support import NO_NETWORK, ROOT, small_tokenizer
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from tests.replay.replaying import (
     trace_of,
     write_lines,
 )
-from traceio.errors import TraceError
+from traceio.common.errors import TraceError
 
 
 def bailian(chat_id, parent, at, length, output):

@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 import traceio
 from tests.traceio.reader_rows import mooncake, refusal, swiss, table, write
-from traceio import textfile
+from traceio.parse import textfile
 
 AT = "2025-01-01T00:00:00Z"
 PLAIN = {"timestamp": AT, "prompt_tokens": 10}

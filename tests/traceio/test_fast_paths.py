@@ -14,7 +14,10 @@ from polars.testing import assert_frame_equal
 
 import traceio
 from tests.traceio.reader_rows import lines, mooncake, swiss, write
-from traceio import batch, coerce, csvbatches, idlists, jsonbatches, ordering, swissai, textfile, vectors
+from traceio.ingest import ordering
+from traceio.parse import batch, csvbatches, jsonbatches, textfile
+from traceio.swissai import rows as swissai
+from traceio.values import coerce, idlists, vectors
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 

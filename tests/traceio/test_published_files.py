@@ -9,8 +9,9 @@ import pytest
 
 import traceio
 from tests.traceio.reader_rows import lines, write
-from traceio import batch, coerce, textfile, vectors
-from traceio.locate import CONFIGS
+from traceio.parse import batch, textfile
+from traceio.swissai.locate import CONFIGS
+from traceio.values import coerce, vectors
 
 ABSENT = object()
 # A parameter's name and raw value, then what `read` and `load_dataset` make of it.

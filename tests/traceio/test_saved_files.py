@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 import traceio
 from tests.traceio.reader_rows import lines, mooncake, refusal, swiss, table, write
-from traceio import batch, textfile
+from traceio.parse import batch, textfile
 
 ROWS = [swiss(n, model="mod\u00e8le", token_count=20, bucket_ids=[7, n]) for n in range(300)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -9,7 +9,7 @@ import pytest
 
 import traceio
 from tests.traceio.reader_rows import mooncake, swiss, write
-from traceio import display
+from traceio.common import display
 
 KEY = "sk-" + "a1B2" * 6
 

@@ -13,7 +13,10 @@ from polars.testing import assert_frame_equal
 
 import traceio
 from tests.traceio.reader_rows import lines, mooncake, refusal, swiss, table, write
-from traceio import building, cli, commandline, stored
+from traceio import stored
+from traceio.cli import commandline
+from traceio.cli import commands as cli
+from traceio.ingest import building
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1.parquet"
 

@@ -1,0 +1,1 @@
+"""`python -m traceio`, and what the commands of every package share."""

@@ -1,0 +1,136 @@
+"""The commands that fetch, make and export files."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from traceio.cli.commandline import selection_options, trace_options
+from traceio.common.display import note, progress
+from traceio.common.errors import TraceError
+from traceio.swissai.locate import CONFIGS, find_local
+
+if TYPE_CHECKING:
+    from traceio.trace import Trace
+
+_MAIN_CONFIGS = ("trace", "qwen3-32b-buckets")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+@click.command(
+    epilog="\b\nConfigs:\n" + "\n".join(f"  {n:<32}{c.size / 1e9:5.2f} GB" for n, c in CONFIGS.items())
+)
+@click.argument("configs", nargs=-1, type=click.Choice(list(CONFIGS)), metavar="[CONFIG]...")
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where to put the files. The default is $DATASYS_TRACE_DIR, else the cache folder.",
+)
+def download(configs: tuple[str, ...], folder: Path | None) -> None:
+    """Fetch the real SwissAI files and check their hashes.
+
+    With no CONFIG it fetches trace and qwen3-32b-buckets. Files that are already there are only checked.
+    """
+    from traceio.swissai.download import download, download_folder
+
+    named = os.environ.get("DATASYS_TRACE_DIR")
+    folder = Path(folder or named or download_folder()).expanduser().absolute()
+    hidden = False
+    for config in configs or _MAIN_CONFIGS:
+        path = download(config, folder)
+        note(f"{path.name} has the right SHA-256.")
+        click.echo(path)
+        found = Path(named).expanduser() / path.name if named else find_local(config)
+        hidden |= (found or download_folder() / path.name).resolve() != path.resolve()
+    if hidden:
+        note(f"To make config names mean these files: export DATASYS_TRACE_DIR={shlex.quote(str(folder))}")
+
+
+def _span(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
+    if value is None:
+        return None
+    if not (parts := re.fullmatch(r"([0-9]*\.?[0-9]+)([smhd]?)", value)):
+        raise click.BadParameter(f"{value!r} is not a duration such as 90s, 5m, 2h or 30d")
+    return float(parts[1]) * _SECONDS[parts[2] or "s"]
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--config", type=click.Choice(_MAIN_CONFIGS), help="Write only this file, not both.")
+@click.option(
+    "--rows", type=click.IntRange(min=1), help="Rows in each file. The default is the samples' size."
+)
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+@click.option(
+    "--span", metavar="TIME", callback=_span, help="Such as 5m or 30d. The default is the real span."
+)
+def synth(folder: Path, config: str | None, rows: int | None, seed: int, span: float | None) -> None:
+    """Write synthetic files of the SwissAI shape into FOLDER."""
+    from traceio.swissai import rows as swissai
+    from traceio.swissai.published import is_synthetic
+    from traceio.synth.files import SAMPLE_ROWS, synth
+
+    if folder.suffix == ".jsonl":
+        raise TraceError(f"Give a folder, not {folder}. The files get the names of the real ones.")
+    paths = {name: folder / CONFIGS[name].file for name in ([config] if config else _MAIN_CONFIGS)}
+    for name, path in paths.items():
+        if path.exists() and not is_synthetic(swissai.rows(path, CONFIGS[name].kind)):
+            raise TraceError(f"{path} exists and is not synthetic, so it stays. Choose another folder.")
+    for name, path in paths.items():
+        count = rows or SAMPLE_ROWS[name]
+        with progress(f"Writing {path.name}", count) as advance:
+            synth(path, name, count, seed=seed, span_s=span, advance=advance)
+        note(f"Wrote {count:,} synthetic rows to {path}.")
+
+
+@click.group()
+def export() -> None:
+    """Write a trace for other tools."""
+
+
+@export.command()
+@click.argument("named", nargs=-1, metavar="[TRACE]...")
+@click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@selection_options
+def hub(named: tuple[str, ...], out: Path, selection: dict[str, Any]) -> None:
+    """Write Parquet and a card that stock load_dataset opens.
+
+    TRACE is a SwissAI config name, file or folder. The default is trace and qwen3-32b-buckets.
+    """
+    from traceio.export.hub import export_hub
+
+    for config, rows in export_hub(named or _MAIN_CONFIGS, out, selection).items():
+        note(f"Wrote {rows:,} rows to {out / config}.")
+
+
+@export.command()
+@click.option("-o", "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The file.")
+@trace_options
+def mooncake(trace: Trace, out: Path) -> None:
+    """Write JSON lines with chained ids, for AIPerf and vllm bench serve."""
+    from traceio.export.mooncake import export_mooncake
+    from traceio.ingest.sources import files
+
+    read = files(click.get_current_context().params["trace_sources"])
+    if out.resolve() in {path.resolve() for path in read}:
+        raise TraceError(f"{out} is the trace being read. Choose another name for the export.")
+    done = export_mooncake(trace, out)
+    note(f"Wrote {done.rows:,} requests over {done.duration_s:,.1f} s to {out}.")
+    if done.left_out:
+        note("Left out " + ", ".join(f"{count:,} {reason}" for reason, count in done.left_out.items()) + ".")
+    if trace.quality.duplicates:
+        note(f"The source's {trace.quality.duplicates:,} duplicate rows are left out; see --keep-duplicates.")
+    if done.without_ids:
+        note(f"{done.without_ids:,} requests have no block ids, and got prompts that share nothing.")
+    if done.duration_s > 3600:
+        note("Replaying it takes that long, idle gaps included. --since and --until choose a window.")
+    note(
+        f"AIPerf needs --isl-block-size {done.block_size}. vllm bench serve needs "
+        f"--timed-trace-chunk-hash-size {done.block_size} --timed-trace-sec-multiplier 0.001."
+    )

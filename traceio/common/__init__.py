@@ -1,0 +1,1 @@
+"""What all packages share: errors, whole-file writes, the cache folder, compiling, and text for people."""

@@ -1,0 +1,40 @@
+"""Numbers and trace text as people read them, in sentences, tables and figure labels."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from traceio.common.display import format_cell
+
+
+def shorten(text: str, width: int) -> str:
+    """The middle cut out to fit `width`. Model names differ most at their ends."""
+    head = (width - 1) // 3
+    return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def number(value: float) -> str:
+    return format_cell(value)
+
+
+def duration(seconds: float) -> str:
+    for unit, size, least in (("days", 86400, 2), ("h", 3600, 1), ("min", 60, 1)):
+        if seconds >= size * least:
+            return f"{round(seconds / size, 1):,g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def cell(value: Any) -> str:
+    """One table value as text."""
+    if isinstance(value, datetime):
+        return value.strftime("%Y-%m-%d %H:%M:%S").removesuffix(" 00:00:00")
+    if isinstance(value, timedelta):
+        whole, milliseconds = divmod(abs(value) // timedelta(milliseconds=1), 1000)
+        decimals = f".{milliseconds:03d}".rstrip("0").rstrip(".")
+        return f"{'-' * (value < timedelta(0))}{timedelta(seconds=whole)}{decimals}"
+    return shorten(format_cell(value), 500)
+
+
+def plural(size: int, noun: str) -> str:
+    return f"{size:,} {noun}{'' if size == 1 else 's'}"

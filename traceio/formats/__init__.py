@@ -1,0 +1,1 @@
+"""The known formats, and the choice among them."""

@@ -1,0 +1,1 @@
+"""From named sources to typed, ordered and counted rows."""

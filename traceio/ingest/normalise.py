@@ -1,0 +1,282 @@
+"""A batch of raw columns into typed rows, with every row and every odd value accounted for."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from traceio.common.errors import TraceError
+from traceio.formats.layout import COUNTS, DURATIONS, Layout
+from traceio.parse.batch import Batch
+from traceio.parse.jsonlines import BadRow
+from traceio.swissai.locate import SYNTHETIC_SUFFIX
+from traceio.values import coerce, parameters, vectors
+
+MAX_LISTED = 100
+
+
+@dataclass
+class Tally:
+    """What the batches of one source have shown so far."""
+
+    read: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    bad_rows: list[str] = field(default_factory=list)
+    spellings: Counter[tuple[str, str]] = field(default_factory=Counter)
+    coerced: Counter[tuple[str, str]] = field(default_factory=Counter)
+    has_block_ids: bool = False
+    synthetic: bool = False
+
+
+class Normaliser:
+    """Takes one file's batches in order."""
+
+    def __init__(
+        self, name: str, index: int, layout: Layout, skip_bad: bool, tally: Tally, place: str
+    ) -> None:
+        self._name, self._index, self._layout, self._skip_bad = name, index, layout, skip_bad
+        self._tally, self._place = tally, place
+        self._block_size_confirmed = False
+        self._batch = Batch({}, [], 0)
+
+    def __call__(self, batch: Batch) -> pl.DataFrame:
+        self._batch = batch
+        layout, tally, raw = self._layout, self._tally, batch.columns
+        rows = pl.int_range(tally.read, tally.read + len(batch), eager=True)
+        columns = {"source_row": rows, **self._times(), **self._identity()}
+        for role in COUNTS:
+            if role in raw:
+                columns[role] = self._checked(role, vectors.counts(raw[role], layout.decimal))
+        if "block_ids" in raw:
+            columns["block_ids"] = self._checked("block_ids", vectors.block_ids(raw["block_ids"]))
+        frame = pl.DataFrame(columns)
+        frame = frame.with_columns(self._outcome(frame), source_file=pl.lit(self._index, pl.Int32))
+        frame = frame.with_columns(
+            pl.when((pl.col(role) > 0) | ((pl.col(role) == 0) & pl.col("ok"))).then(role)
+            for role in COUNTS
+            if role in raw
+        )
+        self._check_blocks(frame)
+        if layout.format == "chat":
+            missing = raw["body"].is_null().arg_true() if "body" in raw else range(len(batch))
+            for row in missing:
+                batch.faults.setdefault(row, BadRow("no prompt", "the row has no `messages` or `prompt`"))
+        frame = frame.with_columns(self._parameters())
+        tally.read += len(batch)
+        return self._used(frame.drop("total_buckets", "block_size", strict=False))
+
+    def _where(self, row: int) -> str:
+        return f"{self._name}, {self._place} {self._batch.line(row)}"
+
+    def _checked(self, role: str, result: vectors.Coerced) -> pl.Series:
+        name = self._layout.spelled(role)
+        for listed, (row, problem) in enumerate(result.problems.items()):
+            value = str(self._batch.columns[role][row]) if listed < MAX_LISTED else ""
+            shown = repr(value if len(value) <= 50 else value[:47] + "...")
+            self._batch.faults.setdefault(row, BadRow(f"bad {name}", f"{name} {shown} {problem}"))
+        return result.values
+
+    def _time(self, role: str) -> pl.Series:
+        layout, source = self._layout, self._batch.columns[role]
+        unit = layout.end_unit if role == "end" else layout.time_unit
+        if unit and source.dtype != pl.Datetime:
+            result = vectors.elapsed_ns(source, unit, layout.decimal)
+            spellings = Counter({f"number of {unit}": result.values.count()})
+        else:
+            result, spellings = vectors.instants_ns(source, layout.date_order)
+        spellings["missing"] = result.values.null_count()
+        self._tally.spellings.update({(role, kind): count for kind, count in spellings.items() if count})
+        return self._checked(role, result)
+
+    def _times(self) -> dict[str, pl.Series]:
+        layout, raw, size = self._layout, self._batch.columns, len(self._batch)
+        arrival = self._time("arrival") if "arrival" in raw else pl.Series([], dtype=pl.Int64).clear(size)
+        if not layout.timed:
+            if arrival.count():
+                raise TraceError(
+                    f"{self._where(arrival.is_not_null().arg_true()[0])}: the row has a time, but the first "
+                    "rows have none. Give every row a time, or none."
+                )
+            arrival = arrival.fill_null(0)
+        if layout.unit_assumed:
+            self._check_unit(arrival)
+        columns = {"arrival": arrival.cast(pl.Datetime("ns", "UTC"))}
+        latencies = [
+            vectors.divide(self._checked(role, vectors.durations(raw[role], layout.decimal)), per_second)
+            for role, per_second in DURATIONS.items()
+            if role in raw
+        ]
+        if "end" in raw and layout.timed:
+            latencies.append(vectors.divide(self._time("end") - arrival, 1e9))
+        if latencies:
+            latency = pl.select(pl.coalesce(latencies)).to_series()
+            if negative := int((latency < 0).sum()):
+                self._tally.coerced["latency_s", "negative: nulled"] += negative
+                latency = latency.set(latency < 0, None)
+            columns["latency_s"] = latency
+        return columns
+
+    def _check_unit(self, arrival: pl.Series) -> None:
+        """Refuse times that suggest another unit. No row can be trusted then, so none is just skipped."""
+        unit, name = self._layout.time_unit or "", self._layout.spelled("arrival")
+        scale = coerce.NS_PER_UNIT[unit]
+        at_start = self._batch.line(0) < 100
+        doubts = {}
+        if unit == "ms":
+            doubts["has a fraction, as seconds would"] = arrival % scale != 0
+            # Milliseconds from the start do get this large, but not in a file's first batch.
+            if at_start and (arrival >= 10**9 * scale).all():
+                doubts["looks like a Unix time in seconds"] = arrival < 10**11 * scale
+        elif self._layout.format == "bailian" and at_start and (arrival % scale == 0).all():
+            # Its files last two hours, with several requests a second and times to the millisecond.
+            late = (arrival > max(7200, 20 * len(arrival)) * scale) & (len(arrival) >= 10)
+            doubts["is large, and no time has a fraction, as with milliseconds"] = late
+        for doubt, rows in doubts.items():
+            if rows.any():
+                row = rows.arg_true()[0]
+                raise TraceError(
+                    f"{self._where(row)}: {name} {self._batch.columns['arrival'][row]} {doubt}, but "
+                    f"{self._layout.format} counts in {unit}. "
+                    f"Give --time-unit {'ms' if unit == 's' else 's'}, or --time-unit {unit} to confirm."
+                )
+
+    def _identity(self) -> dict[str, pl.Series]:
+        raw = self._batch.columns
+        columns: dict[str, pl.Series] = {}
+        for role in ("id", "model"):
+            if role in raw:
+                # In SwissAI's files a model is whatever a user typed, and only \N marks none.
+                typed = role == "model" and self._layout.format == "swissai"
+                columns[role] = _nulled(
+                    raw[role].cast(pl.String), {"", "\\n"} if typed else coerce.NULL_WORDS
+                )
+        if "id" in columns and not self._tally.synthetic:
+            self._tally.synthetic = columns["id"].str.ends_with(SYNTHETIC_SUFFIX).any()
+        if self._layout.model:
+            columns["model"] = pl.repeat(self._layout.model, len(self._batch), eager=True)
+        if "body" in raw:
+            columns["body"] = raw["body"]
+        return columns
+
+    def _outcome(self, frame: pl.DataFrame) -> pl.Expr:
+        if "ok" in self._batch.columns:
+            ok = self._checked("ok", vectors.outcomes(self._batch.columns["ok"]))
+            if missing := set(ok.is_null().arg_true()) - self._batch.faults.keys():
+                self._tally.coerced["ok", "missing: taken as ok"] += len(missing)
+            return pl.lit(ok.fill_null(True)).alias("ok")
+        if self._layout.format == "burstgpt" and "output_tokens" in frame:
+            return pl.col("output_tokens").ne_missing(0).alias("ok")
+        return pl.lit(True).alias("ok")
+
+    def _parameters(self) -> pl.DataFrame:
+        raw = self._batch.columns
+        texts = raw["parameters"].cast(pl.String) if "parameters" in raw else None
+        if flat := [_json_value(raw[name]).alias(name) for name in coerce.PARAMETERS if name in raw]:
+            pairs = [pl.lit(f'"{column.name}": ') + column for column in flat]
+            own = pl.select("{" + pl.concat_str(pairs, separator=", ", ignore_nulls=True) + "}").to_series()
+            texts = own if texts is None else texts.replace("null", None).fill_null(own)
+        if texts is None:
+            return pl.DataFrame()
+        columns, kinds = parameters.typed(texts)
+        self._tally.coerced.update(kinds)
+        return columns
+
+    def _check_blocks(self, frame: pl.DataFrame) -> None:
+        size, faults = self._layout.block_size, self._batch.faults
+        if "block_ids" not in frame or frame["block_ids"].null_count() == len(frame):
+            return
+        self._tally.has_block_ids = True
+        counted = frame.with_row_index("row").with_columns(ids=pl.col("block_ids").list.len().cast(pl.Int64))
+        for role, expected, what in (
+            ("total_buckets", pl.col("ids"), "lists"),
+            ("block_size", size, "is read with"),
+        ):
+            if role in frame and size:
+                odd = counted.select("row", role, expected=expected).filter(
+                    pl.col(role) != pl.col("expected")
+                )
+                for row, stated, found in odd.iter_rows():
+                    faults.setdefault(
+                        row, BadRow(f"bad {role}", f"{role} is {stated}, but the row {what} {found}")
+                    )
+        # SwissAI's reported input includes a chat header that its buckets leave out.
+        roles = ("token_count",) if self._layout.format == "swissai" else ("token_count", "input_tokens")
+        lengths = [pl.col(role) for role in roles if role in frame] or [pl.lit(None, pl.Int64)]
+        sized = (
+            counted.select("row", "ids", tokens=pl.coalesce(lengths)).drop_nulls().filter(pl.col("ids") > 0)
+        )
+        if size is None:
+            if counted["ids"].sum():
+                raise TraceError(f"{self._name} has block ids but no block size. {_fitting_size(sized)}.")
+            return
+        misfits = sized.filter((pl.col("tokens") + size - 1) // size != pl.col("ids"))
+        # Short prompts fit any size and empty ones none, so only the others speak for or against this one.
+        against = (misfits["tokens"] > 0).sum()
+        wrong_size = not self._block_size_confirmed and against > (sized["ids"] > 1).sum() / 2
+        if wrong_size:
+            misfits = misfits.filter(pl.col("tokens") > 0)
+        advice = _fitting_size(sized if wrong_size else misfits.head(1)) if len(misfits) else ""
+        for row, ids, tokens in misfits.iter_rows():
+            problem = (
+                f"{ids:,} block ids for {tokens:,} tokens, where blocks of {size} need {-(-tokens // size):,}"
+            )
+            if wrong_size:
+                raise TraceError(f"{self._where(row)}: {problem}. {advice}.")
+            others = f" ({advice} this row, but not the others)" if advice.endswith("fits") else ""
+            faults.setdefault(row, BadRow("block ids do not fit the length", problem + others))
+            advice = ""
+        self._block_size_confirmed |= len(sized) > 0
+
+    def _used(self, frame: pl.DataFrame) -> pl.DataFrame:
+        tally, faults = self._tally, self._batch.faults
+        for row in sorted(faults):
+            if not self._skip_bad:
+                raise TraceError(
+                    f"{self._where(row)}: {faults[row]}.\nWith --skip-bad, such rows are left out."
+                )
+            tally.skipped[faults[row].reason] += 1
+            if len(tally.bad_rows) < MAX_LISTED:
+                tally.bad_rows.append(f"{self._where(row)}: {faults[row]}")
+        if faults:
+            frame = frame.filter(~pl.int_range(pl.len()).is_in(list(faults)))
+        if timeless := frame["arrival"].null_count():
+            tally.skipped["no arrival time"] += timeless
+            frame = frame.drop_nulls("arrival")
+        return frame
+
+
+def _nulled(text: pl.Series, words: Collection[str]) -> pl.Series:
+    if not (text.str.len_bytes() <= 8).any():
+        return text
+    return text.set(text.str.strip_chars().str.to_lowercase().is_in(list(words)), None)
+
+
+def _json_value(column: pl.Series) -> pl.Series:
+    """A parameter that has its own column, as JSON text. Every cell of a CSV file is text, numbers too."""
+
+    def spell(text: str) -> str | None:
+        if coerce.is_missing(text) or text.lower() == "nan":
+            return None
+        pointed = text.replace(",", ".")
+        values = (coerce.integer(pointed), coerce.number(pointed), text)
+        return json.dumps(next(value for value in values if value is not None))
+
+    whole = column.cast(pl.String).cast(pl.Int64, strict=False).cast(pl.String)
+    return vectors.complete(column, whole, spell, pl.String).values
+
+
+def _fitting_size(sized: pl.DataFrame) -> str:
+    """Advice on the block size under which every row's ids cover its tokens, the last block partly."""
+    tokens, ids = pl.col("tokens"), pl.col("ids")
+    bounds = {"low": ((tokens + ids - 1) // ids).max(), "high": ((tokens - 1) // (ids - 1)).min()}
+    low, high = sized.filter(tokens > 0).select(**bounds).row(0)
+    if not low:
+        return "Give --block-size"
+    power = 1 << (low - 1).bit_length()
+    if high is not None and low > high:
+        return "No block size fits: every block needs an id, the last partial one too"
+    return f"--block-size {power if high is None or power <= high else low} fits"

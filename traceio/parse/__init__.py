@@ -1,0 +1,1 @@
+"""From bytes to lines to raw columns: text, JSON, CSV and frames."""

@@ -1,0 +1,131 @@
+"""Rows on their way from a parser to the typed table."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from traceio.formats.layout import PROMPTS, REQUEST_KEYS, Layout, flatten
+from traceio.parse.jsonlines import BadRow
+from traceio.values import coerce
+
+HEAD_ROWS = 200  # the rows from which a file's layout is decided
+BATCH_BYTES = 32 << 20
+
+
+@dataclass
+class Batch:
+    """Columns by role, not yet coerced: each is of one plain type, or else text as `coerce.text` gives it."""
+
+    columns: dict[str, pl.Series]
+    numbers: list[Sequence[int]]  # each row's line in the file, in several runs
+    size: int  # about how many bytes the rows took
+    faults: dict[int, BadRow] = field(default_factory=dict)  # rows that did not parse; they are all null
+
+    def __len__(self) -> int:
+        return sum(map(len, self.numbers))
+
+    def line(self, row: int) -> int:
+        starts = [0, *itertools.accumulate(map(len, self.numbers))]
+        run = bisect.bisect_right(starts, row) - 1
+        return self.numbers[run][row - starts[run]]
+
+
+def from_rows(
+    rows: Sequence[Mapping[str, Any] | BadRow], numbers: Sequence[int], size: int, layout: Layout
+) -> Batch:
+    """The plain way to a batch, which takes any value under any spelling of a key."""
+    faults = {at: row for at, row in enumerate(rows) if isinstance(row, BadRow)}
+    outer = {coerce.fold(str(key)) for key in set().union(*(r for r in rows if not isinstance(r, BadRow)))}
+    wanted = layout.names(*layout.columns)
+    reached = (name for name in wanted if any(name.startswith(f"{key}.") for key in outer))
+    depth = max((name.count(".") for name in reached), default=0)
+    flat = [{} if isinstance(row, BadRow) else flatten(row, depth) for row in rows]
+    keys = set().union(*flat)
+    columns = {}
+    for role in layout.columns:
+        found = [name for name in layout.names(role) if name in keys]
+        if found and role not in (*PROMPTS, "body"):
+            texts = ([coerce.text(row.get(name)) for row in flat] for name in found)
+            columns[role] = first_known([pl.Series(role, values, pl.String) for values in texts])
+    if layout.has_prompts or keys.intersection(layout.names(*PROMPTS, "body")):
+        bodies = (
+            None if isinstance(row, BadRow) else _request(row, named, layout)
+            for row, named in zip(rows, flat, strict=True)
+        )
+        columns["body"] = pl.Series("body", list(bodies), pl.String)
+    return Batch(columns, [numbers], size, faults)
+
+
+def first_known(columns: Sequence[pl.Series]) -> pl.Series:
+    """For each row, the first value that is not null."""
+    columns = [column for column in columns if column.count()] or columns[:1]
+    if len(columns) == 1 or not columns[0].has_nulls():
+        return columns[0]
+    if len({column.dtype for column in columns}) > 1:
+        columns = list(map(as_text, columns))
+    return pl.select(pl.coalesce(columns)).to_series()
+
+
+def as_text(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested() or column.dtype == pl.Object:
+        return pl.Series(list(map(coerce.text, column.to_list())), dtype=pl.String)
+    return column.cast(pl.String)
+
+
+def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) -> str | None:
+    """The row's request as JSON text: its `body` if it has one, as in a batch file, else the row itself."""
+    body = coerce.structure(next(map(flat.get, layout.names("body")), None))
+    source = body if isinstance(body, dict) else row
+    request = {(name if (name := coerce.fold(k)) in REQUEST_KEYS else k): v for k, v in source.items()}
+    for role in PROMPTS:
+        for name in layout.names(role):
+            if name not in REQUEST_KEYS and flat.get(name) is not None:
+                request = {k: v for k, v in request.items() if coerce.fold(k) != name} | {role: flat[name]}
+    for key in ("messages", "prompt_token_ids"):
+        if key in request:
+            request[key] = coerce.structure(request[key])
+    if all(request.get(key) is None for key in REQUEST_KEYS):
+        return None
+    text = coerce.text(request) or ""
+    if "NaN" in text or "Infinity" in text:
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)
+    return text
+
+
+def gather(pieces: Iterable[Batch], eager_faults: bool) -> Iterator[Batch]:
+    """Join small batches into ones large enough for work on columns to pay."""
+    held: list[Batch] = []
+    size = 0
+    for piece in pieces:
+        held.append(piece)
+        size += piece.size
+        if size >= BATCH_BYTES or (eager_faults and piece.faults):
+            yield _join(held)
+            held, size = [], 0
+    if held:
+        yield _join(held)
+
+
+def _join(pieces: list[Batch]) -> Batch:
+    joined = Batch({}, [], 0)
+    for piece in pieces:
+        start = len(joined)
+        joined.faults |= {start + row: fault for row, fault in piece.faults.items()}
+        joined.numbers += piece.numbers
+        joined.size += piece.size
+    for role in dict.fromkeys(role for piece in pieces for role in piece.columns):
+        types = {piece.columns[role].dtype for piece in pieces if role in piece.columns}
+        dtype = types.pop() if len(types) == 1 else pl.String()
+        parts = [
+            piece.columns[role] if role in piece.columns else pl.Series(role, [], dtype).clear(len(piece))
+            for piece in pieces
+        ]
+        joined.columns[role] = pl.concat([p if p.dtype == dtype else p.cast(dtype) for p in parts])
+    return joined

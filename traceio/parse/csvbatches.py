@@ -1,0 +1,190 @@
+"""Delimited text into batches. Polars takes blocks that are plainly regular, and `csv` all the rest."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import polars as pl
+
+from traceio.common.errors import TraceError
+from traceio.formats.layout import Layout, Options, choose_layout, recognise
+from traceio.parse import textfile
+from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
+from traceio.parse.jsonlines import BadRow
+from traceio.parse.textfile import Block
+from traceio.values import coerce
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 50
+
+
+def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, Iterator[Batch]]:
+    csv.field_size_limit(max(csv.field_size_limit(), textfile.MAX_LINE_BYTES))
+    blocks = textfile.line_blocks(text)
+    lines: list[bytes] = []
+    for block in blocks:
+        lines += block.lines
+        if len(lines) > _TITLE_LINES + HEAD_ROWS or textfile.TOO_LONG in block.lines:
+            break
+    at, delimiter, header = _find_header(lines, name, options)
+    table = _Table(name, delimiter, header)
+    first = Block(range(at + 2, len(lines) + 1), lines[at + 1 :])
+    records = itertools.islice(table.records([first], whole=False), HEAD_ROWS)
+    head = [row for _, row, _ in records if isinstance(row, dict)]
+    layout = choose_layout(name, [dict.fromkeys(header), *head], options)
+    if delimiter == ";" and layout.decimal is None:
+        layout = dataclasses.replace(layout, decimal="?")  # such files mostly come from where 1.000 is 1000
+    for column in layout.names(*layout.columns):
+        if table.names.count(column) > 1:
+            raise TraceError(
+                f"{name}, line {at + 1}: two columns are named {column!r}. Remove or rename one."
+            )
+    return layout, table.batches(itertools.chain([first], blocks), layout)
+
+
+def _decode(line: bytes) -> str:
+    try:
+        return line.decode().removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        return line.decode("cp1252", errors="replace")  # what Excel writes on Windows
+
+
+def _find_header(lines: list[bytes], name: str, options: Options) -> tuple[int, str, list[str]]:
+    """The first line that names a known format's columns, else the first of the widest."""
+    candidates: list[tuple[int, str, list[str]]] = []
+    for at, line in enumerate(lines[:_TITLE_LINES]):
+        if line == textfile.TOO_LONG and not candidates:
+            raise TraceError(f"{name}, line {at + 1}: {textfile.TOO_LONG_MESSAGE}.")
+        text = _decode(line[:100_000]).replace("\r", "").rstrip("\n").lstrip("#")
+        for delimiter in sorted(_DELIMITERS, key=lambda mark: -text.count(mark)):
+            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if recognise([coerce.fold(cell) for cell in cells], options):
+                return at, delimiter, cells
+            candidates.append((at, delimiter, cells))
+    widest = max(candidates, key=lambda candidate: len(candidate[2]))
+    if len(widest[2]) < 2:
+        raise TraceError(f"{name}, line 1: this is not JSONL, Parquet, or a table with a header line.")
+    return widest
+
+
+class _Table:
+    def __init__(self, name: str, delimiter: str, header: list[str]) -> None:
+        self._file, self._delimiter, self._header = name, delimiter, [cell.strip() for cell in header]
+        self.names = [coerce.fold(cell) for cell in header]
+
+    def batches(self, blocks: Iterator[Block], layout: Layout) -> Iterator[Batch]:
+        for block in blocks:
+            if (batch := self._regular(block, layout)) is not None:
+                yield batch
+                continue
+            # A quoted field may run on into the next block.
+            quoted = any(b'"' in line for line in block.lines)
+            held: list[tuple[int, dict[str, Any] | BadRow, int]] = []
+            size = 0
+            for record in self.records(itertools.chain([block], blocks if quoted else [])):
+                held.append(record)
+                size += record[2]
+                if size >= textfile.CHUNK_BYTES or isinstance(record[1], BadRow):
+                    yield self._plain(held, size, layout)
+                    held, size = [], 0
+            if held:
+                yield self._plain(held, size, layout)
+
+    def _plain(self, records: list[tuple[int, Any, int]], size: int, layout: Layout) -> Batch:
+        rows = [row for _, row, _ in records]
+        if layout.has_prompts:
+            rows = [_typed(row) if isinstance(row, dict) else row for row in rows]
+        return from_rows(rows, [line for line, _, _ in records], size, layout)
+
+    def _regular(self, block: Block, layout: Layout) -> Batch | None:
+        data, mark, width = b"".join(block.lines), self._delimiter.encode(), len(self.names)
+        if layout.has_prompts or not data or b'"' in data or b"#" in data or not data.isascii():
+            return None
+        if data.count(mark) != (width - 1) * len(block.lines):
+            return None
+        try:
+            schema = {str(at): pl.String for at in range(width)}
+            frame = pl.read_csv(data, has_header=False, separator=self._delimiter, schema=schema)
+        except pl.exceptions.PolarsError:
+            return None
+        cells = frame.select(pl.all().str.strip_chars().replace("", None))
+        odd = pl.all_horizontal(pl.all().is_null()) | (
+            pl.first().str.to_lowercase() == self._header[0].lower()
+        )
+        if len(frame) != len(block.lines) or cells.select(odd.any()).item():
+            return None
+        named = dict(zip(self.names, cells, strict=True))
+        found = {role: [named[n] for n in layout.names(role) if n in named] for role in layout.columns}
+        columns = {role: first_known(some).alias(role) for role, some in found.items() if some}
+        return Batch(columns, [block.numbers], len(data))
+
+    def records(
+        self, blocks: Iterable[Block], whole: bool = True
+    ) -> Iterator[tuple[int, dict[str, Any] | BadRow, int]]:
+        """Each row's first line, cells and size. Empty rows, comments and repeated headers are no rows."""
+        start, size, last, ended = 0, 0, b"", False
+
+        def lines() -> Iterator[str]:
+            nonlocal start, size, last, ended
+            for block in blocks:
+                for number, last in zip(*block, strict=True):
+                    start, size = start if size else number, size + len(last)
+                    yield _decode(last)
+            ended = True
+
+        # With a tab as the delimiter, only spaces are skipped, so empty cells keep their places.
+        reader = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True)
+        while True:
+            size = 0
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                yield start, BadRow("not CSV", f"the row is not CSV ({str(error).split(' - ')[0]})"), size
+                continue
+            if cells is None:
+                return
+            if ended and last.endswith(b"\n") and whole:
+                raise TraceError(f"{self._file}, line {start}: a quote opens here and never closes.")
+            if (row := self._row(cells, last, ended)) is not None:
+                yield start, row, size
+
+    def _row(self, cells: list[str], line: bytes, unclosed: bool) -> dict[str, Any] | BadRow | None:
+        width = len(self.names)
+        if line == textfile.TOO_LONG:
+            return BadRow("line too long", textfile.TOO_LONG_MESSAGE)
+        while len(cells) > width and not cells[-1].strip():
+            cells.pop()
+        if textfile.is_blank("".join(cells).encode()) or (cells[0].startswith("#") and len(cells) < width):
+            return None
+        if (unclosed or len(cells) < width) and not line.endswith(b"\n"):
+            return BadRow("cut off", "the last line is cut off, as by an unfinished download or write")
+        if len(cells) != width:
+            hint = "; a value that holds the delimiter needs quotes" if len(cells) > width else ""
+            return BadRow(
+                "wrong field count", f"the row has {len(cells)} fields and the header {width}{hint}"
+            )
+        if (
+            cells[0].strip().lower() == self._header[0].lower()
+            and list(map(coerce.fold, cells)) == self.names
+        ):
+            return None
+        return {
+            key: (cell if name == "prompt" else cell.strip()) or None
+            for key, name, cell in zip(self._header, self.names, cells, strict=True)
+        }
+
+
+def _typed(row: dict[str, Any]) -> dict[str, Any]:
+    """A row that becomes a request, with its parameters as the numbers that a server expects."""
+    typed = {key: cell for key, cell in row.items() if cell is not None}
+    for key, cell in typed.items():
+        if coerce.fold(key) in (*coerce.PARAMETERS, "max_completion_tokens"):
+            cell = cell.replace(",", ".")
+            typed[key] = coerce.number(cell) if coerce.integer(cell) is None else coerce.integer(cell)
+    return typed

@@ -1,0 +1,174 @@
+"""Tables that already have types into batches: Parquet, data frames and Hugging Face data sets."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from traceio.common.errors import TraceError
+from traceio.formats.layout import DURATIONS, Layout, Options, choose_layout, flatten, named_unit
+from traceio.parse.batch import HEAD_ROWS, Batch, as_text, first_known, from_rows
+from traceio.values import coerce, vectors
+
+_SLICE_ROWS = 20_000
+_STREAMED_ROWS = 2_000
+
+
+def slices(source: Any) -> Iterator[pl.DataFrame]:
+    """A frame, Arrow table or data set, a part at a time."""
+    if isinstance(source, dict):
+        if len(source) != 1:
+            raise TraceError(f"The data set has the splits {', '.join(source)}. Pass one of them.")
+        (source,) = source.values()
+    if hasattr(source, "with_format") and not hasattr(source, "__len__"):
+        # A streamed data set would guess Arrow types from single rows, which then disagree.
+        for batch in source.with_format(None).iter(batch_size=_STREAMED_ROWS):
+            yield pl.DataFrame([_objects(values).alias(name) for name, values in batch.items()])
+    elif hasattr(source, "with_format"):
+        for table in source.with_format("arrow").iter(batch_size=_SLICE_ROWS):
+            yield pl.DataFrame(table)
+    elif isinstance(source, pl.LazyFrame):
+        yield from source.collect_batches(chunk_size=_SLICE_ROWS)
+    elif hasattr(source, "iloc") and source.ndim == 2:
+        if source.columns.has_duplicates:
+            raise TraceError("Two columns of the frame have the same name. Remove or rename one.")
+        named = [name for name in source.index.names if name is not None and name not in source.columns]
+        source = source.reset_index(named) if named else source
+        for start in range(0, len(source), _SLICE_ROWS):
+            part = source.iloc[start : start + _SLICE_ROWS]
+            yield pl.DataFrame([_from_pandas(column).alias(str(name)) for name, column in part.items()])
+    elif hasattr(source, "columns"):
+        yield from pl.DataFrame(source).iter_slices(_SLICE_ROWS)
+    else:
+        raise TraceError(f"A {type(source).__name__} is not a table of requests.")
+
+
+def _from_pandas(column: Any) -> pl.Series:
+    from pandas.api.types import infer_dtype
+
+    if column.dtype != object or infer_dtype(column) == "string":
+        return pl.from_pandas(column)  # type: ignore[return-value]
+    # Other objects stay as they are: Arrow would refuse mixed ones, or turn a bool among numbers into 1.
+    return _objects([None if gap else value for value, gap in zip(column, column.isna(), strict=True)])
+
+
+def _objects(values: list[Any]) -> pl.Series:
+    plain = [value.isoformat() if hasattr(value, "isoformat") else value for value in values]
+    return pl.Series(plain, dtype=pl.Object)
+
+
+def parquet_slices(path: Path) -> Iterator[pl.DataFrame]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            for part in file.iter_batches(_SLICE_ROWS):
+                yield pl.DataFrame(part)
+    except (pa.ArrowException, OSError) as error:
+        raise TraceError(
+            f"{path.name} is a cut-off or damaged Parquet file. Copy or write it again."
+        ) from error
+
+
+def read(frames: Iterator[pl.DataFrame], name: str, options: Options) -> tuple[Layout, Iterator[Batch]]:
+    first = next((frame for frame in frames if len(frame)), None)
+    if first is None:
+        raise TraceError(f"{name} holds no rows.")
+    # Python has no use for the times here, and cannot hold every one that a table can.
+    head = first.head(HEAD_ROWS).with_columns(
+        pl.selectors.temporal().cast(pl.Int64).cast(pl.String) + " ticks"
+    )
+    layout = _with_durations(choose_layout(name, head.to_dicts(), options), first, name, options)
+    return layout, _batches(itertools.chain([first], frames), layout)
+
+
+def _with_durations(layout: Layout, frame: pl.DataFrame, name: str, options: Options) -> Layout:
+    """A column of durations has its own unit, whatever that of the other time."""
+    arrival, end = (next(iter(_columns(frame, layout, role)), None) for role in ("arrival", "end"))
+    if arrival is not None and arrival.dtype == pl.Duration:
+        unit = next(filter(None, map(named_unit, layout.names("end"))), None) or options.time_unit
+        if end is not None and end.dtype.is_numeric() and unit is None:
+            raise TraceError(
+                f"{name}: {end.name} holds numbers in no stated unit. Give --time-unit s, ms, us or ns."
+            )
+        layout = dataclasses.replace(layout, time_unit="ns", end_unit=unit, unit_assumed=False)
+    if layout.time_unit and end is not None and end.dtype == pl.Duration:
+        layout = dataclasses.replace(layout, end_unit="ns")
+    return layout
+
+
+def _batches(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Batch]:
+    start = 1
+    for frame in frames:
+        numbers, size = range(start, start + len(frame)), int(frame.estimated_size())
+        start += len(frame)
+        found = {role: _columns(frame, layout, role) for role in layout.columns}
+        sources = [column for role in ("messages", "prompt", "body") for column in found.pop(role, [])]
+        columns = {
+            role: first_known([_plain_type(column, role) for column in some])
+            for role, some in found.items()
+            if some
+        }
+        if any(column.null_count() < len(column) for column in sources):
+            rows = frame.with_columns(pl.selectors.temporal().cast(pl.Int64)).to_dicts()
+            columns["body"] = from_rows(list(map(_without_nulls, rows)), numbers, size, layout).columns[
+                "body"
+            ]
+        yield Batch(columns, [numbers], size)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table fills in every key that any row has. A request should carry only its own."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _columns(frame: pl.DataFrame, layout: Layout, role: str) -> list[pl.Series]:
+    return [column for name in layout.names(role) if (column := _column(frame, name)) is not None]
+
+
+def _column(frame: pl.DataFrame, name: str) -> pl.Series | None:
+    for column in frame:
+        folded = coerce.fold(column.name)
+        if folded == name:
+            return column
+        if name.startswith(f"{folded}.") and column.dtype == pl.Struct:
+            return _column(column.struct.unnest(), name[len(folded) + 1 :])
+        if name.startswith(f"{folded}.") and column.dtype == pl.Object:
+            return _objects([flatten({folded: value}).get(name) for value in column])
+    return None
+
+
+def _plain_type(column: pl.Series, role: str) -> pl.Series:
+    dtype = column.dtype
+    if isinstance(dtype, pl.Array):
+        return _plain_type(column.arr.to_list(), role)
+    if dtype == pl.Duration:
+        ns = column.dt.total_nanoseconds()
+        return vectors.divide(ns, 1e9 / DURATIONS[role]) if role in DURATIONS else ns
+    if dtype == pl.Struct:
+        return column.struct.json_encode()
+    if isinstance(dtype, pl.List) and role == "block_ids" and dtype.inner.is_signed_integer():
+        return column.cast(pl.List(pl.Int64))
+    if dtype == pl.Binary:
+        return pl.Series([_spelled(value) if value else None for value in column], dtype=pl.String)
+    if dtype == pl.Date:
+        return column.cast(pl.Datetime("ms"))
+    if dtype in (pl.Int8, pl.Int16, pl.Int32, pl.UInt8, pl.UInt16, pl.UInt32):
+        return column.cast(pl.Int64)
+    return column if dtype in (pl.Int64, pl.Float64, pl.Datetime) else as_text(column)
+
+
+def _spelled(value: bytes) -> str:
+    """Bytes as text if they are that, else, as with a UUID, in hexadecimal."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()

@@ -1,0 +1,177 @@
+"""JSON lines into batches, fast.
+
+msgspec decodes each line into a record with exactly the keys and kinds of value seen so far. It converts
+nothing and rejects anything else, and a block that it rejects goes the plain way, line by line.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from traceio.common.errors import TraceError
+from traceio.formats.layout import COUNTS, DURATIONS, PROMPTS, TIMES, Layout, Options, choose_layout
+from traceio.parse import jsonlines
+from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
+from traceio.parse.jsonlines import BadRow
+from traceio.parse.textfile import Block, is_blank
+from traceio.values import coerce
+
+_NESTED_ROLES = ("parameters", "block_ids")
+_MAX_KEYS = 200
+_NULL = msgspec.Raw(b"null")
+
+
+def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, Iterator[Batch]]:
+    blocks = jsonlines.blocks(text, name)
+    taken: list[Block] = []
+    head: list[dict[str, Any] | BadRow] = []
+    for block in blocks:
+        taken.append(block)
+        head += map(_parse, itertools.islice(itertools.filterfalse(is_blank, block.lines), HEAD_ROWS))
+        if any(isinstance(row, dict) for row in head) or (head and not options.skip_bad) or len(taken) > 8:
+            break
+    rows = [row for row in head if isinstance(row, dict)]
+    if not head:
+        raise TraceError(f"{name}, line 1: the file holds no rows.")
+    if not rows:
+        line = next(n for block in taken for n, line in zip(*block, strict=True) if not is_blank(line))
+        raise TraceError(f"{name}, line {line}: {head[0]}.")
+    layout = choose_layout(name, rows, options, keys_vary=True)
+    return layout, _awaiting(batches(itertools.chain(taken, blocks), layout, rows), layout)
+
+
+def _awaiting(pieces: Iterator[Batch], layout: Layout) -> Iterator[Batch]:
+    seen: set[str] = set()
+    for piece in pieces:
+        seen.update(piece.columns)
+        yield piece
+    for role, error in layout.awaited.items():
+        if role not in seen:
+            raise TraceError(error)
+
+
+def batches(blocks: Iterator[Block], layout: Layout, head: Sequence[dict[str, Any]] = ()) -> Iterator[Batch]:
+    decoder = _Decoder(layout)
+    decoder.learn(head)
+    for block in blocks:
+        batch = decoder.decode(block)
+        if batch is None and any(map(is_blank, block.lines)):
+            kept = [at for at, line in enumerate(block.lines) if not is_blank(line)]
+            if not kept:
+                continue
+            block = Block([block.numbers[at] for at in kept], [block.lines[at] for at in kept])
+            batch = decoder.decode(block)
+        if batch is None:
+            rows = list(map(_parse, block.lines))
+            decoder.learn([row for row in rows if isinstance(row, dict)])
+            batch = from_rows(rows, block.numbers, sum(map(len, block.lines)), layout)
+        yield batch
+
+
+def _parse(line: bytes) -> dict[str, Any] | BadRow:
+    try:
+        return jsonlines.parse(line)
+    except BadRow as fault:
+        return BadRow(fault.reason, str(fault))  # without the traceback, which holds the line
+
+
+@functools.cache
+def _getter(field: str) -> Callable[[list[Any]], list[Any]]:
+    # A comprehension with the name written out is twice as fast as `attrgetter`. The names are our own.
+    return eval(f"lambda rows: [row.{field} for row in rows]")
+
+
+class _Decoder:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._seen: dict[str, bool] = {}  # key -> whether it has held a list or an object
+        self._fields: list[tuple[str, str | None, bool]] = []  # field, role, whether it stays JSON text
+        self._decode: Callable[[bytes], Any] | None = None
+
+    def learn(self, rows: Sequence[dict[str, Any]]) -> None:
+        layout, before = self._layout, dict(self._seen)
+        if layout.has_prompts or len(before) > _MAX_KEYS:
+            return
+        for row in rows:
+            for key, value in row.items():
+                self._seen[key] = self._seen.get(key, False) or isinstance(value, list | dict)
+        if self._seen == before:
+            return
+        roles = {name: role for role in layout.columns for name in layout.names(role)}
+        # Keys left out here are unknown to the record, so rows that have them go the plain way.
+        plain_only = {name.split(".")[0] for name in roles if "." in name}
+        plain_only |= {name for name, role in roles.items() if role in (*PROMPTS, "body")}
+        fields: list[tuple[str, Any, Any]] = []
+        keys, self._fields = {}, []
+        rank = {name: at for at, name in enumerate(roles)}  # a role's fields go in the order of its names
+        known = list(self._seen.items())[:_MAX_KEYS]
+        for key, nested in sorted(known, key=lambda item: rank.get(coerce.fold(item[0]), -1)):
+            name, field = coerce.fold(key), f"f{len(fields)}"
+            if name in plain_only or not key.isprintable() or '"' in key or "\\" in key:
+                continue
+            if role := roles.get(name):
+                plain_only.update(layout.names(role) if role in _NESTED_ROLES else [name])
+            raw = role in _NESTED_ROLES or (nested and role is None)
+            kind = int | float | str | None if role not in (None, "ok") else bool | int | float | str | None
+            fields.append((field, msgspec.Raw, _NULL) if raw else (field, kind, None))
+            keys[field] = key
+            self._fields.append((field, role, raw))
+        record = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
+        self._decode = msgspec.json.Decoder(record).decode
+
+    def decode(self, block: Block) -> Batch | None:
+        if self._decode is None:
+            return None
+        columns: dict[str, list[pl.Series]] = {}
+        try:
+            rows = list(map(self._decode, block.lines))
+            for field, role, raw in self._fields:
+                if raw:
+                    texts = _json_texts(_getter(field)(rows), role)
+                    if role:
+                        columns[role] = [texts]
+                elif role:
+                    columns.setdefault(role, []).append(_scalars(_getter(field)(rows), role))
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return None
+        merged = {role: first_known(found) for role, found in columns.items()}
+        return Batch(merged, [block.numbers], sum(map(len, block.lines)))
+
+
+def _json_texts(values: list[msgspec.Raw], role: str | None) -> pl.Series:
+    """The values as a column of JSON text, made with no Python string for each."""
+    joined = b"".join(values)
+    sizes = np.fromiter(map(len, values), np.int64, len(values))
+    offsets = np.concatenate([[0], sizes.cumsum()])
+    if role == "block_ids":
+        if b'"' in joined or b"{" in joined:
+            raise ValueError("not lists of numbers")
+    elif role and (np.frombuffer(joined, np.uint8)[offsets[:-1]] == ord('"')).any():
+        raise ValueError("text in place of an object")
+    elif any(jsonlines.too_deep(b"[" + values[at]) for at in np.flatnonzero(sizes > jsonlines.MAX_DEPTH)):
+        raise ValueError("nested too deeply")
+    if not joined.isascii():
+        joined.decode()  # msgspec does not check the UTF-8 of what it leaves raw
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
+    return pl.Series(pa.Array.from_buffers(pa.large_string(), len(values), buffers))
+
+
+def _scalars(values: list[Any], role: str) -> pl.Series:
+    first = next((value for value in values if value is not None), "")
+    numeric = role in COUNTS or role in DURATIONS or role in TIMES or role == "reuse_percentage"
+    try:
+        if isinstance(first, str):
+            return pl.Series(role, values, pl.String)
+        if numeric and type(first) is int:
+            return pl.Series(role, values, pl.Int64)
+    except (TypeError, OverflowError):
+        pass
+    return pl.Series(role, list(map(coerce.text, values)), pl.String)

@@ -1,0 +1,91 @@
+"""The files of the SwissAI trace, and where each is looked for."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from traceio.common.errors import TraceError
+
+REPOSITORY = "eth-easl/swissai-serving-trace"
+REVISION = "c3dd66602b564ce189f7db81115620413e646cd5"
+
+# Real ids end in one constant of this length. Synthetic ids end in this one, so the mark is in every row.
+SYNTHETIC_SUFFIX = "synthetic0datasys0trace00"
+
+
+@dataclass(frozen=True)
+class Config:
+    """One published file. `size` is in bytes, and rounded where the exact one is not known."""
+
+    file: str
+    kind: str  # "trace", "buckets" or "reuse"
+    size: int
+    sha256: str | None = None
+
+
+CONFIGS = {
+    "trace": Config(
+        "trace.jsonl",
+        "trace",
+        6_981_478_609,
+        "79c92fd40752e40a6cac1fc897491ea2f54f37939dc4dcc48c96ea06383c81b7",
+    ),
+    "qwen3-32b-buckets": Config(
+        "qwen3-32b-buckets.jsonl",
+        "buckets",
+        4_617_817_342,
+        "58b2265b98a10ec3bb2a0b455c520731c1296967906c7adc7b6d3710a013e402",
+    ),
+    "qwen3-32b-bucket-reuse": Config("qwen3-32b-bucket-reuse.jsonl", "reuse", 3_700_000_000),
+    "llama3-70b-bucket-reuse": Config("llama3-70b_bucket-reuse.jsonl", "reuse", 4_900_000_000),
+    "qwen380b-thinking-bucket-reuse": Config(
+        "qwen380b_thinking_bucket-reuse.jsonl",
+        "reuse",
+        385_000_000,
+        "e0f035e0cf1cf99c15d28571f9eb6d1de8d76f637676dbf675a0a4338b1c35e9",
+    ),
+    "qwen380b-instruct-bucket-reuse": Config("qwen380b_instruct_bucket-reuse.jsonl", "reuse", 307_000_000),
+    "apertus-70b-bucket-reuse": Config("apertus-70b-bucket-reuse.jsonl", "reuse", 40_014_197),
+}
+
+
+def config_named(name: str) -> Config:
+    if name not in CONFIGS:
+        raise TraceError(f"No config is named {name!r}. Choose from: {', '.join(CONFIGS)}.")
+    return CONFIGS[name]
+
+
+def find_local(config: str, data_dir: str | os.PathLike[str] | None = None) -> Path | None:
+    """The config's file in `data_dir`, else in $DATASYS_TRACE_DIR, else in ./data.
+
+    A folder that the user named must hold the file: going on could put the sample in its place.
+    """
+    file = config_named(config).file
+    named = data_dir or os.environ.get("DATASYS_TRACE_DIR")
+    folder = Path(named or "data").expanduser().absolute()
+    for ending in ("", ".gz", ".zst"):
+        if (path := folder / (file + ending)).is_file():
+            return path
+    if named:
+        raise not_found(config, f"it is not in {folder} ({'data_dir' if data_dir else '$DATASYS_TRACE_DIR'})")
+    return None
+
+
+def locate(config: str, data_dir: str | os.PathLike[str] | None = None) -> Path:
+    """The config's local file, else the Hub's, which is downloaded once."""
+    if path := find_local(config, data_dir):
+        return path
+    from traceio.swissai.download import fetch
+
+    return fetch(config)
+
+
+def not_found(config: str, why: str) -> TraceError:
+    synth = "" if CONFIGS[config].kind == "reuse" else " `python -m traceio synth data` makes synthetic rows."
+    return TraceError(
+        f"Cannot find {CONFIGS[config].file}: {why}.\n"
+        "Give its path (data_files= or data_dir= in load_dataset), set DATASYS_TRACE_DIR to its folder, "
+        f"put it in ./data, or run `python -m traceio download {config}`.{synth}"
+    )

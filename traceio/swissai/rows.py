@@ -1,0 +1,158 @@
+"""The SwissAI files as `load_dataset` gives them: every row, in file order, with times and -1 as written.
+
+`rows` is the plain definition, and uses no polars, as data loaders fork. `batches` gives the same, fast.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from traceio.common.errors import TraceError
+from traceio.formats.layout import Layout, Options, flatten, recognise
+from traceio.parse import jsonlines, textfile
+from traceio.parse.jsonlines import BadRow
+from traceio.parse.textfile import Block
+from traceio.values import coerce
+
+if TYPE_CHECKING:
+    import polars as pl
+    import pyarrow as pa
+
+    from traceio.parse.batch import Batch
+
+Source = str | os.PathLike[str] | IO[bytes]
+
+_PARAMETERS: dict[str, Callable[[Any], Any]] = {
+    "temperature": coerce.number,
+    "max_tokens": coerce.text,
+    "top_p": coerce.number,
+    "frequency_penalty": coerce.number,
+    "presence_penalty": coerce.number,
+    "seed": coerce.integer,
+}
+
+
+def _parameters(value: Any) -> dict[str, Any]:
+    found = coerce.parameters(value) or {}
+    return {name: convert(found.get(name)) for name, convert in _PARAMETERS.items()}
+
+
+def _bucket_ids(value: Any) -> list[int]:
+    return coerce.block_ids(value) or []
+
+
+# Each key's coercion, and the role under which the fast parser knows what kind of value to expect.
+_KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "id": (coerce.text, "id"),
+    "status": (coerce.text, "ok"),
+    "created_at": (coerce.text, "arrival"),
+    "finished_at": (coerce.text, "end"),
+    "model": (coerce.text, "model"),
+    "model_parameters": (_parameters, "parameters"),
+    "reported_token_input": (coerce.integer, "input_tokens"),
+    "reported_token_output": (coerce.integer, "output_tokens"),
+    "token_count": (coerce.integer, "token_count"),
+    "bucket_ids": (_bucket_ids, "block_ids"),
+    "total_buckets": (coerce.integer, "total_buckets"),
+    "reused_buckets": (coerce.integer, "reused_buckets"),
+    "reuse_percentage": (coerce.number, "reuse_percentage"),
+}
+_KINDS = {
+    "trace": tuple(_KEYS)[:8],
+    "buckets": tuple(_KEYS)[:10],
+    "reuse": ("id", "created_at", *tuple(_KEYS)[9:]),
+}
+
+
+def row(record: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """One parsed row, for the kind "trace", "buckets" or "reuse". Only bad ids raise `ValueError`."""
+    named = flatten(record, 0)
+    return {key: _KEYS[key][0](named.get(key)) for key in _KINDS[kind]}
+
+
+def rows(source: Source, kind: str, name: str | None = None) -> Iterator[dict[str, Any]]:
+    """The rows of a path or of an open binary file, which messages call `name`."""
+    with _blocks(source, kind, name) as (name, blocks):
+        for block in blocks:
+            for number, line in zip(*block, strict=True):
+                try:
+                    if not textfile.is_blank(line):
+                        yield row(jsonlines.parse(line), kind)
+                except ValueError as error:
+                    field = "" if isinstance(error, BadRow) else "bucket_ids "
+                    raise TraceError(f"{name}, line {number}: {field}{error}.") from None
+
+
+def batches(source: Source, kind: str, name: str | None = None) -> Iterator[pa.Table]:
+    """The same rows as Arrow tables of some tens of megabytes, with large string and list types."""
+    from traceio.parse import jsonbatches
+    from traceio.parse.batch import gather
+
+    layout = Layout("swissai", {_KEYS[key][1]: [key] for key in _KINDS[kind]})
+    with _blocks(source, kind, name) as (name, blocks), ThreadPoolExecutor(1) as pool:
+        pending = None
+        for batch in gather(jsonbatches.batches(blocks, layout), eager_faults=True):
+            earlier, pending = pending, pool.submit(_table, batch, kind, name)
+            if earlier:
+                yield earlier.result()
+            if batch.faults:
+                break
+        if pending:
+            yield pending.result()
+
+
+@contextmanager
+def _blocks(source: Source, kind: str, name: str | None) -> Iterator[tuple[str, Iterator[Block]]]:
+    """The file's lines, once its first rows have shown that it is of this kind."""
+    is_path = isinstance(source, str | os.PathLike)
+    name = name or Path(str(source if is_path else getattr(source, "name", "the file"))).name
+    with Path(source).open("rb") if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
+        blocks = jsonlines.blocks(textfile.chunks(file, name), name)
+        first = next(blocks, None)
+        if first is None:
+            raise TraceError(f"{name}, line 1: the file holds no rows.")
+        keys: dict[str, Any] = {}
+        for line in first.lines[:200]:
+            try:
+                keys |= flatten(jsonlines.parse(line), 0)
+            except BadRow:
+                continue
+        found = recognise(list(keys), Options())
+        if keys and ("created_at" not in keys or (found == "swissai-reuse") != (kind == "reuse")):
+            raise TraceError(
+                f"{name} is {f'in the {found} format' if found else 'in no known format'}, not a SwissAI "
+                f"{kind} file. Choose its own config, or use traceio.read, which takes every format."
+            )
+        yield name, itertools.chain([first], blocks)
+
+
+def _table(batch: Batch, kind: str, name: str) -> pa.Table:
+    import polars as pl
+
+    from traceio.values import parameters, vectors
+
+    rules = parameters.RULES | {"max_tokens": (coerce.text, pl.String)}
+    faults = {at: str(fault) for at, fault in batch.faults.items()}
+    columns: dict[str, pl.Series] = {}
+    for key in _KINDS[kind]:
+        convert, role = _KEYS[key]
+        raw = batch.columns.get(role, pl.Series([], dtype=pl.String).clear(len(batch)))
+        if convert is _parameters:
+            columns[key] = parameters.typed(raw, rules)[0].select(list(_PARAMETERS)).to_struct()
+        elif convert is _bucket_ids:
+            ids, problems = vectors.block_ids(raw)
+            faults |= {at: f"bucket_ids {problem}" for at, problem in problems.items()}
+            columns[key] = ids.fill_null([])
+        elif convert is coerce.text:
+            columns[key] = raw.cast(pl.String)
+        else:
+            columns[key] = vectors.integers(raw) if convert is coerce.integer else vectors.numbers(raw)
+    if faults:
+        raise TraceError(f"{name}, line {batch.line(min(faults))}: {faults[min(faults)]}.")
+    return pl.DataFrame(columns).to_arrow()

@@ -1,0 +1,1 @@
+"""Synthetic files in the layout of the published ones."""

@@ -1,0 +1,1 @@
+"""From a raw cell or column to a typed one."""
