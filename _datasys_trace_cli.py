@@ -8,7 +8,7 @@ import click
 
 _GROUPS = {
     "traceio.cli.commands": ["download", "check", "convert", "export", "synth"],
-    "analysis.cli": ["summary", "latency", "tokens", "arrivals", "reuse", "report"],
+    "analysis.cli.commands": ["summary", "latency", "tokens", "arrivals", "reuse", "report"],
 }
 _COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.command"}
 

@@ -6,28 +6,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from analysis.arrival_tables import arrivals
+    from analysis.cache.engine_cache import EngineCache
     from analysis.cache.study import Reuse, reuse
-    from analysis.engine import EngineCache
-    from analysis.latency_tables import latency
-    from analysis.overview import summary
-    from analysis.report_page import report
-    from analysis.table import Table
-    from analysis.token_tables import tokens
+    from analysis.core.table import Table
+    from analysis.pages.report import report
+    from analysis.tables.arrivals import arrivals
+    from analysis.tables.latency import latency
+    from analysis.tables.overview import summary
+    from analysis.tables.tokens import tokens
 
 __all__ = ["EngineCache", "Reuse", "Table", "arrivals", "latency", "report", "reuse", "summary", "tokens"]
 
 # Names load on first use, so that a command pays only for what it runs.
 _HOMES = {
-    "EngineCache": "engine",
+    "EngineCache": "cache.engine_cache",
     "Reuse": "cache.study",
-    "Table": "table",
-    "arrivals": "arrival_tables",
-    "latency": "latency_tables",
-    "report": "report_page",
+    "Table": "core.table",
+    "arrivals": "tables.arrivals",
+    "latency": "tables.latency",
+    "report": "pages.report",
     "reuse": "cache.study",
-    "summary": "overview",
-    "tokens": "token_tables",
+    "summary": "tables.overview",
+    "tokens": "tables.tokens",
 }
 
 

@@ -22,8 +22,8 @@ import traceio
 from analysis import Reuse
 from analysis.cache.blocks import Blocks
 from analysis.cache.curve import Curve
+from analysis.cache.prompts import Workload
 from analysis.cache.tree import build_tree
-from analysis.cache.workload import Workload
 from benchmarks.harness import Measured, Results, measure, peer, scratch, synthetic
 
 CONFIG = "qwen3-32b-buckets"

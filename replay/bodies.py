@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from analysis.engine import Tokens
+from analysis.cache.engine_cache import Tokens
 from replay.constraints import Constraint
 from replay.ids import IdPrompts
 from replay.plan import FREE_OUTPUT, Row

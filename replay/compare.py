@@ -11,8 +11,8 @@ from typing import Any
 import click
 import polars as pl
 
-from analysis.page import Block, Figure, Section, Titled, write_page
-from analysis.table import records
+from analysis.core.table import records
+from analysis.pages.page import Block, Figure, Section, Titled, write_page
 from replay.folder import Run, load
 from replay.report_facts import as_text, caveats, scan, settings_of
 from traceio.cli.commandline import print_json, run_command

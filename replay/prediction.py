@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from analysis.engine import EngineCache, Observed, Timeline, Tokens, admission_times
+from analysis.cache.engine_cache import EngineCache, Observed, Timeline, Tokens, admission_times
 from replay.records import History, Result
 
 _NEVER_ADMITTED = ("refused", "unreachable", "client")

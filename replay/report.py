@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 from matplotlib.axes import Axes
 
-from analysis.page import Block, Figure, Section, Titled, write_page
+from analysis.pages.page import Block, Figure, Section, Titled, write_page
 from analysis.plots.style import mark_synthetic
 from replay import report_plots as plots
 from replay.folder import REPORT, REQUESTS, Run

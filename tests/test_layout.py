@@ -82,7 +82,7 @@ def test_imports_run_one_way(part):
 
 
 def test_no_command_starts_with_a_heavy_import():
-    modules = "traceio.cli.commands, analysis.cli, replay.cli, replay.compare, replay.generate"
+    modules = "traceio.cli.commands, analysis.cli.commands, replay.cli, replay.compare, replay.generate"
     program = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "replay.cli" in loaded.stdout.split()

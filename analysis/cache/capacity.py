@@ -12,12 +12,12 @@ import polars as pl
 
 from analysis.cache import policies
 from analysis.cache.blocks import Array
+from analysis.cache.engine_cache import check_pool
+from analysis.cache.prompts import Workload, share
 from analysis.cache.sharing import is_per_request, per_request
 from analysis.cache.sizes import Size, Units
-from analysis.cache.workload import Workload, share
-from analysis.engine import check_pool
-from analysis.rows import By, count, ratio
-from analysis.table import Table
+from analysis.core.rows import By, count, ratio
+from analysis.core.table import Table
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
 

@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 
 from analysis.cache import buckets
+from analysis.cache.prompts import Workload, share
 from analysis.cache.tree import build_tree
-from analysis.cache.workload import Workload, share
-from analysis.distribution import log_bins
-from analysis.rows import By, count, ratio
-from analysis.table import Table
+from analysis.core.distribution import log_bins
+from analysis.core.rows import By, count, ratio
+from analysis.core.table import Table
 from traceio.common.errors import TraceError
 
 _RATES = {

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from analysis.cache import capacity, sharing, sizes, timing
+from analysis.cache.prompts import Workload
 from analysis.cache.sizes import Size, Sizes, Units
-from analysis.cache.workload import Workload
-from analysis.rows import By
-from analysis.table import Table
+from analysis.core.rows import By
+from analysis.core.table import Table
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 

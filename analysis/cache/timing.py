@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from analysis.cache.blocks import Array
+from analysis.cache.prompts import Workload, share
 from analysis.cache.sizes import Units
-from analysis.cache.workload import Workload, share
-from analysis.rows import NS, By, Kept, Rows, count
-from analysis.table import Table
+from analysis.core.rows import NS, By, Kept, Rows, count
+from analysis.core.table import Table
 from traceio.common.errors import TraceError
 
 USUAL_TTLS_S = (1, 10, 60, 300, 1800, 3600, 6 * 3600, 86400, 7 * 86400)

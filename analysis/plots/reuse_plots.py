@@ -9,9 +9,9 @@ import polars as pl
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
+from analysis.core.rows import By
+from analysis.core.table import Table
 from analysis.plots import style
-from analysis.rows import By
-from analysis.table import Table
 from traceio.common import words
 from traceio.common.errors import TraceError
 from traceio.trace import Trace

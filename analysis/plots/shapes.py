@@ -11,9 +11,9 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
+from analysis.core.rows import PERIODS
+from analysis.core.table import Table
 from analysis.plots import style
-from analysis.rows import PERIODS
-from analysis.table import Table
 from traceio.common import words
 from traceio.common.errors import TraceError
 

@@ -9,10 +9,10 @@ from typing import Any
 from matplotlib.axes import Axes
 
 import analysis
+from analysis.core.rows import By
+from analysis.core.table import Table
 from analysis.plots import shapes, style
 from analysis.plots.shapes import bars, cdf, curves, dots, over_time
-from analysis.rows import By
-from analysis.table import Table
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 

@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 
 import numpy as np
 
-from analysis.engine import EngineCache
+from analysis.cache.engine_cache import EngineCache
 
 ID_POOLS = {
     "small": [0, 1, 2, 3, 7],

@@ -13,7 +13,7 @@ from pytest import approx
 
 import analysis
 from analysis import plots
-from analysis.cli import main
+from analysis.cli.commands import main
 from traceio.cli.commandline import run_command
 
 

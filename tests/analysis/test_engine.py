@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from analysis.engine import EngineCache, Observed, Timeline, admission_times
+from analysis.cache.engine_cache import EngineCache, Observed, Timeline, admission_times
 from traceio.common.errors import TraceError
 
 RECORDINGS = Path(__file__).parent / "recordings"

@@ -12,8 +12,12 @@ import polars as pl
 import pytest
 
 import analysis
-from analysis import arrival_tables, cli, latency_tables, plots, token_tables
+from analysis import plots
+from analysis.cli import commands as cli
 from analysis.plots import style
+from analysis.tables import arrivals as arrival_tables
+from analysis.tables import latency as latency_tables
+from analysis.tables import tokens as token_tables
 from tests.analysis.traffic import NS, START, random_rows, trace_of
 from traceio.common.errors import TraceError
 

@@ -8,8 +8,8 @@ from pytest import approx
 
 import analysis
 from analysis import plots
-from analysis.overview import overview, row_sentences
 from analysis.plots import style
+from analysis.tables.overview import overview, row_sentences
 from tests.analysis.traffic import NS, START, trace_of
 from traceio.common import words
 from traceio.trace import Quality

@@ -12,11 +12,11 @@ import pytest
 
 import analysis
 import traceio
-from analysis.cli import main
-from analysis.page import Figure
+from analysis.cli.commands import main
+from analysis.cli.reuse_command import TABLE_NAMES
+from analysis.pages.page import Figure
+from analysis.pages.reuse_section import reuse_section
 from analysis.plots import style
-from analysis.reuse_command import TABLE_NAMES
-from analysis.reuse_section import reuse_section
 from tests.analysis.test_reuse import make_trace, reuse_file, write_rows
 from traceio.cli.commandline import run_command
 

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 import replay
-from analysis.engine import EngineCache
+from analysis.cache.engine_cache import EngineCache
 from replay.report import write_report
 from replay.terminal import result_lines
 from replay.watch import Backlog, Wait

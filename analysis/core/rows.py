@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from analysis.table import Table
+from analysis.core.table import Table
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.trace import Trace

@@ -9,9 +9,9 @@ from numbers import Integral, Real
 import numpy as np
 import polars as pl
 
-from analysis.rows import ARRIVAL, NS, PERIODS, Rows, seconds
-from analysis.table import Table
-from analysis.timeline import Ints
+from analysis.core.rows import ARRIVAL, NS, PERIODS, Rows, seconds
+from analysis.core.table import Table
+from analysis.core.timeline import Ints
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 

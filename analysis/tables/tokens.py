@@ -6,9 +6,8 @@ from functools import partial
 
 import polars as pl
 
-from analysis.distribution import cdf, log_bins
-from analysis.overview import describe
-from analysis.rows import (
+from analysis.core.distribution import cdf, log_bins
+from analysis.core.rows import (
     COUNTED,
     INPUT,
     OUTPUT,
@@ -22,7 +21,8 @@ from analysis.rows import (
     ratio,
     total,
 )
-from analysis.table import Table
+from analysis.core.table import Table
+from analysis.tables.overview import describe
 from traceio.trace import Trace
 
 _INPUT, _OUTPUT = pl.col("input_tokens"), pl.col("output_tokens")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import analysis
-from analysis.terminal import (
+from analysis.cli.terminal import (
     FIGURE_FORMATS,
     by_option,
     group_option,
@@ -24,7 +24,7 @@ from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note, printable
 
 if TYPE_CHECKING:
-    from analysis.table import Table
+    from analysis.core.table import Table
     from traceio.trace import Trace
 
 # The first is the default. A test holds these lists to the analyses, which are too slow to import here.
@@ -43,7 +43,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name == "reuse":
-            from analysis.reuse_command import reuse_command
+            from analysis.cli.reuse_command import reuse_command
 
             return reuse_command
         return super().get_command(ctx, cmd_name)
@@ -85,7 +85,7 @@ def _table_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
 @trace_options
 def summary(trace: Trace, by: tuple[str, ...], groups: dict[str, list[str]], as_json: bool) -> None:
     """Rows, duration, and the percentiles of latency and tokens."""
-    from analysis.overview import overview, row_sentences
+    from analysis.tables.overview import overview, row_sentences
 
     table = analysis.summary(trace)
     facts = overview(trace, table)

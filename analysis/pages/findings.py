@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from analysis.table import Table
+from analysis.core.table import Table
 from traceio.common.words import duration, number, plural, shorten
 from traceio.trace import Trace
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from analysis.distribution import cdf, log_bins
-from analysis.rows import (
+from analysis.core.distribution import cdf, log_bins
+from analysis.core.rows import (
     ARRIVAL,
     ENDED,
     INPUT,
@@ -26,8 +26,8 @@ from analysis.rows import (
     ratio,
     refuse_stray,
 )
-from analysis.table import Table
-from analysis.timeline import END, in_flight, partial_load
+from analysis.core.table import Table
+from analysis.core.timeline import END, in_flight, partial_load
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from analysis.page import Block, Figure, Section
-from analysis.table import Table
+from analysis.core.table import Table
+from analysis.pages.page import Block, Figure, Section
 from traceio.common import words
 from traceio.trace import Trace
 
@@ -29,8 +29,8 @@ def reuse_section(trace: Trace) -> Section | None:
     """None where the trace has no block ids."""
     if trace.block_size is None:
         return None
+    from analysis.cache.prompts import NoBlockIds
     from analysis.cache.study import Reuse
-    from analysis.cache.workload import NoBlockIds
     from analysis.plots import reuse_plots, style
 
     try:

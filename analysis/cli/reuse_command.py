@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from analysis.terminal import (
+from analysis.cli.terminal import (
     by_option,
     check_outputs,
     json_option,
@@ -25,7 +25,7 @@ from traceio.common.display import note, printable
 
 if TYPE_CHECKING:
     from analysis.cache.study import Reuse
-    from analysis.table import Table
+    from analysis.core.table import Table
     from traceio.trace import Trace
 
 TABLE_NAMES = (
@@ -173,8 +173,8 @@ def _arguments(name: str, keys: str | None, capacities: Any, options: dict[str, 
 
 
 def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> dict[str, Any]:
-    from analysis.reuse_section import has_published
-    from analysis.table import records
+    from analysis.core.table import records
+    from analysis.pages.reuse_section import has_published
 
     facts = study.totals().to_json()
     facts.update(facts.pop("data")[0], table="reuse")
@@ -190,7 +190,7 @@ def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | 
 
 
 def _print_overview(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> None:
-    from analysis.reuse_section import has_published, headlines, overview
+    from analysis.pages.reuse_section import has_published, headlines, overview
     from traceio.common.display import print_table
 
     totals = study.totals()

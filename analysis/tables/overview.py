@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from analysis.rows import ARRIVAL, NS, By, Groups, Rows, aggregate, count, percentiles
-from analysis.table import FORMAT_VERSION, Table, records
+from analysis.core.rows import ARRIVAL, NS, By, Groups, Rows, aggregate, count, percentiles
+from analysis.core.table import FORMAT_VERSION, Table, records
 from traceio.common import words
 from traceio.trace import Trace
 

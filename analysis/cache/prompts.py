@@ -12,10 +12,10 @@ import polars as pl
 from analysis.cache import buckets
 from analysis.cache.blocks import Array, Blocks, flatten
 from analysis.cache.curve import Curve
+from analysis.cache.engine_cache import MOST_BLOCK_TOKENS
 from analysis.cache.tree import Tree, build_tree, number_blocks
-from analysis.engine import MOST_BLOCK_TOKENS
-from analysis.rows import By, Kept, Needs, Rows
-from analysis.table import Table
+from analysis.core.rows import By, Kept, Needs, Rows
+from analysis.core.table import Table
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
 from traceio.trace import Trace

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from analysis import timeline, windows
-from analysis.distribution import cdf
-from analysis.rows import (
+from analysis.core import timeline
+from analysis.core.distribution import cdf
+from analysis.core.rows import (
     ARRIVAL,
     COUNTED,
     ENDED,
@@ -31,8 +31,9 @@ from analysis.rows import (
     seconds,
     total,
 )
-from analysis.table import Table
-from analysis.timeline import END, Ints, beside, spans
+from analysis.core.table import Table
+from analysis.core.timeline import END, Ints, beside, spans
+from analysis.tables import windows
 from traceio.trace import Trace
 
 _WEEKDAYS = pl.Enum(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"])

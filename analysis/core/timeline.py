@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from analysis.rows import ARRIVAL, NS, PERIODS, Kept, Rows, aggregate
+from analysis.core.rows import ARRIVAL, NS, PERIODS, Kept, Rows, aggregate
 from traceio.common.errors import TraceError
 
 Ints = NDArray[np.int64]

@@ -9,15 +9,16 @@ from typing import Any
 
 import polars as pl
 
-from analysis import findings, plots
-from analysis.arrival_tables import arrivals
-from analysis.latency_tables import latency
-from analysis.overview import overview, row_sentences, summary
-from analysis.page import Block, Figure, Section, write_page
+from analysis import plots
+from analysis.core.rows import Groups, Rows
+from analysis.core.table import Table
+from analysis.pages import findings
+from analysis.pages.page import Block, Figure, Section, write_page
 from analysis.plots import style
-from analysis.rows import Groups, Rows
-from analysis.table import Table
-from analysis.token_tables import tokens
+from analysis.tables.arrivals import arrivals
+from analysis.tables.latency import latency
+from analysis.tables.overview import overview, row_sentences, summary
+from analysis.tables.tokens import tokens
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
@@ -55,7 +56,7 @@ def report(
 
 
 def _with_reuse(trace: Trace, sections: list[Section]) -> list[Section]:
-    from analysis.reuse_section import reuse_section
+    from analysis.pages.reuse_section import reuse_section
 
     reuse = reuse_section(trace)
     if reuse is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
-from analysis.rows import Kept, count
+from analysis.core.rows import Kept, count
 
 _CDF_STEPS = 400
 

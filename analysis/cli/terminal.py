@@ -13,7 +13,7 @@ from traceio.common.display import print_table, printable
 from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
-    from analysis.table import Table
+    from analysis.core.table import Table
 
 FIGURE_FORMATS = ("png", "svg", "pdf")
 _OUTPUT_FORMATS = ("csv", "parquet", *FIGURE_FORMATS)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from analysis.table import Table
+from analysis.core.table import Table
 from traceio.common import words
 from traceio.common.atomic import replacing
 from traceio.common.display import printable
