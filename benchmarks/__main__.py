@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import ROOT
-from replay.gpus import visible_gpus
+from replay.backends.gpus import visible_gpus
 
 
 def main(arguments: list[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from benchmarks.harness import measure
-from replay.launch import vllm_command
+from replay.backends.launch import vllm_command
 from traceio.formats.layout import MOONCAKE_BLOCK_SIZE
 
 _TIMINGS = [(timing, point) for timing in ("ttft", "tpot") for point in ("mean", "p50", "p99")]

@@ -21,8 +21,8 @@ import polars as pl
 
 from benchmarks.bench_serve import BenchServe, figures_of_replay
 from benchmarks.harness import WORK, Results, measure, synthetic
-from replay.engine import LARGE, SMALL, Engine, fit
-from replay.launch import serve
+from replay.backends.engine import LARGE, SMALL, Engine, fit
+from replay.backends.launch import serve
 
 BUCKETS = "qwen3-32b-buckets"
 

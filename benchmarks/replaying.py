@@ -24,8 +24,8 @@ from benchmarks import replay_clients as clients
 from benchmarks.harness import Measured, Results, measure, scratch
 from benchmarks.loopback import Loopback
 from benchmarks.replay_clients import AIPERF, OURS, RUST_BINARY, VLLM_PYTHON, VLLM_RUST, Replayer, Reported
-from replay.client import raise_open_file_limit
-from replay.endpoint import KEY_VARIABLES
+from replay.wire.client import raise_open_file_limit
+from replay.wire.endpoint import KEY_VARIABLES
 
 PROMPT, OUTPUT = 1024, 64
 HELD_MS = 10

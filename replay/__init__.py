@@ -6,15 +6,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from replay.backends.engine import Engine
     from replay.compare import compare_runs
-    from replay.engine import Engine
-    from replay.folder import Run, load
     from replay.runner import run
+    from replay.store.folder import Run, load
 
 __all__ = ["Engine", "Run", "compare_runs", "load", "run"]
 
 # Names load on first use, so that a command pays only for what it runs.
-_HOMES = {"Engine": "engine", "Run": "folder", "compare_runs": "compare", "load": "folder", "run": "runner"}
+_HOMES = {
+    "Engine": "backends.engine",
+    "Run": "store.folder",
+    "compare_runs": "compare",
+    "load": "store.folder",
+    "run": "runner",
+}
 
 
 def __getattr__(name: str) -> Any:

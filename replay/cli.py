@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
-from replay.client import DEFAULT_TIMEOUT_S
-from replay.constraints import constraint_options
-from replay.engine import Engine
-from replay.engine_options import EngineCommand, engine_options
-from replay.folder import how_to_finish
+from replay.backends.engine import Engine
+from replay.backends.engine_options import EngineCommand, engine_options
+from replay.prompts.constraints import constraint_options
+from replay.prompts.text import thinking_option
+from replay.report.terminal import print_run
 from replay.runner import Replay, unexplained
 from replay.settings import GOODPUT_LIMITS, Settings
-from replay.terminal import print_run
-from replay.text import thinking_option
+from replay.store.folder import how_to_finish
+from replay.wire.client import DEFAULT_TIMEOUT_S
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note
 from traceio.trace import Trace

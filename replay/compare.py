@@ -13,8 +13,8 @@ import polars as pl
 
 from analysis.core.table import records
 from analysis.pages.page import Block, Figure, Section, Titled, write_page
-from replay.folder import Run, load
-from replay.report_facts import as_text, caveats, scan, settings_of
+from replay.report.facts import as_text, caveats, scan, settings_of
+from replay.store.folder import Run, load
 from traceio.cli.commandline import print_json, run_command
 from traceio.common.display import print_table, printable
 from traceio.common.errors import TraceError
@@ -66,7 +66,7 @@ class Comparison:
 
     def write_html(self, path: str | os.PathLike[str]) -> Path:
         """One self-contained page, with the runs' distributions drawn over each other."""
-        from replay.report_plots import cdfs
+        from replay.report.plots import cdfs
 
         figures: list[Block] = []
         for column, title in _TIMES.items():

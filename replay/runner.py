@@ -11,24 +11,24 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from replay import folder
-from replay.audit import UNEXPLAINED, requests_with
-from replay.bodies import Prompts
-from replay.choose import choose
-from replay.constraints import Constraint
-from replay.engine import Engine
-from replay.folder import Run
-from replay.journal import FORMAT_VERSION, Journal, check_settings
-from replay.notes import notes
-from replay.plan import Plan, make_plan
-from replay.records import History, Start
-from replay.results import Results
-from replay.sending import INTERRUPTED, Sender
+from replay.backends.engine import Engine
+from replay.backends.target import Target
+from replay.planning.bodies import Prompts
+from replay.planning.choose import choose
+from replay.planning.plan import Plan, make_plan
+from replay.planning.workload import Workload
+from replay.prompts.constraints import Constraint
+from replay.report.terminal import plan_text
+from replay.results.audit import UNEXPLAINED, requests_with
+from replay.results.notes import notes
+from replay.results.summary import measure
+from replay.results.table import Results
+from replay.sending.sender import INTERRUPTED, Sender
 from replay.settings import JUDGING, Settings, without_secrets
-from replay.summary import measure
-from replay.target import Target
-from replay.terminal import plan_text
-from replay.workload import Workload
+from replay.store import folder
+from replay.store.folder import Run
+from replay.store.journal import FORMAT_VERSION, Journal, check_settings
+from replay.store.records import History, Start
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.reading import read
@@ -239,6 +239,6 @@ class Replay:
 
 
 def _write_report(run: Run) -> None:
-    from replay.report import write_report  # it brings matplotlib
+    from replay.report.page import write_report  # it brings matplotlib
 
     write_report(run)

@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from replay.client import DEFAULT_TIMEOUT_S
-from replay.constraints import Constraint
-from replay.reply import Api
+from replay.prompts.constraints import Constraint
+from replay.wire.client import DEFAULT_TIMEOUT_S
+from replay.wire.reply import Api
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 

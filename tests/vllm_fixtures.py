@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from replay.engine import TINY, Engine, fit
-from replay.launch import serve
+from replay.backends.engine import TINY, Engine, fit
+from replay.backends.launch import serve
 
 ROOT = Path(__file__).resolve().parent.parent
 

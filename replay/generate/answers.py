@@ -14,16 +14,16 @@ from typing import Any, Literal
 
 import msgspec
 
-from replay.client import STREAMING, Client
-from replay.constraints import ROW_KEYS, Constraint, Verdict
-from replay.endpoint import ServerInfo, api_key, why_unhealthy
-from replay.engine import Engine
+from replay.backends.engine import Engine
+from replay.backends.offline import OfflineEngine
 from replay.generate.settings import SAMPLING, Settings
-from replay.loop import closed_loop, run_sync
-from replay.offline import OfflineEngine
-from replay.reply import Reply
-from replay.text import TextRow, user_message
-from replay.tokenizer import Tokenizer, load_tokenizer
+from replay.prompts.constraints import ROW_KEYS, Constraint, Verdict
+from replay.prompts.text import TextRow, user_message
+from replay.prompts.tokenizer import Tokenizer, load_tokenizer
+from replay.sending.loop import closed_loop, run_sync
+from replay.wire.client import STREAMING, Client
+from replay.wire.endpoint import ServerInfo, api_key, why_unhealthy
+from replay.wire.reply import Reply
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from replay.engine import Engine
-from replay.engine_options import engine_options
+from replay.backends.engine import Engine
+from replay.backends.engine_options import engine_options
 from replay.generate.settings import SAMPLING, Settings, flag
 from replay.settings import without_secrets
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from replay.constraints import constraint_options
-from replay.engine_options import EngineCommand, engine_options
+from replay.backends.engine_options import EngineCommand, engine_options
 from replay.generate.job import Generation, generate
 from replay.generate.settings import Settings, flag
+from replay.prompts.constraints import constraint_options
 from traceio.cli.commandline import print_json
 from traceio.common.display import note, printable
 from traceio.common.words import plural

@@ -11,16 +11,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from replay.constraints import ROW_KEYS, Constraint
-from replay.endpoint import Address, ServerInfo, api_key, probe
-from replay.engine import Engine, FittedEngine, fit
+from replay.backends.engine import Engine, FittedEngine, fit
+from replay.backends.launch import serve
+from replay.backends.offline import OfflineEngine
+from replay.backends.target import refuse_start_options
 from replay.generate.answers import Answer, Builder, EngineGone, Request, ask_offline, ask_server
 from replay.generate.card import card, command_line
 from replay.generate.settings import Settings
-from replay.journal import FORMAT_VERSION, Journal, check_settings, read_header
-from replay.launch import serve
-from replay.offline import OfflineEngine
-from replay.target import refuse_start_options
+from replay.prompts.constraints import ROW_KEYS, Constraint
+from replay.store.journal import FORMAT_VERSION, Journal, check_settings, read_header
+from replay.wire.endpoint import Address, ServerInfo, api_key, probe
 from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from replay.generate.answers import Answer
 from replay.generate.source import BATCH_ROWS, Source
-from replay.journal import read_at, read_records
+from replay.store.journal import read_at, read_records
 
 SHARD_BYTES = 500_000_000
 _SHARD_GROUPS = 500  # a writer holds every row group's metadata until its file closes

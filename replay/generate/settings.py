@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from replay.client import DEFAULT_TIMEOUT_S
-from replay.constraints import Constraint
+from replay.prompts.constraints import Constraint
+from replay.wire.client import DEFAULT_TIMEOUT_S
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 

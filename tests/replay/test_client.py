@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from replay.client import STREAMING, Client
-from replay.endpoint import KEY_VARIABLES, Address, api_key, probe, read_counters, why_unhealthy
-from replay.loop import run_sync
+from replay.sending.loop import run_sync
+from replay.wire.client import STREAMING, Client
+from replay.wire.endpoint import KEY_VARIABLES, Address, api_key, probe, read_counters, why_unhealthy
 from traceio.common.errors import TraceError
 
 WIRE = Path(__file__).parent / "wire"

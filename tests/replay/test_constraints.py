@@ -3,7 +3,7 @@ import json
 import click
 import pytest
 
-from replay.constraints import Constraint, constraint_options
+from replay.prompts.constraints import Constraint, constraint_options
 from traceio.common.errors import TraceError
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}

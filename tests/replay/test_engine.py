@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from replay.engine import GIB, Engine, fit
-from replay.gpus import Gpu, visible_gpus
+from replay.backends.engine import GIB, Engine, fit
+from replay.backends.gpus import Gpu, visible_gpus
 from traceio.common.errors import TraceError
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", 81559 * 2**20, 81000 * 2**20)

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replay.engine import Engine
+from replay.backends.engine import Engine
 from replay.generate import answers, generate, output
 from replay.generate.card import command_line
 from replay.generate.command import main

@@ -7,8 +7,8 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from replay.engine import Engine, fit
-from replay.offline import OfflineEngine
+from replay.backends.engine import Engine, fit
+from replay.backends.offline import OfflineEngine
 from tests.replay.text_support import (
     CONSTRAINED_ROWS,
     MODEL,

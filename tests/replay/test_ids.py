@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replay.ids import IdPrompts
+from replay.prompts.ids import IdPrompts
 
 POOL = np.arange(1000, 20000)
 INT64 = st.integers(-(2**63), 2**63 - 1)

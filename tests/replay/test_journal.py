@@ -1,6 +1,6 @@
 import pytest
 
-from replay.journal import Journal, read_header
+from replay.store.journal import Journal, read_header
 from traceio.common.errors import TraceError
 
 

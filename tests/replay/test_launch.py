@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from replay import launch
-from replay.engine import Engine, fit
+from replay.backends import launch
+from replay.backends.engine import Engine, fit
 from traceio.common.errors import TraceError
 
 STUBBORN = """
@@ -89,7 +89,8 @@ def test_a_refused_block_size_is_dropped(command, tmp_path, capsys):
 def test_nothing_outlives_us(command, tmp_path, sent):
     program = f"""
 import pathlib, signal
-from replay import engine, launch
+from replay.backends import engine
+from replay.backends import launch
 signal.signal(signal.SIGINT, signal.default_int_handler)
 launch._GRACE_S = 0.2
 fitted = engine.fit(engine.Engine(model="slow", vllm_command={command!r}), 16, [])

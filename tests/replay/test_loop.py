@@ -5,7 +5,7 @@ from time import perf_counter
 
 import pytest
 
-from replay.loop import BUILT_AHEAD, closed_loop, open_loop, run_sync
+from replay.sending.loop import BUILT_AHEAD, closed_loop, open_loop, run_sync
 
 
 def test_open_loop_never_starts_early_or_waits_for_replies():

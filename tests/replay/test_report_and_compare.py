@@ -11,10 +11,10 @@ import pytest
 
 import replay
 from benchmarks.loopback import Loopback
-from replay import report_plots as plots
 from replay.compare import compare_runs
-from replay.report import write_report
-from replay.report_facts import scan
+from replay.report import plots
+from replay.report.facts import scan
+from replay.report.page import write_report
 from traceio.common.errors import TraceError
 
 MARKUP = "<script>alert(1)</script>"

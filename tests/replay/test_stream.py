@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replay.reply import Reply
-from replay.stream import StreamParser, error_message, one_line
+from replay.wire.reply import Reply
+from replay.wire.stream import StreamParser, error_message, one_line
 
 WIRE = Path(__file__).parent / "wire"
 DONE = b"data: [DONE]\n\n"

@@ -6,9 +6,9 @@ import pytest
 
 import replay
 from analysis.cache.engine_cache import EngineCache
-from replay.report import write_report
-from replay.terminal import result_lines
-from replay.watch import Backlog, Wait
+from replay.report.page import write_report
+from replay.report.terminal import result_lines
+from replay.sending.watch import Backlog, Wait
 from tests.replay.replaying import blocks, trace_of
 from traceio.common.errors import TraceError
 

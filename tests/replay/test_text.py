@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from replay.text import ChatWriter, TextRow
-from replay.tokenizer import load_tokenizer
+from replay.prompts.text import ChatWriter, TextRow
+from replay.prompts.tokenizer import load_tokenizer
 from tests.replay.text_support import ask, small_tokenizer
 from traceio.common.errors import TraceError
 

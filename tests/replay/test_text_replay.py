@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 
 import replay
-from replay.engine import Engine, fit
-from replay.launch import serve
+from replay.backends.engine import Engine, fit
+from replay.backends.launch import serve
 from tests.replay.text_support import (
     CONSTRAINED_ROWS,
     MODEL,

@@ -5,7 +5,7 @@ import sys
 import pytest
 import tokenizers
 
-from replay.tokenizer import FALLBACK_IDS, load_tokenizer
+from replay.prompts.tokenizer import FALLBACK_IDS, load_tokenizer
 from tests.replay.text_support import NO_NETWORK, ROOT, small_tokenizer
 from traceio.common.errors import TraceError
 

@@ -11,9 +11,9 @@ import time
 import pytest
 
 import replay
-from replay.client import Client
-from replay.reply import Reply
-from replay.stream import StreamParser
+from replay.wire.client import Client
+from replay.wire.reply import Reply
+from replay.wire.stream import StreamParser
 from tests.replay.replaying import command, write_lines
 
 DONE = "data: [DONE]\n\n"

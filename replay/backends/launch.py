@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from replay.engine import FittedEngine
+from replay.backends.engine import FittedEngine
 from replay.settings import without_secrets
 from traceio.common.display import note
 from traceio.common.errors import TraceError

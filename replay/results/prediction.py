@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from analysis.cache.engine_cache import EngineCache, Observed, Timeline, Tokens, admission_times
-from replay.records import History, Result
+from replay.store.records import History, Result
 
 _NEVER_ADMITTED = ("refused", "unreachable", "client")
 

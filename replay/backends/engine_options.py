@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from replay.engine import Engine
+from replay.backends.engine import Engine
 
 _COUNT = click.IntRange(min=1)
 _OPTIONS = [

@@ -11,9 +11,9 @@ import click
 import msgspec
 import numpy as np
 
-from replay.constraints import ROW_KEYS
-from replay.reply import Api
-from replay.tokenizer import Tokenizer
+from replay.prompts.constraints import ROW_KEYS
+from replay.prompts.tokenizer import Tokenizer
+from replay.wire.reply import Api
 from traceio.common.errors import TraceError
 
 # What a logged request says about its prompt. Its model, lengths and streaming are the replay's to set.

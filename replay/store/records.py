@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.journal import read_at, read_records
-from replay.reply import Fault, Reply
+from replay.store.journal import read_at, read_records
+from replay.wire.reply import Fault, Reply
 from traceio.common.errors import TraceError
 
 # A dying server still finishes some streams while it cuts others.

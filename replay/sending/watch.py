@@ -9,7 +9,7 @@ from collections import deque
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
-from replay.records import End, Result
+from replay.store.records import End, Result
 from traceio.common.display import note
 from traceio.common.words import duration
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from replay.reply import Fault, Reply
+from replay.wire.reply import Fault, Reply
 
 _DONE = b"data: [DONE]\n\n"
 _MESSAGE_LIMIT = 1000

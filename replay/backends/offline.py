@@ -18,10 +18,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from replay.endpoint import ServerInfo
-from replay.engine import FittedEngine
-from replay.reply import Api, Fault, Reply
-from replay.stream import one_line
+from replay.backends.engine import FittedEngine
+from replay.wire.endpoint import ServerInfo
+from replay.wire.reply import Api, Fault, Reply
+from replay.wire.stream import one_line
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 

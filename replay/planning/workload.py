@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from replay.choose import TRACED_INPUT, UNUSABLE, Choice
+from replay.planning.choose import TRACED_INPUT, UNUSABLE, Choice
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 

@@ -13,21 +13,21 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.bodies import Prompts, Request
-from replay.client import STREAMING, Client
-from replay.endpoint import api_key, read_counters, why_unhealthy
-from replay.journal import Journal
-from replay.loop import closed_loop, open_loop, run_sync
-from replay.plan import Plan, Row
-from replay.records import Result
-from replay.reply import Api, Reply
+from replay.planning.bodies import Prompts, Request
+from replay.planning.plan import Plan, Row
+from replay.sending.loop import closed_loop, open_loop, run_sync
+from replay.sending.watch import Watch
 from replay.settings import Settings
-from replay.watch import Watch
+from replay.store.journal import Journal
+from replay.store.records import Result
+from replay.wire.client import STREAMING, Client
+from replay.wire.endpoint import api_key, read_counters, why_unhealthy
+from replay.wire.reply import Api, Reply
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
-    from replay.offline import OfflineEngine
+    from replay.backends.offline import OfflineEngine
 
 INTERRUPTED = "The run was interrupted."
 _CHECKS = 3  # of a server that may be gone, so that a restarting proxy or a full backlog is not its end

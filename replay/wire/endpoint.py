@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-from replay.stream import error_message, one_line
+from replay.wire.stream import error_message, one_line
 from traceio.common.errors import TraceError
 
 KEY_VARIABLES = ("DATASYS_TRACE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")

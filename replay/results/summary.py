@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from replay.records import History
-from replay.results import Results
+from replay.results.table import Results
 from replay.settings import Settings
+from replay.store.records import History
 
 TIMINGS = ("lag_ms", "ttft_ms", "tpot_ms", "gap_ms", "latency_ms", "traced_latency_ms")
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from replay.audit import Audit, usual_offset
-from replay.bodies import Prompts
-from replay.constraints import Verdict
-from replay.plan import Plan, Row, rows_of
-from replay.prediction import Predictor
-from replay.records import History, Result
-from replay.text import Count
+from replay.planning.bodies import Prompts
+from replay.planning.plan import Plan, Row, rows_of
+from replay.prompts.constraints import Verdict
+from replay.prompts.text import Count
+from replay.results.audit import Audit, usual_offset
+from replay.results.prediction import Predictor
+from replay.store.records import History, Result
 from traceio.common.atomic import replacing
 from traceio.common.display import mask_model, progress
 

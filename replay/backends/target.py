@@ -8,10 +8,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from replay.endpoint import Address, ServerInfo, api_key, probe
-from replay.engine import Engine, FittedEngine, fit
-from replay.sending import Sender
+from replay.backends.engine import Engine, FittedEngine, fit
+from replay.sending.sender import Sender
 from replay.settings import without_secrets
+from replay.wire.endpoint import Address, ServerInfo, api_key, probe
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
@@ -65,13 +65,13 @@ class Target:
             self.take = lambda sender: sender.to_server(str(self._url), lambda: None)
             yield
         elif self.in_process:
-            from replay.offline import OfflineEngine
+            from replay.backends.offline import OfflineEngine
 
             with OfflineEngine(self._fitted, log) as engine:
                 self.info, self.take = engine.info, lambda sender: sender.to_engine(engine)
                 yield
         else:
-            from replay.launch import serve
+            from replay.backends.launch import serve
 
             with serve(self._fitted, log) as server:
                 self._url, self.info = server.url, probe(server.url, api_key())

@@ -8,11 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from replay.choose import OVER_CONTEXT
-from replay.folder import REPORT, Run
+from replay.backends.target import Target
+from replay.planning.choose import OVER_CONTEXT
+from replay.results.summary import TIMINGS
 from replay.settings import Settings
-from replay.summary import TIMINGS
-from replay.target import Target
+from replay.store.folder import REPORT, Run
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural
 from traceio.trace import Trace

@@ -11,7 +11,7 @@ from typing import cast
 
 import httptools
 
-from replay.stream import StreamParser, error_message, fault_of
+from replay.wire.stream import StreamParser, error_message, fault_of
 
 _MAX_KEPT_BYTES = 64 << 20  # of a body that is not an event stream
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import polars as pl
 
-from replay.journal import check_version, read_header
+from replay.store.journal import check_version, read_header
 from traceio.common.atomic import replacing
 from traceio.common.errors import TraceError
 

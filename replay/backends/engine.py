@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from replay.gpus import Gpu, visible_gpus
+from replay.backends.gpus import Gpu, visible_gpus
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from replay.folder import REQUESTS, Run
+from replay.store.folder import REQUESTS, Run
 
 
 def scan(run: Run) -> pl.LazyFrame:

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import msgspec
 
-from replay.connection import Connection
-from replay.endpoint import Address, request_headers
-from replay.reply import Api, Reply
-from replay.stream import StreamParser, one_line
+from replay.wire.connection import Connection
+from replay.wire.endpoint import Address, request_headers
+from replay.wire.reply import Api, Reply
+from replay.wire.stream import StreamParser, one_line
 from traceio.common.errors import TraceError
 
 STREAMING: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}

@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 
 from analysis.pages.page import Block, Figure, Section, Titled, write_page
 from analysis.plots.style import mark_synthetic
-from replay import report_plots as plots
-from replay.folder import REPORT, REQUESTS, Run
-from replay.report_facts import as_text, caveats, scan, settings_of
-from replay.report_plots import OK, collect
-from replay.summary import TIMINGS
-from replay.terminal import TIMING_NAMES, result_lines
+from replay.report import plots
+from replay.report.facts import as_text, caveats, scan, settings_of
+from replay.report.plots import OK, collect
+from replay.report.terminal import TIMING_NAMES, result_lines
+from replay.results.summary import TIMINGS
+from replay.store.folder import REPORT, REQUESTS, Run
 from traceio.common.words import duration
 
 _EXAMPLES = 10

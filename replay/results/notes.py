@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from replay.audit import NO_USAGE, UNEXPLAINED, requests_with
-from replay.choose import OVER_CONTEXT
-from replay.prediction import Predictor
-from replay.records import History
-from replay.watch import STALL_S
+from replay.planning.choose import OVER_CONTEXT
+from replay.results.audit import NO_USAGE, UNEXPLAINED, requests_with
+from replay.results.prediction import Predictor
+from replay.sending.watch import STALL_S
+from replay.store.records import History
 from traceio.common.words import plural
 
 SYNTHETIC = "The trace is synthetic, so these figures describe no real traffic."

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analysis.cache.engine_cache import Tokens
-from replay.constraints import Constraint
-from replay.ids import IdPrompts
-from replay.plan import FREE_OUTPUT, Row
-from replay.reply import Api
+from replay.planning.plan import FREE_OUTPUT, Row
+from replay.planning.workload import SAMPLING
+from replay.prompts.constraints import Constraint
+from replay.prompts.ids import IdPrompts
+from replay.prompts.text import ChatWriter, Count, TextRow
+from replay.prompts.tokenizer import Tokenizer, load_tokenizer
 from replay.settings import Settings
-from replay.text import ChatWriter, Count, TextRow
-from replay.tokenizer import Tokenizer, load_tokenizer
-from replay.workload import SAMPLING
+from replay.wire.reply import Api
 from traceio.common.errors import TraceError
 
 

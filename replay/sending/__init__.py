@@ -1,0 +1,1 @@
+"""Sending requests when they are due, and watching the run."""
