@@ -15,7 +15,7 @@ import click
 import pyarrow.parquet as pq
 
 from benchmarks.harness import Measured, Results, measure, scratch
-from benchmarks.loopback import Loopback
+from fakeserver.loopback import Loopback
 
 WORDS = ("river", "stone", "cloud", "maple", "tiger", "piano", "orbit", "lemon")
 FLAT = 1.15

@@ -22,8 +22,8 @@ import polars as pl
 
 from benchmarks import replay_clients as clients
 from benchmarks.harness import Measured, Results, measure, scratch
-from benchmarks.loopback import Loopback
 from benchmarks.replay_clients import AIPERF, OURS, RUST_BINARY, VLLM_PYTHON, VLLM_RUST, Replayer, Reported
+from fakeserver.loopback import Loopback
 from replay.wire.client import raise_open_file_limit
 from replay.wire.endpoint import KEY_VARIABLES
 

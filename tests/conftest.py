@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-pytest_plugins = ["tests.vllm_fixtures", "tests.replay.loopback_fixture"]
+pytest_plugins = ["tests.vllm_fixtures", "tests.loopback_fixture"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.loading.helper import python
+from tests.traceio.processes import python
 
 
 def test_the_bare_call_works_in_any_folder_and_other_names_are_untouched(tmp_path, samples):

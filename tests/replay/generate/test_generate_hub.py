@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.replay.hub_stand_in import Hub
+from tests.replay.generate.hub_stand_in import Hub
 from tests.replay.text_support import ask, load, run_module, write_rows
 
 

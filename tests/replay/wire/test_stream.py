@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from replay.wire.reply import Reply
 from replay.wire.stream import StreamParser, error_message, one_line
 
-WIRE = Path(__file__).parent / "wire"
+WIRE = Path(__file__).parent / "captures"
 DONE = b"data: [DONE]\n\n"
 
 # capture: (chunks that carried tokens, prompt, completion and cached tokens, finish reason, fault)

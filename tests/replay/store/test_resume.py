@@ -92,7 +92,7 @@ def test_victims_are_sent_again_when_the_client_was_killed_before_it_noticed(pla
 
 FAKE_VLLM = """
 import os, pathlib, sys, time
-from benchmarks.loopback import Loopback
+from fakeserver.loopback import Loopback
 first = not (marker := pathlib.Path(__file__).with_name("started")).exists()
 marker.touch()
 settings = {"cached": "prefix", "max_model_len": 2000, "script": {3: {"fault": "die"}} if first else {}}
@@ -105,7 +105,7 @@ def test_our_own_server_is_restarted_with_a_cache_known_to_be_empty(play, tmp_pa
     (tmp_path / "fake.py").write_text(FAKE_VLLM)
     words = [
         "env",
-        f"PYTHONPATH={Path(__file__).parents[2]}",
+        f"PYTHONPATH={Path(__file__).parents[3]}",
         "HF_TOKEN=hush",
         sys.executable,
         tmp_path / "fake.py",

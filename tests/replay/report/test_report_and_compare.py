@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import replay
-from benchmarks.loopback import Loopback
+from fakeserver.loopback import Loopback
 from replay.compare import compare_runs
 from replay.report import plots
 from replay.report.facts import scan

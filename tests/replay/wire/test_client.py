@@ -17,7 +17,7 @@ from replay.wire.client import STREAMING, Client
 from replay.wire.endpoint import KEY_VARIABLES, Address, api_key, probe, read_counters, why_unhealthy
 from traceio.common.errors import TraceError
 
-WIRE = Path(__file__).parent / "wire"
+WIRE = Path(__file__).parent / "captures"
 BODY = {"prompt": [1, 2, 3], "max_tokens": 4, **STREAMING}
 STREAM = (WIRE / "vllm-0.35.0/stream_usage.sse").read_bytes()
 

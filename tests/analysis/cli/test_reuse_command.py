@@ -17,10 +17,10 @@ from analysis.cli.reuse_command import TABLE_NAMES
 from analysis.pages.page import Figure
 from analysis.pages.reuse_section import reuse_section
 from analysis.plots import style
-from tests.analysis.test_reuse import make_trace, reuse_file, write_rows
+from tests.analysis.cache.test_reuse import make_trace, reuse_file, write_rows
 from traceio.cli.commandline import run_command
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 FIGURES = [(None, table) for table in ("curve", "policies", "ttl", "popularity", "working_set")]
 FIGURES += [(by, "totals") for by in ("request", "model", "hour", "model,day")]
 

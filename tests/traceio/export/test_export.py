@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import traceio
-from tests.loading.helper import python
+from tests.traceio.processes import python
 from traceio.cli.commandline import run_command
 from traceio.cli.commands import main
 from traceio.export import hub as export_hub

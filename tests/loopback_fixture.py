@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.loopback import Loopback
+from fakeserver.loopback import Loopback
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The process behind `benchmarks.loopback.Loopback`. Its events have the shape and size of vLLM's."""
+"""The process behind `fakeserver.loopback.Loopback`. Its events have the shape and size of vLLM's."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ import httptools
 import msgspec
 import uvloop
 
-from benchmarks.loopback import Behaviour, Settings
+from fakeserver.loopback import Behaviour, Settings
 
 encode = msgspec.json.encode
 HEAD = (

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from tests.loading.helper import python, stand_in
+from tests.traceio.processes import python, stand_in
 from traceio.swissai.locate import CONFIGS, REPOSITORY
 
 REUSE = "apertus-70b-bucket-reuse"

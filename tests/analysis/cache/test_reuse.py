@@ -13,8 +13,8 @@ import pytest
 import analysis
 import traceio
 from analysis import Reuse
-from tests.analysis import cache_twins as twins
-from tests.analysis.test_engine import recording
+from tests.analysis.cache import twins
+from tests.analysis.cache.test_engine_cache import recording
 from traceio.common.errors import TraceError
 from traceio.trace import SCHEMA, Quality, Trace
 

@@ -10,7 +10,7 @@ from analysis.cache import buckets, policies
 from analysis.cache.blocks import Blocks, flatten
 from analysis.cache.curve import Curve
 from analysis.cache.tree import build_tree, number_blocks
-from tests.analysis import cache_twins as twins
+from tests.analysis.cache import twins
 
 SEEDS = range(60)
 CAPACITIES = (0, 1, 2, 3, 5, 8, 13, 30, 70, 10**12)

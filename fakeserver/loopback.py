@@ -5,7 +5,7 @@
         server.arrivals(), server.bodies(), server.stats()
 
 It generates nothing: every token is " a", and a text prompt counts one token a word unless a tokenizer
-is given. `loopback_server.py` is the other end.
+is given. `process.py` is the other end.
 """
 
 import http.client
@@ -76,7 +76,7 @@ class Loopback:
     def __init__(self, port: int = 0, **settings: Any) -> None:
         self._settings = settings
         encoded = msgspec.json.encode(Settings(**settings))
-        command = [sys.executable, "-m", "benchmarks.loopback_server", str(port)]
+        command = [sys.executable, "-m", "fakeserver.process", str(port)]
         root = Path(__file__).resolve().parent.parent
         self.process = subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.process.stdin is not None and self.process.stdout is not None

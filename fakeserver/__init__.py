@@ -1,0 +1,1 @@
+"""A fake OpenAI-style server for the tests and the benchmarks. It is not installed with the project."""
