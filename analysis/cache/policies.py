@@ -38,7 +38,7 @@ def engine_cached(
     blocks: Blocks, numbers: Array, distinct: int, id_tokens: int,
     prompts: Array, outputs: Array, block_size: int, num_blocks: int,
 ) -> Array:  # fmt: skip
-    """What `analysis.cache.engine_cache.EngineCache` gives for prompts in which each id stands for `id_tokens` tokens.
+    """What `analysis.EngineCache` gives for prompts in which each id stands for `id_tokens` tokens.
 
     A request that needs more blocks than the pool has could not run: it gets -1 and changes nothing.
     """

@@ -54,7 +54,7 @@ def test_a_tail_with_no_id_belongs_to_its_row():
 
 
 def test_another_process_makes_the_same_tokens():
-    code = "import numpy, replay.ids as i; print(i.IdPrompts(numpy.arange(1000, 20000))"
+    code = "import numpy, replay.prompts.ids as i; print(i.IdPrompts(numpy.arange(1000, 20000))"
     code += ".traced('m', [-5], 16, 16, 3).tolist())"
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert printed.strip() == str(list(block(IdPrompts(POOL), -5)))
