@@ -12,7 +12,7 @@ import click
 import polars as pl
 
 from analysis.core.table import records
-from analysis.pages.page import Block, Figure, Section, Titled, write_page
+from analysis.pages.page import Element, Figure, Section, Titled, write_page
 from replay.report.facts import as_text, caveats, scan, settings_of
 from replay.store.folder import Run, load
 from traceio.cli.commandline import print_json, run_command
@@ -68,7 +68,7 @@ class Comparison:
         """One self-contained page, with the runs' distributions drawn over each other."""
         from replay.report.plots import cdfs
 
-        figures: list[Block] = []
+        figures: list[Element] = []
         for column, title in _TIMES.items():
             series = {name: (scan(run), column) for name, run in self.runs.items()}
             if ax := cdfs(series, title + caveats(*self.runs.values()), "Milliseconds"):
@@ -76,7 +76,7 @@ class Comparison:
         groups = self.metrics.with_columns(times=pl.col("metric").str.contains("_ms")).partition_by(
             "times", include_key=False
         )
-        parts: dict[str, Sequence[Block]] = {
+        parts: dict[str, Sequence[Element]] = {
             "Notes": [self.notes] if self.notes else [],
             "Settings that differ": [self.settings] if len(self.settings) else ["None."],
             "Results": [Titled(part, "") for group in groups for part in group.iter_slices(12)],

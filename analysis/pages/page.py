@@ -43,13 +43,13 @@ class Titled:
 
 
 # A string is a paragraph, and a list of strings is a bulleted list.
-Block = str | list[str] | pl.DataFrame | Titled | Figure
+Element = str | list[str] | pl.DataFrame | Titled | Figure
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[Block]
+    blocks: Sequence[Element]
 
 
 def write_page(path: str | Path, title: str, sections: Iterable[Section], *, subtitle: str = "") -> Path:
@@ -77,7 +77,7 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
-def _block(block: Block) -> str:
+def _block(block: Element) -> str:
     if isinstance(block, str):
         return f"<p>{_text(block)}</p>\n"
     if isinstance(block, list):

@@ -13,7 +13,7 @@ from analysis import plots
 from analysis.core.rows import Groups, Rows
 from analysis.core.table import Table
 from analysis.pages import findings
-from analysis.pages.page import Block, Figure, Section, write_page
+from analysis.pages.page import Element, Figure, Section, write_page
 from analysis.plots import style
 from analysis.tables.arrivals import arrivals
 from analysis.tables.latency import latency
@@ -103,9 +103,9 @@ def _sections(trace: Trace, groups: Groups | None, advance: Callable[[float], No
     return [Section("Findings", [[what, *findings.headlines(facts, make.made)], statistics]), *body]
 
 
-def _figures(*tables: Table) -> list[Block]:
+def _figures(*tables: Table) -> list[Element]:
     """The figures of the tables that have lines, then a sentence for each that has none."""
-    figures: list[Block] = [
+    figures: list[Element] = [
         Figure(plots.draw(t, style.blank()), "-".join([t.name.replace(".", "-"), *t._series]), t.account)
         for t in tables
         if t.height
@@ -113,7 +113,7 @@ def _figures(*tables: Table) -> list[Block]:
     return figures + [f"{t.title}: {'too few rows.' if t.used else t.note}" for t in tables if not t.height]
 
 
-def _latency(make: _Tables) -> list[Block]:
+def _latency(make: _Tables) -> list[Element]:
     by = make.by_model
     percentiles = make(latency, "percentiles", by)
     if not percentiles.used:
@@ -139,7 +139,7 @@ def _side_by_side(make: _Tables, groups: Groups | None) -> list[Section]:
     return [Section("Groups of models", [f"Models by name. {members}.{origin}", *blocks, table])]
 
 
-def _tokens(make: _Tables) -> list[Block]:
+def _tokens(make: _Tables) -> list[Element]:
     by = make.by_model
     totals = make(tokens, "totals", by)
     tables = [totals, make(tokens, "offset"), make(tokens, "max_tokens", by), make(tokens, "parameters")]
@@ -149,7 +149,7 @@ def _tokens(make: _Tables) -> list[Block]:
     return [*_figures(*shapes, make(tokens, "output_share"), *[totals] * bool(by)), *tables]
 
 
-def _arrivals(make: _Tables, duration_s: float) -> list[Block]:
+def _arrivals(make: _Tables, duration_s: float) -> list[Element]:
     by = make.by_model
     rates = make(arrivals, "rates")
     if not rates.used:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from analysis.core.table import Table
-from analysis.pages.page import Block, Figure, Section
+from analysis.pages.page import Element, Figure, Section
 from traceio.common import words
 from traceio.trace import Trace
 
@@ -57,7 +57,7 @@ def reuse_section(trace: Trace) -> Section | None:
         published = study.published()
         sentences.append(published.note)
         tables += [published] if published.height else []
-    blocks: list[Block] = [sentences]
+    blocks: list[Element] = [sentences]
     for name, (table, by, caption) in figures.items():
         blocks.append(
             Figure(reuse_plots.reuse(study, by, table=table, ax=style.blank()), f"reuse-{name}", caption)

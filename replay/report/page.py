@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 from matplotlib.axes import Axes
 
-from analysis.pages.page import Block, Figure, Section, Titled, write_page
+from analysis.pages.page import Element, Figure, Section, Titled, write_page
 from analysis.plots.style import mark_synthetic
 from replay.report import plots
 from replay.report.facts import as_text, caveats, scan, settings_of
@@ -45,21 +45,21 @@ def write_report(run: Run) -> Path:
     return write_page(run.path / REPORT, title, sections, subtitle=" · ".join(filter(None, facts)))
 
 
-def _figure(summary: dict[str, Any], ax: Axes | None, name: str, caption: str = "") -> Iterator[Block]:
+def _figure(summary: dict[str, Any], ax: Axes | None, name: str, caption: str = "") -> Iterator[Element]:
     if ax is not None:
         if summary["trace"]["synthetic"]:
             mark_synthetic(ax)
         yield Figure(ax, name, caption)
 
 
-def _overview(summary: dict[str, Any]) -> Iterator[Block]:
+def _overview(summary: dict[str, Any]) -> Iterator[Element]:
     yield [f"{label}: {text}." for label, text in result_lines(summary)]
     if summary["notes"]:
         yield "Before you use these figures:"
         yield list(summary["notes"])
 
 
-def _counts(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+def _counts(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Element]:
     if not summary["requests"]["ok"]:
         return
     totals, causes = [], []
@@ -85,7 +85,7 @@ def _counts(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
     yield from _largest(rows, pl.max_horizontal(differences), [*columns, "cause"], "real from sent")
 
 
-def _largest(rows: pl.LazyFrame, size: pl.Expr, columns: list[str], what: str) -> Iterator[Block]:
+def _largest(rows: pl.LazyFrame, size: pl.Expr, columns: list[str], what: str) -> Iterator[Element]:
     differing = rows.filter(OK, size > 0).select("source_row", *columns, size=size)
     worst = collect(differing.top_k(_EXAMPLES, by="size")).sort(
         "size", "source_row", descending=[True, False]
@@ -94,7 +94,7 @@ def _largest(rows: pl.LazyFrame, size: pl.Expr, columns: list[str], what: str) -
         yield Titled(worst.drop("size"), f"Largest differences of {what}", f"{REQUESTS} has every request.")
 
 
-def _cache(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+def _cache(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Element]:
     cache = summary["cache"]
     known = [name for name in ("predicted", "real") if cache[f"{name}_tokens"] is not None]
     if not known:
@@ -119,7 +119,7 @@ def _cache(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
     yield from _largest(rows, gap, columns, "real from predicted")
 
 
-def _latency(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+def _latency(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Element]:
     if not summary["latency_ms"]["count"]:
         return
     names = zip(TIMINGS, TIMING_NAMES, strict=True)
@@ -141,7 +141,7 @@ def _latency(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
     yield from _figure(summary, plots.cdfs(series, "TTFT and TPOT", "Milliseconds"), "token-times")
 
 
-def _load(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+def _load(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Element]:
     if not (summary["latency_ms"]["count"] or summary["lag_ms"]["count"]):
         return
     requests = summary["requests"]
@@ -154,7 +154,7 @@ def _load(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
     yield from _figure(summary, ttft, "ttft", "A TTFT that keeps rising is a queue in the server.")
 
 
-def _failures(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
+def _failures(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Element]:
     status, first = pl.col("status"), pl.col("source_row").first().alias("first source_row")
     if summary["requests"]["failed"]:
         # Messages that differ only in their numbers are one kind.
@@ -171,7 +171,7 @@ def _failures(summary: dict[str, Any], rows: pl.LazyFrame) -> Iterator[Block]:
         yield Titled(collect(causes).sort("requests", "cause", descending=[True, False]), "Skipped")
 
 
-def _settings(summary: dict[str, Any]) -> Iterator[Block]:
+def _settings(summary: dict[str, Any]) -> Iterator[Element]:
     given = [
         (name, as_text(value)) for name, value in settings_of(summary).items() if value not in (None, [])
     ]
