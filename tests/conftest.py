@@ -1,5 +1,6 @@
 """Fixtures that several test folders share."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,11 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the real public traces in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_traces():
+    """Real public traces, which are not part of the project. docs/code.md says where to get them."""
+    if not (folder := os.environ.get("DATASYS_TEST_TRACES")):
+        pytest.skip("needs the real public traces in DATASYS_TEST_TRACES")
+    return Path(folder).resolve(strict=True)
