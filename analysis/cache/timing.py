@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from numbers import Real
 
 import numpy as np
@@ -11,6 +12,7 @@ import polars as pl
 from analysis.cache.blocks import Array
 from analysis.cache.prompts import Workload, share
 from analysis.cache.sizes import Units
+from analysis.core.quantiles import weighted_quantiles
 from analysis.core.rows import NS, By, Kept, Rows, count
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
@@ -31,20 +33,15 @@ class Gaps:
         self.hits: Array = np.concatenate([[0], np.cumsum(lengths)])
         self.padding: Array = np.concatenate([[0], np.cumsum(work.run_padding()[order])])
 
-    def percentile_s(self, percent: float) -> float:
-        """What NumPy gives on one value for each hit."""
-        place = (self.hits[-1] - 1) * percent / 100
-        low, high = self.ns[np.searchsorted(self.hits, [np.floor(place), np.ceil(place)], "right") - 1] / NS
-        return float(low + (high - low) * (place % 1))
-
 
 def time_to_reuse(work: Workload, gaps: Gaps) -> Table:
     hits = int(gaps.hits[-1])
     names = ["mean_s", "p50_s", "p90_s", "p95_s", "p99_s", "max_s"]
     values: Sequence[float | None] = [None] * len(names)
     if hits:
-        mean = float(np.average(gaps.ns / NS, weights=np.diff(gaps.hits)))
-        values = [mean, *map(gaps.percentile_s, (50, 90, 95, 99, 100))]
+        seconds, counts = gaps.ns / NS, np.diff(gaps.hits)
+        shares = [Fraction(percent, 100) for percent in (50, 90, 95, 99, 100)]
+        values = [float(np.average(seconds, weights=counts)), *weighted_quantiles(seconds, counts, shares)]
     frame = pl.DataFrame([values], schema=dict.fromkeys(names, pl.Float64), orient="row")
     title = "Time from a block's last use to its prefix hit"
     frame = frame.select(pl.lit(hits, pl.Int64).alias("hits"), pl.all())
