@@ -22,7 +22,7 @@ import traceio
 from analysis import Reuse
 from analysis.cache.blocks import Blocks
 from analysis.cache.curve import Curve
-from analysis.cache.prompts import Workload
+from analysis.cache.demand import Workload
 from analysis.cache.tree import build_tree
 from benchmarks.harness import Measured, Results, measure, peer, scratch, synthetic
 

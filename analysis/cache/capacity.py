@@ -12,8 +12,8 @@ import polars as pl
 
 from analysis.cache import policies
 from analysis.cache.blocks import Array
+from analysis.cache.demand import Workload, share
 from analysis.cache.engine_cache import check_pool
-from analysis.cache.prompts import Workload, share
 from analysis.cache.sharing import is_per_request, per_request
 from analysis.cache.sizes import Size, Units
 from analysis.core.rows import By, count, ratio

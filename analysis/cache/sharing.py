@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from analysis.cache import buckets
-from analysis.cache.prompts import Workload, share
+from analysis.cache.demand import Workload, share
 from analysis.cache.tree import build_tree
 from analysis.core.distribution import log_bins
 from analysis.core.rows import By, count, ratio

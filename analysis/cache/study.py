@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.cache import capacity, sharing, sizes, timing
-from analysis.cache.prompts import Workload
+from analysis.cache.demand import Workload
 from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.rows import By
 from analysis.core.table import Table

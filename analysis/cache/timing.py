@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from analysis.cache.blocks import Array
-from analysis.cache.prompts import Workload, share
+from analysis.cache.demand import Workload, share
 from analysis.cache.sizes import Units
 from analysis.core.quantiles import weighted_quantiles
 from analysis.core.rows import NS, By, Kept, Rows, count

@@ -29,7 +29,7 @@ def reuse_section(trace: Trace) -> Section | None:
     """None where the trace has no block ids."""
     if trace.block_size is None:
         return None
-    from analysis.cache.prompts import NoBlockIds
+    from analysis.cache.demand import NoBlockIds
     from analysis.cache.study import Reuse
     from analysis.plots import reuse_plots, style
 
