@@ -22,7 +22,7 @@ import traceio
 from analysis import Reuse
 from analysis.cache.blocks import Blocks
 from analysis.cache.curve import Curve
-from analysis.cache.demand import Workload
+from analysis.cache.demand import Demand
 from analysis.cache.tree import build_tree
 from benchmarks.harness import Measured, Results, measure, peer, scratch, synthetic
 
@@ -138,13 +138,13 @@ def whole_curve(blocks: Blocks) -> Curve:
 
 
 def kernel(results: Results, options: argparse.Namespace) -> None:
-    work = Workload.of(traceio.read(synthetic(CONFIG, round(ROWS * options.scale)), cache=False))
-    count = len(work.blocks.ids)
-    seconds = best_seconds(lambda: whole_curve(work.blocks))
+    demand = Demand.of(traceio.read(synthetic(CONFIG, round(ROWS * options.scale)), cache=False))
+    count = len(demand.blocks.ids)
+    seconds = best_seconds(lambda: whole_curve(demand.blocks))
     results.show(f"our curve at every size, {count:,} ids", f"{count / seconds / 1e6:,.1f} million ids/s")
 
     # libCacheSim has no prefix rule, so it is handed ids that are already chained, at no charge.
-    chained, distinct = work.numbered
+    chained, distinct = demand.numbered
     records = np.zeros(count, [("time", "<u4"), ("id", "<u8"), ("size", "<u4"), ("next", "<i8")])
     records["id"], records["size"], records["next"] = chained + 1, 1, -1
     with scratch() as folder:

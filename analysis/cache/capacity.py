@@ -12,7 +12,7 @@ import polars as pl
 
 from analysis.cache import policies
 from analysis.cache.blocks import Array
-from analysis.cache.demand import Workload, share
+from analysis.cache.demand import Demand, share
 from analysis.cache.engine_cache import check_pool
 from analysis.cache.sharing import is_per_request, per_request
 from analysis.cache.sizes import Size, Units
@@ -25,39 +25,39 @@ _ROUND_SIZES = [step * 10**power for power in range(13) for step in (1, 2, 5)]
 _MOST_TOKENS = 2**31  # keeps sums over a trace within 64 bits; no pool holds such a request
 
 
-def round_sizes(work: Workload) -> Array:
+def round_sizes(demand: Demand) -> Array:
     """1, 2, 5, 10, ... over the four decades below the size that gives every hit, then that size."""
-    full = work.curve.saturation
+    full = demand.curve.saturation
     return np.array([*(size for size in _ROUND_SIZES if full / 10**4 <= size < full), full])
 
 
-def curve(work: Workload, units: Units, sizes: Array) -> Table:
+def curve(demand: Demand, units: Units, sizes: Array) -> Table:
     title = units.titled("LRU hits by capacity")
-    return work.table(_points(work, units, sizes), "curve", title, work.sizing_note)
+    return demand.table(_points(demand, units, sizes), "curve", title, demand.sizing_note)
 
 
-def needed(work: Workload, units: Units, shares: Sequence[float]) -> Table:
+def needed(demand: Demand, units: Units, shares: Sequence[float]) -> Table:
     for wanted in shares:
         if not isinstance(wanted, Real) or not 0 < wanted <= 1:
             raise TraceError(f"A share of the ceiling lies above 0 and up to 1, such as 0.9, not {wanted!r}.")
-    ceiling = work.total(work.tree.hits)
+    ceiling = demand.total(demand.tree.hits)
     # In floats 0.9 of 100 is a hair above 90, which would ask for one more hit.
-    sizes = [work.curve.reaching(math.ceil(Fraction(str(wanted)) * ceiling)) for wanted in shares]
-    return work.table(
-        {"target": pl.Series(shares, dtype=pl.Float64), **_points(work, units, np.array(sizes, np.int64))},
+    sizes = [demand.curve.reaching(math.ceil(Fraction(str(wanted)) * ceiling)) for wanted in shares]
+    return demand.table(
+        {"target": pl.Series(shares, dtype=pl.Float64), **_points(demand, units, np.array(sizes, np.int64))},
         "needed",
         units.titled("The least LRU capacity that reaches a share of the ceiling"),
-        work.sizing_note if ceiling else "No prefix is reused, so no cache helps.",
+        demand.sizing_note if ceiling else "No prefix is reused, so no cache helps.",
     )
 
 
-def _points(work: Workload, units: Units, sizes: Array) -> dict[str, object]:
-    rates = work.rates(work.curve.hits(sizes), work.curve.hit_tokens(sizes))
-    ceiling = work.total(work.tree.hits)
+def _points(demand: Demand, units: Units, sizes: Array) -> dict[str, object]:
+    rates = demand.rates(demand.curve.hits(sizes), demand.curve.hit_tokens(sizes))
+    ceiling = demand.total(demand.tree.hits)
     return {**units.columns("capacity", sizes), **rates, "of_ceiling": share(rates["hits"], ceiling)}
 
 
-def tiers(work: Workload, units: Units, gpu: int, cpu: int) -> Table:
+def tiers(demand: Demand, units: Units, gpu: int, cpu: int) -> Table:
     # Both layouts keep the top of one LRU stack, so each tier is a stretch of the same curve.
     lines = [
         (layout, *tier)
@@ -65,58 +65,58 @@ def tiers(work: Workload, units: Units, gpu: int, cpu: int) -> Table:
         for tier in (("gpu", gpu, 0, gpu), ("cpu", cpu, gpu, both), ("both", both, 0, both))
     ]
     layout, tier, size, low, high = (list(column) for column in zip(*lines, strict=True))
-    lru = work.curve
-    rates = work.rates(lru.hits(high) - lru.hits(low), lru.hit_tokens(high) - lru.hit_tokens(low))
-    return work.table(
+    lru = demand.curve
+    rates = demand.rates(lru.hits(high) - lru.hits(low), lru.hit_tokens(high) - lru.hit_tokens(low))
+    return demand.table(
         {"layout": layout, "tier": tier, **units.columns("capacity", size), **rates},
         "tiers",
         units.titled("A GPU tier and a CPU tier, both LRU"),
         "Exclusive: a block moves to the CPU when the GPU evicts it. Inclusive: every block is in both.",
-        work.sizing_note,
+        demand.sizing_note,
     )
 
 
-def compare_policies(work: Workload, units: Units, sizes: Array) -> Table:
+def compare_policies(demand: Demand, units: Units, sizes: Array) -> Table:
     names, hits, tokens = [], [], []
     for size in sizes.tolist():
         for name, each in (
-            ("fifo", policies.fifo_hits(work.blocks, *work.numbered, size)),
-            ("lru", policies.lru_hits(work.tree, size)),
-            ("optimal", policies.optimal_hits(work.tree, size)),
+            ("fifo", policies.fifo_hits(demand.blocks, *demand.numbered, size)),
+            ("lru", policies.lru_hits(demand.tree, size)),
+            ("optimal", policies.optimal_hits(demand.tree, size)),
         ):
             names.append(name)
-            hits.append(work.total(each))
-            tokens.append(work.total(work.tokens_in(each)))
+            hits.append(demand.total(each))
+            tokens.append(demand.total(demand.tokens_in(each)))
     columns = {
         **units.columns("capacity", np.repeat(sizes, 3)),
         "policy": pl.Series(names, dtype=pl.String),
-        **work.rates(hits, tokens),
+        **demand.rates(hits, tokens),
     }
     note = "The optimum knows the future: it evicts the block needed last."
     title = units.titled("FIFO and the offline optimum beside LRU")
-    return work.table(columns, "policies", title, note, work.sizing_note)
+    return demand.table(columns, "policies", title, note, demand.sizing_note)
 
 
-def engine(work: Workload, units: Units, size: Size, by: By) -> Table:
+def engine(demand: Demand, units: Units, size: Size, by: By) -> Table:
     """`units` are in the server's blocks."""
     block_size = units.block_size
     check_pool(block_size, None)
     num_blocks = units.blocks(size)
     check_pool(block_size, num_blocks)
-    outputs = work.rows["output_tokens"].fill_null(1).clip(1, _MOST_TOKENS).to_numpy()
+    outputs = demand.rows["output_tokens"].fill_null(1).clip(1, _MOST_TOKENS).to_numpy()
     cached = policies.engine_cached(
-        work.blocks, *work.numbered, work.block_size, work.tokens, outputs, block_size, num_blocks
+        demand.blocks, *demand.numbered, demand.block_size, demand.tokens, outputs, block_size, num_blocks
     )
-    values = pl.DataFrame({"tokens": work.tokens, "cached_tokens": pl.Series(cached).replace(-1, None)})
+    values = pl.DataFrame({"tokens": demand.tokens, "cached_tokens": pl.Series(cached).replace(-1, None)})
     title = units.titled("vLLM's cached tokens, one request at a time")
-    notes = [f"The pool has {num_blocks:,} blocks of {block_size:,} tokens.", work.sizing_note]
-    if unknown := work.rows["output_tokens"].null_count():
+    notes = [f"The pool has {num_blocks:,} blocks of {block_size:,} tokens.", demand.sizing_note]
+    if unknown := demand.rows["output_tokens"].null_count():
         notes.append(f"The output of {plural(unknown, 'request')} is unknown, and takes no room in the pool.")
     if is_per_request(by):
         return per_request(
-            work, values, "engine", title, *notes, "Null: the request is larger than the pool."
+            demand, values, "engine", title, *notes, "Null: the request is larger than the pool."
         )
-    kept = work.grouped(values, by, {"larger than the pool": pl.col("cached_tokens").is_not_null()})
+    kept = demand.grouped(values, by, {"larger than the pool": pl.col("cached_tokens").is_not_null()})
     sums = kept.aggregate(count(), pl.col("tokens", "cached_tokens").sum())
     rate = ratio(pl.col("cached_tokens"), pl.col("tokens"))
-    return work.table(sums.with_columns(token_hit_rate=rate), "engine", title, *notes, kept=kept)
+    return demand.table(sums.with_columns(token_hit_rate=rate), "engine", title, *notes, kept=kept)

@@ -29,7 +29,7 @@ class NoBlockIds(TraceError):
 
 
 @dataclass(frozen=True, eq=False)
-class Workload:
+class Demand:
     """Arrays have one element for each request. The first `warmup` fill the cache and are not scored."""
 
     trace: Trace
@@ -43,7 +43,7 @@ class Workload:
     guessed_lengths: int
 
     @classmethod
-    def of(cls, trace: Trace, warmup: int = 0) -> Workload:
+    def of(cls, trace: Trace, warmup: int = 0) -> Demand:
         Rows.of(trace)
         if trace.block_size is None:
             raise _no_ids(trace)
@@ -69,7 +69,7 @@ class Workload:
         rows, without_ids = rows.drop("length"), counts.null_count()
         return cls(trace, rows, blocks, size, tokens, np.minimum(tokens, whole), warmup, without_ids, guessed)
 
-    def at_block_size(self, size: int) -> Workload:
+    def at_block_size(self, size: int) -> Demand:
         if size == self.block_size:
             return self
         if (

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.cache import capacity, sharing, sizes, timing
-from analysis.cache.demand import Workload
+from analysis.cache.demand import Demand
 from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.rows import By
 from analysis.core.table import Table
@@ -60,47 +60,47 @@ class Reuse:
         kv_dtype: str | None = None,
     ) -> None:
         token_bytes = None if kv_model is None else sizes.bytes_per_token(kv_model, kv_dtype)
-        self._traced = Workload.of(trace, warmup)
-        self._work = (
+        self._traced = Demand.of(trace, warmup)
+        self._demand = (
             self._traced if cache_block_size is None else self._traced.at_block_size(cache_block_size)
         )
         if kv_model is None:
-            models = self._work.models
+            models = self._demand.models
             # A name from a trace only ever picks a built-in shape. It is never opened as a path.
             if kv_model := sizes.built_in(models[0]) if len(models) == 1 else None:
                 token_bytes = sizes.SHAPES[kv_model] * sizes.value_bytes(kv_dtype)
             elif kv_dtype is not None:
                 raise TraceError(f"The KV type {kv_dtype} needs a model too. Give --kv-model (kv_model=).")
         self.trace = trace
-        self.block_size: int = self._work.block_size
+        self.block_size: int = self._demand.block_size
         self.kv_model: str | None = None if kv_model is None else str(kv_model)
         self.bytes_per_token: int | None = token_bytes
         self._units = Units(self.block_size, token_bytes)
 
     def totals(self, by: By = None) -> Table:
         """Bucket reuse, prefix reuse and whole-prompt repeats, with no eviction. `by` is as in `reuse`."""
-        return sharing.totals(self._work, by)
+        return sharing.totals(self._demand, by)
 
     def curve(self, capacities: Sizes | None = None) -> Table:
         """Exact LRU hits at these sizes, or at round sizes up to the one that gives every possible hit."""
         blocks = (
-            capacity.round_sizes(self._work) if capacities is None else self._units.all_blocks(capacities)
+            capacity.round_sizes(self._demand) if capacities is None else self._units.all_blocks(capacities)
         )
-        return capacity.curve(self._work, self._units, blocks)
+        return capacity.curve(self._demand, self._units, blocks)
 
     def needed(self, shares: float | Iterable[float] = (0.5, 0.9, 0.99)) -> Table:
         """The least LRU capacity that reaches each share of the ceiling, which is the prefix hits."""
-        return capacity.needed(self._work, self._units, _listed(shares))
+        return capacity.needed(self._demand, self._units, _listed(shares))
 
     def tiers(self, gpu: Size, cpu: Size) -> Table:
         """The hits of a GPU tier and of a CPU tier behind it."""
-        return capacity.tiers(self._work, self._units, self._units.blocks(gpu), self._units.blocks(cpu))
+        return capacity.tiers(self._demand, self._units, self._units.blocks(gpu), self._units.blocks(cpu))
 
     def policies(self, capacities: Sizes | None = None) -> Table:
         """FIFO, LRU and the offline optimum at these sizes, or at those of `needed`."""
         if capacities is None:
             capacities = self.needed()["capacity_blocks"].unique(maintain_order=True)
-        return capacity.compare_policies(self._work, self._units, self._units.all_blocks(capacities))
+        return capacity.compare_policies(self._demand, self._units, self._units.all_blocks(capacities))
 
     def engine(self, size: Size, by: By = None, *, block_size: int | None = None) -> Table:
         """The `cached_tokens` of a vLLM with a pool of this size that serves one request at a time.
@@ -112,27 +112,27 @@ class Reuse:
 
     def time_to_reuse(self) -> Table:
         """Percentiles, over prefix hits, of the time since the block was last used."""
-        return timing.time_to_reuse(self._work, self._gaps)
+        return timing.time_to_reuse(self._demand, self._gaps)
 
     def ttl(self, seconds: float | Iterable[float] = timing.USUAL_TTLS_S) -> Table:
         """The hits of an unbounded cache that drops a block this long after its last use."""
-        return timing.ttl(self._work, self._gaps, _listed(seconds))
+        return timing.ttl(self._demand, self._gaps, _listed(seconds))
 
     def working_set(self, period: By = "period") -> Table:
         """Distinct prefix blocks used in each period: "second" to "month", or by default one that suits."""
-        return timing.working_set(self._work, self._units, period)
+        return timing.working_set(self._demand, self._units, period)
 
     def popularity(self) -> Table:
         """Distinct ids by the number of requests that hold them."""
-        return sharing.popularity(self._work)
+        return sharing.popularity(self._demand)
 
     def prefixes(self, top: int = 10) -> Table:
         """The prefixes that the most requests begin with, each as long as all of them share."""
-        return sharing.prefixes(self._work, _whole(top, "top"))
+        return sharing.prefixes(self._demand, _whole(top, "top"))
 
     def duplicates(self) -> Table:
         """What the rows that were exported twice would add to reuse."""
-        return sharing.duplicates(self._work)
+        return sharing.duplicates(self._demand)
 
     def published(self) -> Table:
         """The requests whose prefix hits, in file order, differ from the file's own `reused_buckets`."""
@@ -140,7 +140,7 @@ class Reuse:
 
     @cached_property
     def _gaps(self) -> timing.Gaps:
-        return timing.Gaps(self._work)
+        return timing.Gaps(self._demand)
 
 
 def _listed(values: float | Iterable[float]) -> list[float]:

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from analysis.cache.blocks import Array
-from analysis.cache.demand import Workload, share
+from analysis.cache.demand import Demand, share
 from analysis.cache.sizes import Units
 from analysis.core.quantiles import weighted_quantiles
 from analysis.core.rows import NS, By, Kept, Rows, count
@@ -23,18 +23,18 @@ USUAL_TTLS_S = (1, 10, 60, 300, 1800, 3600, 6 * 3600, 86400, 7 * 86400)
 class Gaps:
     """Prefix hits in order of the time since their block was last used."""
 
-    def __init__(self, work: Workload) -> None:
-        runs = work.runs
-        gaps = work.arrivals_ns[runs["request"]] - work.arrivals_ns[runs["owner"]]
+    def __init__(self, demand: Demand) -> None:
+        runs = demand.runs
+        gaps = demand.arrivals_ns[runs["request"]] - demand.arrivals_ns[runs["owner"]]
         order = np.argsort(gaps)
         lengths = runs["length"][order].astype(np.int64)
         self.ns: Array = gaps[order]
         # Element k counts the first k runs.
         self.hits: Array = np.concatenate([[0], np.cumsum(lengths)])
-        self.padding: Array = np.concatenate([[0], np.cumsum(work.run_padding()[order])])
+        self.padding: Array = np.concatenate([[0], np.cumsum(demand.run_padding()[order])])
 
 
-def time_to_reuse(work: Workload, gaps: Gaps) -> Table:
+def time_to_reuse(demand: Demand, gaps: Gaps) -> Table:
     hits = int(gaps.hits[-1])
     names = ["mean_s", "p50_s", "p90_s", "p95_s", "p99_s", "max_s"]
     values: Sequence[float | None] = [None] * len(names)
@@ -45,42 +45,42 @@ def time_to_reuse(work: Workload, gaps: Gaps) -> Table:
     frame = pl.DataFrame([values], schema=dict.fromkeys(names, pl.Float64), orient="row")
     title = "Time from a block's last use to its prefix hit"
     frame = frame.select(pl.lit(hits, pl.Int64).alias("hits"), pl.all())
-    return work.table(frame, "time_to_reuse", title, kept=_timed(work))
+    return demand.table(frame, "time_to_reuse", title, kept=_timed(demand))
 
 
-def ttl(work: Workload, gaps: Gaps, seconds: Sequence[float]) -> Table:
+def ttl(demand: Demand, gaps: Gaps, seconds: Sequence[float]) -> Table:
     for value in seconds:
         if not isinstance(value, Real) or not value >= 0:
             raise TraceError(f"A time to live is 0 or more seconds, not {value!r}.")
     limits = np.array([round(min(value * NS, 2**63 - 1)) for value in seconds], np.int64)
     # A parent is used whenever its child is, so what has not expired is always a leading run.
     alive = np.searchsorted(gaps.ns, limits, "right")
-    rates = work.rates(gaps.hits[alive], gaps.hits[alive] * work.block_size - gaps.padding[alive])
+    rates = demand.rates(gaps.hits[alive], gaps.hits[alive] * demand.block_size - gaps.padding[alive])
     columns: dict[str, object] = {
         "ttl_s": pl.Series([float(value) for value in seconds], dtype=pl.Float64),
         **rates,
         "of_ceiling": share(rates["hits"], int(gaps.hits[-1])),
     }
     note = "Capacity is unbounded and every use renews a block."
-    return work.table(columns, "ttl", "Hits by time to live", note, kept=_timed(work))
+    return demand.table(columns, "ttl", "Hits by time to live", note, kept=_timed(demand))
 
 
-def _timed(work: Workload) -> Kept:
+def _timed(demand: Demand) -> Kept:
     """With no times every gap is 0, and the shortest time to live would seem to give every hit."""
-    return work.grouped(None, None, Rows.of(work.trace).timed)
+    return demand.grouped(None, None, Rows.of(demand.trace).timed)
 
 
-def working_set(work: Workload, units: Units, period: By) -> Table:
-    new = work.blocks.lengths - work.tree.hits
-    kept = work.grouped(
-        pl.DataFrame({"blocks": work.blocks.lengths, "new": new, "seen": new.cumsum()}), period
+def working_set(demand: Demand, units: Units, period: By) -> Table:
+    new = demand.blocks.lengths - demand.tree.hits
+    kept = demand.grouped(
+        pl.DataFrame({"blocks": demand.blocks.lengths, "new": new, "seen": new.cumsum()}), period
     )
     if kept.rows.series or not kept.rows.period:
         raise TraceError(f"The working set is counted per period, such as hour or day, not per {period!r}.")
     # A block counts once in a period: a hit adds nothing if its last use lies in the same period.
     rows = kept.frame.select("period", "blocks", "new", "seen").collect()
-    periods = np.concatenate([np.full(work.warmup, -1), rows["period"].rle_id().to_numpy()])
-    runs = work.runs if kept.used else work.runs[:0]
+    periods = np.concatenate([np.full(demand.warmup, -1), rows["period"].rle_id().to_numpy()])
+    runs = demand.runs if kept.used else demand.runs[:0]
     within = periods[runs["request"]] == periods[runs["owner"]]
     again = np.bincount(
         periods[runs["request"]], runs["length"] * within, periods.max(initial=-1) + 1
@@ -90,4 +90,6 @@ def working_set(work: Workload, units: Units, period: By) -> Table:
     )
     frame = sums.with_columns(**units.columns("working_set", sums["blocks"] - pl.Series(again)))
     note = "These are the distinct prefix blocks used in a period. Periods with no request are left out."
-    return work.table(frame, "working_set", units.titled("Working set"), note, work.sizing_note, kept=kept)
+    return demand.table(
+        frame, "working_set", units.titled("Working set"), note, demand.sizing_note, kept=kept
+    )

@@ -84,7 +84,7 @@ def headlines(study: Reuse, totals: Table) -> list[str]:
         f"A prefix cache can save at most {row['prefix_token_rate']:.1%} of the prompt tokens by reusing "
         "earlier prompts. "
         f"An LRU cache of {most['capacity_blocks']:,} blocks ({size}) gets 90% of the possible hits. "
-        f"Running requests and their outputs need room on top. {study._work.sizing_note}".strip(),
+        f"Running requests and their outputs need room on top. {study._demand.sizing_note}".strip(),
         f"{row['repeat_requests']:,} of {row['requests']:,} requests repeat an earlier prompt whole.",
     ]
 

@@ -73,8 +73,8 @@ def _capacity_axes(study: Reuse, ax: Axes | None, title: str) -> tuple[Axes, str
     else:
         column, unit = "capacity_gib", f"GiB, at {study.bytes_per_token:,} bytes a token"
     # A figure travels without its table's note.
-    models = len(study._work.models)
-    title += f", {models:,} models in one cache" * (models > 1) + ", for a sample" * study._work.sampled
+    models = len(study._demand.models)
+    title += f", {models:,} models in one cache" * (models > 1) + ", for a sample" * study._demand.sampled
     return style.axes(ax, title=title, x=f"Cache capacity ({unit})", y="Blocks hit"), column
 
 
