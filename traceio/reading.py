@@ -116,7 +116,7 @@ def _converted(path: Path, facts: dict[str, Any], options: Options) -> Trace:
         raise TraceError(f"{path.name} is already converted. Give the read options with the original file.")
     try:
         return dataclasses.replace(stored.restore(stored.scan(path), facts), name=path.name)
-    except (KeyError, TypeError, pl.exceptions.PolarsError) as error:
+    except (KeyError, TypeError, ValueError, pl.exceptions.PolarsError) as error:
         raise TraceError(f"{path.name} is damaged. Convert the original again.") from error
 
 

@@ -8,29 +8,28 @@ a seed gives the same rows under any version of any library.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from traceio.trace import Trace
-
 Hashes = NDArray[np.uint64]
+IdLists = Callable[[], Iterator[pl.Series]]  # each call goes through all requests' block ids, in parts
 
 _WITNESSES = 64  # a prefix that is just common shows in at least this many of the requests looked at
 _MAX_SURVEYED_IDS = 16_000_000
 
 
-def sampled_rows(trace: Trace, wanted: float, seed: int) -> NDArray[np.int64]:
-    """The `source_row` of about `wanted` requests."""
-    rows = trace.requests.select("source_row").collect()["source_row"].to_numpy()
+def sampled_rows(
+    rows: NDArray[np.int64], id_lists: IdLists | None, wanted: float, seed: int
+) -> NDArray[np.int64]:
+    """About `wanted` of `rows`, which are the requests' `source_row`."""
     if wanted >= len(rows):
         return rows
     groups = _mix(~rows.view(np.uint64))
-    if trace.block_size:
-        _group_by_prefix(trace, groups, largest=max(wanted / 20, min(32, wanted / 2), 1))
+    if id_lists:
+        _group_by_prefix(id_lists, groups, largest=max(wanted / 20, min(32, wanted / 2), 1))
     draws = _mix(groups ^ _mix(np.array([seed % 2**64], np.uint64)))
     order, sizes = np.unique(draws, return_counts=True)
     taken = max(1, int(np.count_nonzero(np.cumsum(sizes) - sizes / 2 <= wanted)))
@@ -58,29 +57,29 @@ def _prefix_hashes(lists: pl.Series) -> tuple[Hashes, NDArray[np.int64], NDArray
     return sums[1:] - np.repeat(sums[starts], lengths), starts, ends
 
 
-def _common_prefixes(trace: Trace, largest: float) -> pl.Series:
+def _common_prefixes(id_lists: IdLists, largest: float) -> pl.Series:
     """The prefixes of more than `largest` requests. In a large trace, every nth stands for all."""
-    num_ids = sum(int(batch["block_ids"].list.len().sum()) for batch in trace.batches(["block_ids"]))
+    num_ids = sum(int(lists.list.len().sum()) for lists in id_lists())
     step = max(1, int(largest // _WITNESSES), -(-num_ids // _MAX_SURVEYED_IDS))
     seen, hashes = 0, []
-    for batch in trace.batches(["block_ids"]):
-        hashes.append(_prefix_hashes(batch["block_ids"].gather_every(step, -seen % step))[0])
-        seen += len(batch)
+    for lists in id_lists():
+        hashes.append(_prefix_hashes(lists.gather_every(step, -seen % step))[0])
+        seen += len(lists)
     prefixes, counts = np.unique(np.concatenate(hashes), return_counts=True)
     return pl.Series(prefixes[counts > max(1, largest / step)]).implode()
 
 
-def _group_by_prefix(trace: Trace, groups: Hashes, largest: float) -> None:
+def _group_by_prefix(id_lists: IdLists, groups: Hashes, largest: float) -> None:
     """Set each request's group. One with no ids, or only a common prefix, stays a group of its own."""
-    common = _common_prefixes(trace, largest)
+    common = _common_prefixes(id_lists, largest)
     seen = 0
-    for batch in trace.batches(["block_ids"]):
-        hashes, starts, ends = _prefix_hashes(batch["block_ids"])
+    for lists in id_lists():
+        hashes, starts, ends = _prefix_hashes(lists)
         rare = np.append(np.flatnonzero(~pl.Series(hashes).is_in(common).to_numpy()), len(hashes))
         first_rare = rare[np.searchsorted(rare, starts)]
         grouped = first_rare < ends
-        groups[seen : seen + len(batch)][grouped] = hashes[first_rare[grouped]]
-        seen += len(batch)
+        groups[seen : seen + len(lists)][grouped] = hashes[first_rare[grouped]]
+        seen += len(lists)
     # The survey can miss a prefix, and one large group would spoil the share.
     _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     crowded = np.flatnonzero(sizes[places] > 2 * largest)

@@ -14,9 +14,12 @@ import polars as pl
 from traceio.common.atomic import replacing
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
-from traceio.trace import SCHEMA, Quality, Trace
+from traceio.selection import Condition
+from traceio.trace import SCHEMA, Quality, Trace, with_all_columns
 
-FORMAT_VERSION = 1
+# A file states the oldest version whose readers get it right. Version 1 knows nothing of `id_scope`, so a
+# file is of version 2 once that column holds a value.
+FORMAT_VERSION = 2
 # `model_parameters` is the raw JSON text. Only the cache has `copy_of`, and the rows in which it is set.
 CACHE_SCHEMA = pl.Schema({**SCHEMA, "model_parameters": pl.String(), "copy_of": pl.Int64()})
 
@@ -38,7 +41,7 @@ _GROUP_ROWS = 32_768  # whoever wants one row decodes its whole group
 
 def describe(trace: Trace) -> dict[str, Any]:
     facts = {name: getattr(trace, name) for name in _FIELDS}
-    return {"format_version": FORMAT_VERSION, **facts, "quality": dataclasses.asdict(trace.quality)}
+    return {**facts, "selected_by": sorted(trace.selected_by), "quality": dataclasses.asdict(trace.quality)}
 
 
 def write(
@@ -50,7 +53,7 @@ def write(
     import pyarrow.parquet as pq
 
     tables = (frame.to_arrow() for frame in frames)
-    table = next(tables)
+    table, version = next(tables), 1
     # Packed ids take half the room and twice the time, both to write and to read.
     steps = ["source_row", "arrival", *["block_ids.list.element"] * (codec != "none")]
     repetitive = [name for name in table.column_names if name not in (*steps, "id", "latency_s", "body")]
@@ -67,10 +70,12 @@ def write(
         ThreadPoolExecutor(1) as pool,
     ):
         while table is not None:
+            if table["id_scope"].null_count < len(table):
+                version = 2
             written = pool.submit(writer.write_table, table, _GROUP_ROWS)
             table = next(tables, None)
             written.result()
-        writer.add_key_value_metadata({_KEY: json.dumps(facts())})
+        writer.add_key_value_metadata({_KEY: json.dumps({"format_version": version, **facts()})})
 
 
 def read_facts(path: Path) -> dict[str, Any] | None:
@@ -109,6 +114,8 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     quality = Quality(**{name: value for name, value in facts["quality"].items() if name in known})
     settings = {name: facts[name] for name in _FIELDS}
     settings["selection"] = tuple(facts["selection"])
+    settings["selected_by"] = frozenset(map(Condition, facts.get("selected_by", ())))
+    rows = with_all_columns(rows)
     return Trace(_without_copies(rows, quality).select(SCHEMA.names()), quality, **settings, _stored=rows)
 
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from traceio import selection
 from traceio.common import cache
 from traceio.common.display import mask_model, printable
+from traceio.selection import Clock, Condition, Filter, by_model, by_sample, by_status, by_time
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,8 +44,16 @@ SCHEMA = pl.Schema(
         "seed": pl.Int64(),
         "max_tokens": pl.Int64(),
         "body": pl.String(),  # the request as JSON text, where a row holds `messages` or `prompt`
+        "id_scope": pl.Int64(),  # where block ids match, if not within `source_file`: see `traceio.scopes`
     }
 )
+
+
+def with_all_columns(rows: pl.LazyFrame) -> pl.LazyFrame:
+    """The rows, with nulls for each column that they lack."""
+    present = rows.collect_schema()
+    missing = {name: pl.lit(None, dtype) for name, dtype in SCHEMA.items() if name not in present}
+    return rows.with_columns(**missing) if missing else rows
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,12 @@ class Trace:
     selection: tuple[str, ...] = ()  # a phrase for each condition that `select` applied
     fingerprint: str = ""  # changes with the source's content, the read options and the selection
     _stored: pl.LazyFrame | None = None  # the same rows with their raw parameters, and any duplicates
+    selected_by: frozenset[Condition] = frozenset()  # the kinds of condition in `selection`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "requests", with_all_columns(self.requests))
+        if not (self.selection and self.selected_by):  # a file or a caller may give only the phrases
+            object.__setattr__(self, "selected_by", frozenset(map(Condition.of_phrase, self.selection)))
 
     @cached_property
     def num_requests(self) -> int:
@@ -115,13 +129,42 @@ class Trace:
             sample: A share up to 1, or a number of requests, drawn last. Shared prefixes stay together.
             seed: Decides the sample.
         """
-        return selection.select(self, model, status, since, until, sample, seed)
+        trace = self
+        if model is not None:
+            trace = trace._narrowed(by_model(model))
+        if status is not None:
+            trace = trace._narrowed(by_status(status))
+        clock = Clock(self.name, self.timed, self.relative_clock, trace.describe_span)
+        for bound in by_time(clock, since, until):
+            trace = trace._narrowed(bound)
+        if sample is not None:
+            id_lists = trace._id_lists if self.block_size else None
+            trace = trace._narrowed(by_sample(trace.requests, id_lists, sample, seed))
+        return trace
+
+    def _narrowed(self, by: Filter) -> Trace:
+        keep_stored = by.keep_with_copies if self._has_copies and by.keep_with_copies is not None else by.keep
+        return replace(
+            self,
+            requests=self.requests.filter(by.keep),
+            selection=(*self.selection, f"{by.kind} {by.value}"),
+            selected_by=self.selected_by | {by.kind},
+            fingerprint=cache.digest(self.fingerprint, by.key),
+            _stored=None if self._stored is None else self._stored.filter(keep_stored),
+        )
+
+    def _id_lists(self) -> Iterator[pl.Series]:
+        return (batch["block_ids"] for batch in self.batches(["block_ids"]))
+
+    @property
+    def _has_copies(self) -> bool:
+        return self._stored is not None and "copy_of" in self._stored.collect_schema()
 
     def with_duplicates(self) -> Trace | None:
         """The same selection with the twice-exported rows kept. None where a converted file lacks them."""
         if not self.quality.duplicates:
             return self
-        if self._stored is None or "copy_of" not in self._stored.collect_schema():
+        if self._stored is None or not self._has_copies:
             return None
         return replace(
             self,
@@ -161,12 +204,10 @@ class Trace:
         return f"arrivals from {times[0]} to {times[1]}"
 
     def __repr__(self) -> str:
-        marks = [
-            self.format,
-            f"{self.num_requests:,} requests",
-            *["synthetic"] * self.synthetic,
-            *self.selection,
-        ]
+        marks = [self.format, f"{self.num_requests:,} requests"]
+        if self.synthetic:
+            marks.append("synthetic")
+        marks += self.selection
         return printable(f"<Trace {self.name}: {', '.join(marks)}>")
 
     def _repr_html_(self) -> str:

@@ -160,9 +160,9 @@ def test_format_1_stays_readable():
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    metadata = {"datasys_trace": json.dumps({"format_version": 2})}
+    metadata = {"datasys_trace": json.dumps({"format_version": 3})}
     pl.DataFrame({"a": [1]}).write_parquet(tmp_path / "new.parquet", metadata=metadata)
-    assert "format version 2" in refusal(tmp_path / "new.parquet")
+    assert "format version 3" in refusal(tmp_path / "new.parquet")
 
 
 def test_check(source, command):

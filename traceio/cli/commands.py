@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from traceio.cli.commandline import print_json, trace_options
+from traceio.cli.commandline import print_json, source_files, trace_options
 from traceio.cli.data_commands import download, export, synth
 from traceio.common.display import note
-from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_source
 
 if TYPE_CHECKING:
     from traceio.trace import Trace
@@ -32,7 +32,10 @@ def check(trace: Trace, as_json: bool) -> None:
     """
     from traceio.cli.check import record, show
 
-    print_json(record(trace)) if as_json else show(trace)
+    if as_json:
+        print_json(record(trace))
+    else:
+        show(trace)
 
 
 class _OutputLast(click.Command):
@@ -56,10 +59,7 @@ def convert(trace: Trace, out: str) -> None:
     The file keeps the raw parameters and the quality record, and reads back as the same trace.
     """
     from traceio import stored
-    from traceio.ingest import sources
 
-    named = click.get_current_context().params["trace_sources"]
-    if Path(out).exists() and any(path.samefile(out) for path in sources.files(named)):
-        raise TraceError(f"{out} is a source of the trace, and would be lost. Give another name.")
+    refuse_source(Path(out), source_files())
     stored.convert(trace, out)
     note(f"Wrote {trace.num_requests:,} requests to {out}.")

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from traceio.cli.commandline import selection_options, trace_options
+from traceio.cli.commandline import selection_options, source_files, trace_options
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_source
 from traceio.swissai.locate import CONFIGS, find_local
 
 if TYPE_CHECKING:
@@ -115,11 +116,8 @@ def hub(named: tuple[str, ...], out: Path, selection: dict[str, Any]) -> None:
 def mooncake(trace: Trace, out: Path) -> None:
     """Write JSON lines with chained ids, for AIPerf and vllm bench serve."""
     from traceio.export.mooncake import export_mooncake
-    from traceio.ingest.sources import files
 
-    read = files(click.get_current_context().params["trace_sources"])
-    if out.resolve() in {path.resolve() for path in read}:
-        raise TraceError(f"{out} is the trace being read. Choose another name for the export.")
+    refuse_source(out, source_files())
     done = export_mooncake(trace, out)
     note(f"Wrote {done.rows:,} requests over {done.duration_s:,.1f} s to {out}.")
     if done.left_out:

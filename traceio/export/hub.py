@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from traceio.common import cache
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_filled
 from traceio.ingest import sources
 from traceio.swissai import published
 from traceio.swissai import rows as swissai
@@ -26,8 +27,7 @@ _SHARD_BYTES = 1 << 30  # before compression
 
 def export_hub(named: Sequence[str], out: Path, selection: Mapping[str, Any]) -> dict[str, int]:
     """Write one config for each kind of file, and give the rows of each."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise TraceError(f"{out} exists and is not an empty folder. Choose another, or remove it.")
+    refuse_filled(out)
     configs: dict[tuple[str, str], list[Path]] = {}
     for path in sources.files(named):
         configs.setdefault(_config_of(path), []).append(path)

@@ -10,12 +10,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from traceio import scopes
 from traceio.common.atomic import replacing
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.export.chain import Chain
 from traceio.formats.layout import MOONCAKE_BLOCK_SIZE
 from traceio.trace import Trace
+from traceio.values import blockcounts
 
 
 @dataclass
@@ -40,27 +42,24 @@ def export_mooncake(trace: Trace, out: Path) -> Exported:
         .then(pl.lit("with no output length"))
     )
     columns = ["id", "arrival", "ok", "token_count", "input_tokens", "output_tokens", "block_ids"]
-    chain, start_ns = Chain(), None
-    scopes: dict[tuple[str | None, int], int] = {}  # ids of different models or files never match
+    chain, numbering, start_ns = Chain(), scopes.Numbering(), None
     with (
         replacing(out) as partial,
         partial.open("wb") as file,
         progress("Exporting", trace.num_requests) as advance,
     ):
-        for batch in trace.batches([*columns, "model", "source_file"]):
+        for batch in trace.batches([*columns, *scopes.COLUMNS]):
             advance(len(batch))
             result.left_out.update(batch.select(reason.drop_nulls()).to_series())
             rows = batch.filter(reason.is_null()).with_columns(pl.col("arrival").to_physical(), length=length)
             if rows.is_empty():
                 continue
             start_ns = rows["arrival"][0] if start_ns is None else start_ns
-            pairs = rows.select("model", "source_file").iter_rows()
-            scope = np.array([scopes.setdefault(pair, len(scopes)) for pair in pairs], np.int64)
             rows.select(
                 timestamp=(pl.col("arrival") - start_ns + 500_000) // 1_000_000,
                 input_length="length",
                 output_length="output_tokens",
-                hash_ids=_chained(rows, scope, chain, result),
+                hash_ids=_chained(rows, numbering.of(rows), chain, result),
                 block_size=result.block_size,
                 id="id",
             ).write_ndjson(file)
@@ -74,12 +73,12 @@ def export_mooncake(trace: Trace, out: Path) -> Exported:
     return result
 
 
-def _chained(rows: pl.DataFrame, scopes: np.ndarray, chain: Chain, result: Exported) -> pl.Series:
+def _chained(rows: pl.DataFrame, numbers: np.ndarray, chain: Chain, result: Exported) -> pl.Series:
     """One id for each block of each prompt. Blocks that the trace does not list get ids used nowhere else."""
-    wanted = -(-rows["length"].to_numpy() // result.block_size)
+    wanted = blockcounts.needed(rows["length"].to_numpy(), result.block_size)
     lists = rows["block_ids"].fill_null([])
     listed = lists.list.len().to_numpy().astype(np.int64)
     result.without_ids += int((listed == 0).sum())
     ids = lists.to_arrow().flatten().to_numpy()
     offsets = np.concatenate([[0], np.cumsum(wanted)])
-    return pl.Series(pa.LargeListArray.from_arrays(offsets, chain.renumber(ids, listed, wanted, scopes)))
+    return pl.Series(pa.LargeListArray.from_arrays(offsets, chain.renumber(ids, listed, wanted, numbers)))

@@ -14,7 +14,7 @@ from traceio.formats.layout import COUNTS, DURATIONS, Layout
 from traceio.parse.batch import Batch
 from traceio.parse.jsonlines import BadRow
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
-from traceio.values import coerce, parameters, vectors
+from traceio.values import blockcounts, coerce, parameters, vectors
 
 MAX_LISTED = 100
 
@@ -213,7 +213,7 @@ class Normaliser:
             if counted["ids"].sum():
                 raise TraceError(f"{self._name} has block ids but no block size. {_fitting_size(sized)}.")
             return
-        misfits = sized.filter((pl.col("tokens") + size - 1) // size != pl.col("ids"))
+        misfits = sized.filter(~blockcounts.fits(pl.col("tokens"), pl.col("ids"), size))
         # Short prompts fit any size and empty ones none, so only the others speak for or against this one.
         against = (misfits["tokens"] > 0).sum()
         wrong_size = not self._block_size_confirmed and against > (sized["ids"] > 1).sum() / 2
@@ -221,9 +221,8 @@ class Normaliser:
             misfits = misfits.filter(pl.col("tokens") > 0)
         advice = _fitting_size(sized if wrong_size else misfits.head(1)) if len(misfits) else ""
         for row, ids, tokens in misfits.iter_rows():
-            problem = (
-                f"{ids:,} block ids for {tokens:,} tokens, where blocks of {size} need {-(-tokens // size):,}"
-            )
+            needed = blockcounts.needed(tokens, size)
+            problem = f"{ids:,} block ids for {tokens:,} tokens, where blocks of {size} need {needed:,}"
             if wrong_size:
                 raise TraceError(f"{self._where(row)}: {problem}. {advice}.")
             others = f" ({advice} this row, but not the others)" if advice.endswith("fits") else ""
@@ -271,12 +270,9 @@ def _json_value(column: pl.Series) -> pl.Series:
 
 def _fitting_size(sized: pl.DataFrame) -> str:
     """Advice on the block size under which every row's ids cover its tokens, the last block partly."""
-    tokens, ids = pl.col("tokens"), pl.col("ids")
-    bounds = {"low": ((tokens + ids - 1) // ids).max(), "high": ((tokens - 1) // (ids - 1)).min()}
-    low, high = sized.filter(tokens > 0).select(**bounds).row(0)
-    if not low:
+    sized = sized.filter(pl.col("tokens") > 0)
+    if sized.is_empty():
         return "Give --block-size"
-    power = 1 << (low - 1).bit_length()
-    if high is not None and low > high:
-        return "No block size fits: every block needs an id, the last partial one too"
-    return f"--block-size {power if high is None or power <= high else low} fits"
+    if size := blockcounts.fitting_size(sized["tokens"], sized["ids"]):
+        return f"--block-size {size} fits"
+    return "No block size fits: every block needs an id, the last partial one too"

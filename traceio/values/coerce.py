@@ -1,7 +1,7 @@
 """The one definition of each coercion, a value at a time.
 
 `text`, `number` and `integer` never fail: what they cannot read is null. The others read the fields that
-results depend on, and raise `ValueError` with a phrase that completes "the value ...".
+results depend on, and raise `BadValue` with a phrase that completes "the value ...".
 `traceio.values.vectors` does the same work on whole columns, and tests hold it to this file.
 """
 
@@ -40,6 +40,12 @@ _TIME = re.compile(
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 _OK = {"default", "debug", "warning", "ok", "true", "yes", "1", "success", "succeeded", "completed"}
 _FAILED = {"error", "false", "no", "0", "failed", "failure", "timeout", "cancelled", "canceled", "aborted"}
+
+
+class BadValue(ValueError):
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem}; {remedy}" if remedy else problem)
+        self.problem = problem
 
 
 def is_missing(value: Any) -> bool:
@@ -105,7 +111,7 @@ def quantity(value: Any, decimal: str | None = None) -> Decimal | None:
         value = _SPACERS.sub("", value.strip()).replace("\u2212", "-")
         if _EITHER_MARK.fullmatch(value):
             if decimal == "?" or (decimal is None and "," in value):
-                raise ValueError("may have decimals or thousands; give the decimal mark with --decimal")
+                raise BadValue("may have decimals or thousands", "give the decimal mark with --decimal")
             mark = decimal or "."
         else:
             mark = decimal_mark(value) or "."
@@ -113,7 +119,7 @@ def quantity(value: Any, decimal: str | None = None) -> Decimal | None:
             value = value.replace("," if mark == "." else ".", "")
         value = value.replace(mark, ".")
     if (exact := _exact(value)) is None:
-        raise ValueError("is not a number")
+        raise BadValue("is not a number")
     return exact
 
 
@@ -128,9 +134,9 @@ def count(value: Any, decimal: str | None = None) -> int | None:
     if (exact := quantity(value, decimal)) is None:
         return None
     if exact != int(exact):
-        raise ValueError("is not a whole number")
+        raise BadValue("is not a whole number")
     if abs(exact) > MAX_COUNT:
-        raise ValueError(f"is past the largest count, {MAX_COUNT:,}")
+        raise BadValue(f"is past the largest count, {MAX_COUNT:,}")
     return int(exact)
 
 
@@ -138,7 +144,7 @@ def duration(value: Any, decimal: str | None = None) -> float | None:
     if str(value).strip().lower() == "nan" or (exact := quantity(value, decimal)) is None:
         return None
     if not math.isfinite(exact):
-        raise ValueError("is not a number")
+        raise BadValue("is not a number")
     return float(exact)
 
 
@@ -148,9 +154,7 @@ def elapsed_ns(value: Any, unit: str, decimal: str | None = None) -> int | None:
         return None
     if abs(ns := int(exact * NS_PER_UNIT[unit])) > MAX_NS:
         fits = epoch_unit(float(exact))
-        raise ValueError(
-            f"is too large for a time in {unit}" + (f"; --time-unit {fits} fits" if fits else "")
-        )
+        raise BadValue(f"is too large for a time in {unit}", f"--time-unit {fits} fits" if fits else "")
     return ns
 
 
@@ -164,12 +168,12 @@ def instant_ns(value: Any, date_order: str | None = None) -> int | None:
     if is_missing(value):
         return None
     if not (parts := _TIME.fullmatch(str(value).strip().upper())):
-        raise ValueError("is not a time such as 2025-08-21T14:34:25.590Z")
+        raise BadValue("is not a time such as 2025-08-21T14:34:25.590Z")
     hour, minute, second, zone_hour, zone_minute = (
         int(parts[name] or 0) for name in ("hour", "minute", "second", "zone_hour", "zone_minute")
     )
     if hour > (12 if parts["half"] else 23) or zone_hour > 23 or max(minute, second, zone_minute) > 59:
-        raise ValueError("is not a time of day")
+        raise BadValue("is not a time of day")
     if parts["half"]:
         hour = hour % 12 + 12 * (parts["half"] == "PM")
     offset = (zone_hour * 60 + zone_minute) * (-1 if parts["sign"] == "-" else 1)
@@ -177,7 +181,7 @@ def instant_ns(value: Any, date_order: str | None = None) -> int | None:
     seconds = ((days * 24 + hour) * 60 + minute - offset) * 60 + second
     ns = seconds * 10**9 + int((parts["fraction"] or "")[:9].ljust(9, "0"))
     if abs(ns) > MAX_NS:
-        raise ValueError("is outside the years 1825 to 2114")
+        raise BadValue("is outside the years 1825 to 2114")
     return ns
 
 
@@ -192,19 +196,19 @@ def _date(spelled: str, order: str | None) -> date:
     if len(first) == 4 and first.isdigit():
         year, month, day = first, second, third
     elif len(third) != 4:
-        raise ValueError("has no four-digit year")
+        raise BadValue("has no four-digit year")
     elif first.isalpha() or second.isalpha():
         year, month, day = (third, first, second) if first.isalpha() else (third, second, first)
     else:
         certain = "." in spelled or int(first) == int(second)
         order = order or ("dmy" if certain else proven_date_order(spelled))
         if order is None:
-            raise ValueError("may have the day or the month first; give --date-order dmy or mdy")
+            raise BadValue("may have the day or the month first", "give --date-order dmy or mdy")
         year, month, day = (third, second, first) if order == "dmy" else (third, first, second)
     try:
         return date(int(year), _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month), int(day))
     except ValueError:
-        raise ValueError("is not a date of the calendar") from None
+        raise BadValue("is not a date of the calendar") from None
 
 
 def time_spelling(value: str) -> str:
@@ -225,7 +229,7 @@ def succeeded(value: Any) -> bool | None:
         return word in _OK
     if code is not None and 200 <= code < 600:
         return code < 400
-    raise ValueError("is not a status such as ok, error, true, false or an HTTP code")
+    raise BadValue("is not a status such as ok, error, true, false or an HTTP code")
 
 
 def block_ids(value: Any) -> list[int] | None:
@@ -239,12 +243,12 @@ def block_ids(value: Any) -> list[int] | None:
     if is_missing(value):
         return None
     if not isinstance(value, list):
-        raise ValueError("is not a list of block ids")
+        raise BadValue("is not a list of block ids")
     ids = []
     for item in value:
         exact = item if type(item) is int else _exact(item)
         if exact is None or exact != int(exact) or not -(2**63) <= exact < 2**64:
-            raise ValueError("holds an id that is not a whole number of 64 bits")
+            raise BadValue("holds an id that is not a whole number of 64 bits")
         ids.append(int(exact) - 2**64 * (exact >= 2**63))
     return ids
 
