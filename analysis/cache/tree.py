@@ -15,6 +15,8 @@ import numpy as np
 from analysis.cache.blocks import Array, Blocks
 from traceio.common.jit import kernel
 
+Int = int | np.int64
+
 NODE = np.dtype(
     [
         ("start", "i8"),  # where the edge's ids lie among its owner's
@@ -69,20 +71,19 @@ def number_blocks(blocks: Blocks, tree: Tree) -> tuple[Array, int]:
 
 
 @kernel
-def _slot(children: Array, nodes: Array, parent: int | np.int64, first: int | np.int64) -> int:
+def _slot(children: Array, nodes: Array, parent: Int, first: Int) -> int:
     """Where the edge from `parent` that begins with `first` is, or would go. 0 marks a free slot."""
-    mixed = (np.uint64(first) + np.uint64(parent) * np.uint64(0xD6E8FEB86659FD93)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    odd = np.uint64(0x9E3779B97F4A7C15)
+    mixed = (np.uint64(first) + np.uint64(parent) * np.uint64(0xD6E8FEB86659FD93)) * odd
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * odd
     mask = len(children) - 1
     slot = np.int64(mixed >> np.uint64(32)) & mask
-    while children[slot] != 0:
+    while True:
         node = nodes[children[slot]]
-        if node["parent"] == parent and node["first"] == first:
-            break
+        # With `or` and `and`, numba counts references to the arrays on every call, which slows the walk.
+        if (children[slot] == 0) | ((node["parent"] == parent) & (node["first"] == first)):
+            return slot  # type: ignore[return-value]
         slot = (slot + 1) & mask
-    return slot  # type: ignore[return-value]
 
 
 @kernel
@@ -92,83 +93,99 @@ def _walk(
     begin: int, num_nodes: int, num_runs: int,
 ) -> tuple[int, int, int]:  # fmt: skip
     """Add requests from `begin` on. Returns early where `runs` might overflow, to be called again."""
-    count = len(starts)
-    for request in range(begin, count):
+    for request in range(begin, len(starts)):
         start, end = starts[request], ends[request]
         if start == end:
             continue
         if num_runs + min(end - start, request) > len(runs):
             return request, num_nodes, num_runs
 
-        first_run = num_runs
-        parent = np.int64(scopes[request])
-        at = start
-        matched = start
+        first_run, parent, at = num_runs, np.int64(scopes[request]), start
         while at < end:
             child = np.int64(nodes[parent]["next"])
             if child == 0 or nodes[child]["first"] != ids[at]:
                 child = np.int64(children[_slot(children, nodes, parent, np.int64(ids[at]))])
-            old = nodes[child]
-            if child == 0:
-                shared, requests = end - at, 0
-            else:
-                source = old["start"]
-                limit = min(old["length"], end - at)
-                shared = 1
-                while shared < limit and ids[np.uint64(source + shared)] == ids[np.uint64(at + shared)]:
-                    shared += 1
-                matched, requests = at + shared, old["requests"]
-                if num_runs > first_run and runs[num_runs - 1]["owner"] == old["owner"]:
-                    runs[num_runs - 1]["length"] += shared
-                else:
-                    run = runs[num_runs]
-                    run["request"], run["owner"] = request, old["owner"]
-                    run["depth"], run["length"] = at - start, shared
-                    num_runs += 1
-
-            if child == 0 or shared < old["length"]:
-                # In a split the old node stays the lower part, so its children keep their keys.
-                new = nodes[num_nodes]
-                new["first"], new["parent"], new["length"] = ids[at], parent, shared
-                children[_slot(children, nodes, parent, new["first"])] = num_nodes
-                if child != 0:
-                    old["start"] += shared
-                    old["length"] -= shared
-                    old["first"], old["parent"] = ids[old["start"]], num_nodes
-                    children[_slot(children, nodes, num_nodes, old["first"])] = child
-                child = np.int64(num_nodes)
-                num_nodes += 1
-
+            edge, shared = nodes[child], end - at
+            if child != 0:
+                shared = _shared(ids, edge["start"], at, min(edge["length"], shared))
+                hits[request] += shared
+                num_runs = _add_hits(runs, first_run, num_runs, request, edge["owner"], at - start, shared)
+            if child == 0 or shared < edge["length"]:
+                _insert(ids, nodes, children, num_nodes, parent, child, at, shared)
+                child, num_nodes = np.int64(num_nodes), num_nodes + 1
             # Pointing at the newest copy keeps a growing conversation's comparisons in one stretch of memory.
             node = nodes[child]
-            node["start"], node["owner"], node["requests"] = at, request, requests + 1
+            node["start"], node["owner"], node["requests"] = at, request, node["requests"] + 1
             nodes[parent]["next"] = child
-            parent = child
-            at += shared
-
-        hits[request] = matched - start
+            parent, at = child, at + shared
         repeats[request] = nodes[parent]["ended"]
         nodes[parent]["ended"] = 1
 
-        # `owned` is a Fenwick tree of suffix sums, with request r at index r + 1. Nothing past the current
-        # request is owned yet, so a query stops there.
         for index in range(first_run, num_runs):
             run = runs[index]
-            above = np.int64(run["depth"])  # already taken from newer owners, but still above this run
-            place = run["owner"] + 2
-            while place <= request:
-                above += owned[place]
-                place += place & -place
-            run["above"] = above
-            place = run["owner"] + 1
-            while place > 0:
-                owned[place] -= run["length"]
-                place -= place & -place
-        place = request + 1
-        while place > 0:
-            owned[place] += end - start
-            place -= place & -place
-    return count, num_nodes, num_runs
+            # The blocks before the run are already taken from their owners, but still lie above it.
+            run["above"] = run["depth"] + _owned_after(owned, run["owner"], request)
+            _own(owned, run["owner"], -run["length"])
+        _own(owned, request, end - start)
+    return len(starts), num_nodes, num_runs
+
+
+@kernel
+def _insert(
+    ids: Array, nodes: Array, children: Array, new: int, parent: Int, below: Int, at: int, length: int
+) -> None:
+    """Hang the node `new` under `parent`, for the `length` ids from `at`.
+
+    Unless `below` is 0 they are split off that edge, which keeps its number and so its children.
+    """
+    upper, lower = nodes[new], nodes[below]
+    upper["first"], upper["parent"], upper["length"] = ids[at], parent, length
+    children[_slot(children, nodes, parent, upper["first"])] = new
+    if below != 0:
+        upper["requests"] = lower["requests"]
+        lower["start"] += length
+        lower["length"] -= length
+        lower["first"], lower["parent"] = ids[lower["start"]], new
+        children[_slot(children, nodes, new, lower["first"])] = below
+
+
+@kernel
+def _shared(ids: Array, left: int, right: int, limit: int) -> int:
+    """How many ids agree from these two places on. The first are known to."""
+    shared = 1
+    while shared < limit and ids[np.uint64(left + shared)] == ids[np.uint64(right + shared)]:
+        shared += 1
+    return shared
+
+
+@kernel
+def _add_hits(runs: Array, first: int, count: int, request: int, owner: int, depth: int, length: int) -> int:
+    """Extend the request's runs, which are `runs[first:count]`. Returns the new count."""
+    if count > first and runs[count - 1]["owner"] == owner:
+        runs[count - 1]["length"] += length
+        return count
+    run = runs[count]
+    run["request"], run["owner"], run["depth"], run["length"] = request, owner, depth, length
+    return count + 1
+
+
+@kernel
+def _own(owned: Array, request: int, blocks: int) -> None:
+    """`owned` is a Fenwick tree of suffix sums, with request r at index r + 1."""
+    place = request + 1
+    while place > 0:
+        owned[place] += blocks
+        place -= place & -place
+
+
+@kernel
+def _owned_after(owned: Array, owner: int, request: int) -> int:
+    """The blocks of the requests after `owner`. From `request` on nothing is owned yet, so it stops there."""
+    blocks, place = 0, owner + 2
+    while place <= request:
+        blocks += owned[place]
+        place += place & -place
+    return blocks
 
 
 @kernel
