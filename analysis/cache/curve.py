@@ -22,10 +22,10 @@ class Curve:
         ends = above + length
         short = np.flatnonzero(padding)
         short = short[np.argsort(ends[short])]
-        self._short_ends, self._padding = ends[short], _running(padding[short])
+        self._short_ends, self._padding = ends[short], running(padding[short])
         ends.sort()
         self._begins, self._ends = np.sort(above), ends
-        self._begin_sums, self._end_sums = _running(self._begins), _running(ends)
+        self._begin_sums, self._end_sums = running(self._begins), running(ends)
         self.saturation = int(ends[-1]) if len(ends) else 0  # the least capacity with every possible hit
 
     def hits(self, capacity: ArrayLike) -> Array:
@@ -42,7 +42,8 @@ class Curve:
         return bisect_left(range(self.saturation), hits, key=lambda capacity: int(self.hits(capacity)))
 
 
-def _running(values: Array) -> Array:
+def running(values: Array) -> Array:
+    """Element k is the sum of the first k values."""
     sums = np.zeros(len(values) + 1, np.int64)
     np.cumsum(values, out=sums[1:])
     return sums

@@ -16,11 +16,14 @@ from analysis.cache.engine_cache import MOST_BLOCK_TOKENS
 from analysis.cache.tree import Tree, build_tree, number_blocks
 from analysis.core.rows import By, Kept, Needs, Rows
 from analysis.core.table import Table
+from traceio import scopes
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
+from traceio.selection import Condition
 from traceio.trace import Trace
+from traceio.values import blockcounts
 
-_COLUMNS = ("source_row", "source_file", "arrival", "model", "ok", "output_tokens", "reused_buckets")
+_COLUMNS = ("source_row", "arrival", "ok", "output_tokens", "reused_buckets", *scopes.COLUMNS)
 _MOST_EXPECTED = 2**29  # ids to make room for on the word of the lengths, which may be absurd
 
 
@@ -62,10 +65,10 @@ class Demand:
         size, lengths = trace.block_size, counts.drop_nulls().to_numpy().astype(np.int64)
         # Some formats give a short last block no id, so the length may run up to one block past the ids.
         given, whole = rows["length"].to_numpy(), lengths * size
-        fits = (np.abs(given - whole) < size) & (lengths > 0)
+        fits = blockcounts.fits(given, lengths, size, tail_optional=True) & (lengths > 0)
         tokens = np.where(fits, given, whole)
         guessed = int(((lengths > 0) & ~fits).sum())
-        blocks = Blocks.of(ids, lengths, _scopes(rows))
+        blocks = Blocks.of(ids, lengths, scopes.Numbering().of(rows))
         rows, without_ids = rows.drop("length"), counts.null_count()
         return cls(trace, rows, blocks, size, tokens, np.minimum(tokens, whole), warmup, without_ids, guessed)
 
@@ -152,13 +155,13 @@ class Demand:
 
     @property
     def sampled(self) -> bool:
-        return any(phrase.startswith("sample ") for phrase in self.trace.selection)
+        return Condition.SAMPLE in self.trace.selected_by
 
     @cached_property
     def counting_note(self) -> str:
         """What bears on every figure: how ids were matched and tokens counted."""
         notes = []
-        if (files := self.rows["source_file"].n_unique()) > 1:
+        if (files := self.rows.select(scopes.SCOPE.n_unique()).item()) > 1:
             notes.append(f"Ids match only within each of the {files:,} files.")
         if self.guessed_lengths:
             notes.append(
@@ -218,16 +221,8 @@ def share(counts: pl.Series, whole: int) -> pl.Series:
     )
 
 
-def _scopes(rows: pl.DataFrame) -> Array:
-    """One number for each pair of model and file, in order of first appearance."""
-    index = pl.int_range(pl.len())
-    first = rows.with_columns(first=index).select(pl.col("first").min().over("model", "source_file"))
-    firsts = first.to_series().to_numpy()
-    return (np.cumsum(firsts == np.arange(rows.height)) - 1)[firsts]
-
-
 def _no_ids(trace: Trace) -> NoBlockIds:
-    where = "The selected rows of " + trace.name + " have" if trace.selection else f"{trace.name} has"
+    where = f"The selected rows of {trace.name} have" if trace.selection else f"{trace.name} has"
     return NoBlockIds(
         f"{where} no block ids, so reuse cannot be measured. "
         "Use a trace that lists them, such as qwen3-32b-buckets, Mooncake or Bailian."

@@ -11,7 +11,7 @@ from analysis.cache import buckets
 from analysis.cache.demand import Demand, share
 from analysis.cache.tree import build_tree
 from analysis.core.distribution import log_bins
-from analysis.core.rows import By, count, ratio
+from analysis.core.rows import By, count, listed, ratio
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
 
@@ -32,14 +32,14 @@ def totals(demand: Demand, by: By) -> Table:
         count(),
         pl.col([name for name in demand.reuse.columns if name != "repeat"]).sum(),
         pl.col("repeat").sum().cast(pl.Int64).alias("repeat_requests"),
-        (pl.col("repeat") * pl.col("blocks")).sum().alias("repeat_blocks"),
+        pl.col("blocks").filter("repeat").sum().alias("repeat_blocks"),
         _RATES["prefix_rate"].mean().alias("mean_request_prefix_rate"),
     )
     return demand.table(sums.with_columns(**_RATES), "totals", title, kept=kept)
 
 
 def is_per_request(by: By) -> bool:
-    return ([by] if isinstance(by, str) else list(by or ())) == ["request"]
+    return listed(by) == ["request"]
 
 
 def per_request(demand: Demand, values: pl.DataFrame, name: str, title: str, *notes: str) -> Table:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from analysis.core.rows import listed
 from traceio.common.errors import TraceError
 
 Size = int | str  # blocks, or text with a unit: "1000", "50000 tokens", "40GiB"
@@ -72,8 +73,7 @@ class Units:
         return int(amount)
 
     def all_blocks(self, sizes: Sizes) -> np.ndarray[Any, Any]:
-        listed = sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
-        return np.array([self.blocks(size) for size in listed], dtype=np.int64)
+        return np.array([self.blocks(size) for size in listed(sizes)], dtype=np.int64)
 
     def titled(self, title: str) -> str:
         """A size in GiB means nothing without the shape, which may have been our choice."""

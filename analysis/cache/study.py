@@ -11,7 +11,7 @@ from typing import Any
 from analysis.cache import capacity, sharing, sizes, timing
 from analysis.cache.demand import Demand
 from analysis.cache.sizes import Size, Sizes, Units
-from analysis.core.rows import By
+from analysis.core.rows import By, listed
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
@@ -35,7 +35,8 @@ def reuse(trace: Trace, by: By = None, *, table: str = "totals", **settings: Any
         raise TraceError(
             f"The table {table!r} cannot be grouped. Select rows, as in trace.select(model=...)."
         )
-    return getattr(Reuse(trace, **settings), table)(*[by] if by else [])
+    study = Reuse(trace, **settings)
+    return study.working_set(by) if by else getattr(study, table)()
 
 
 class Reuse:
@@ -60,14 +61,14 @@ class Reuse:
         kv_dtype: str | None = None,
     ) -> None:
         token_bytes = None if kv_model is None else sizes.bytes_per_token(kv_model, kv_dtype)
-        self._traced = Demand.of(trace, warmup)
-        self._demand = (
-            self._traced if cache_block_size is None else self._traced.at_block_size(cache_block_size)
-        )
+        self._demand = self._traced = Demand.of(trace, warmup)
+        if cache_block_size is not None:
+            self._demand = self._traced.at_block_size(cache_block_size)
         if kv_model is None:
             models = self._demand.models
             # A name from a trace only ever picks a built-in shape. It is never opened as a path.
-            if kv_model := sizes.built_in(models[0]) if len(models) == 1 else None:
+            kv_model = sizes.built_in(models[0]) if len(models) == 1 else None
+            if kv_model:
                 token_bytes = sizes.SHAPES[kv_model] * sizes.value_bytes(kv_dtype)
             elif kv_dtype is not None:
                 raise TraceError(f"The KV type {kv_dtype} needs a model too. Give --kv-model (kv_model=).")
@@ -90,7 +91,7 @@ class Reuse:
 
     def needed(self, shares: float | Iterable[float] = (0.5, 0.9, 0.99)) -> Table:
         """The least LRU capacity that reaches each share of the ceiling, which is the prefix hits."""
-        return capacity.needed(self._demand, self._units, _listed(shares))
+        return capacity.needed(self._demand, self._units, listed(shares))
 
     def tiers(self, gpu: Size, cpu: Size) -> Table:
         """The hits of a GPU tier and of a CPU tier behind it."""
@@ -116,7 +117,7 @@ class Reuse:
 
     def ttl(self, seconds: float | Iterable[float] = timing.USUAL_TTLS_S) -> Table:
         """The hits of an unbounded cache that drops a block this long after its last use."""
-        return timing.ttl(self._demand, self._gaps, _listed(seconds))
+        return timing.ttl(self._demand, self._gaps, listed(seconds))
 
     def working_set(self, period: By = "period") -> Table:
         """Distinct prefix blocks used in each period: "second" to "month", or by default one that suits."""
@@ -141,10 +142,6 @@ class Reuse:
     @cached_property
     def _gaps(self) -> timing.Gaps:
         return timing.Gaps(self._demand)
-
-
-def _listed(values: float | Iterable[float]) -> list[float]:
-    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
 def _whole(value: object, name: str) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from analysis.cache.blocks import Array
+from analysis.cache.curve import running
 from analysis.cache.demand import Demand, share
 from analysis.cache.sizes import Units
 from analysis.core.quantiles import weighted_quantiles
@@ -27,11 +28,8 @@ class Gaps:
         runs = demand.runs
         gaps = demand.arrivals_ns[runs["request"]] - demand.arrivals_ns[runs["owner"]]
         order = np.argsort(gaps)
-        lengths = runs["length"][order].astype(np.int64)
         self.ns: Array = gaps[order]
-        # Element k counts the first k runs.
-        self.hits: Array = np.concatenate([[0], np.cumsum(lengths)])
-        self.padding: Array = np.concatenate([[0], np.cumsum(demand.run_padding()[order])])
+        self.hits, self.padding = running(runs["length"][order]), running(demand.run_padding()[order])
 
 
 def time_to_reuse(demand: Demand, gaps: Gaps) -> Table:

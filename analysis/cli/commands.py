@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import analysis
 from analysis.cli.terminal import (
     FIGURE_FORMATS,
     by_option,
@@ -67,7 +66,7 @@ def _table_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
         for option in (
             trace_options,
             json_option,
-            out_option,
+            out_option(help="Save the table (.csv, .parquet) or its figure (.png, .svg, .pdf). Repeatable."),
             group_option,
             by_option,
             click.option("--table", type=click.Choice(tables), help=f"Which table (default {tables[0]})."),
@@ -78,19 +77,19 @@ def _table_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
     return decorate
 
 
-@main.command()
+@main.command("summary")
 @by_option
 @group_option
 @json_option
 @trace_options
-def summary(trace: Trace, by: tuple[str, ...], groups: dict[str, list[str]], as_json: bool) -> None:
+def summary_command(trace: Trace, by: str | None, groups: dict[str, list[str]], as_json: bool) -> None:
     """Rows, duration, and the percentiles of latency and tokens."""
-    from analysis.tables.overview import overview, row_sentences
+    from analysis.tables.overview import overview, row_sentences, summary
 
-    table = analysis.summary(trace)
+    table = summary(trace)
     facts = overview(trace, table)
     if by or groups:
-        table = analysis.summary(trace, ",".join(by) or None, groups=groups)
+        table = summary(trace, by, groups=groups)
         facts["groups"] = table.to_json()["data"]
     if as_json:
         return print_json(facts)
@@ -102,17 +101,21 @@ def summary(trace: Trace, by: tuple[str, ...], groups: dict[str, list[str]], as_
 @click.option(
     "--within", "within_s", metavar="SECONDS", callback=parse_seconds, help="Limits, such as 1,10,60."
 )
-def latency(table: str | None, **options: Any) -> None:
+def latency_command(table: str | None, **options: Any) -> None:
     """Latency: its distribution, and what it depends on."""
+    from analysis.tables.latency import latency
+
     if options["within_s"]:
         table = only_for("--within", table, "within")
-    _run(analysis.latency, table=table, **options)
+    _run(latency, table=table, **options)
 
 
 @_table_command("tokens")
-def tokens(**options: Any) -> None:
+def tokens_command(**options: Any) -> None:
     """Input and output lengths, and the request parameters."""
-    _run(analysis.tokens, **options)
+    from analysis.tables.tokens import tokens
+
+    _run(tokens, **options)
 
 
 @_table_command("arrivals")
@@ -120,16 +123,18 @@ def tokens(**options: Any) -> None:
     "--window", "window_s", type=float, metavar="SECONDS", help="Of the busiest windows (default 300)."
 )
 @click.option("--top", type=int, help="How many busiest or idle stretches (default 5).")
-def arrivals(table: str | None, **options: Any) -> None:
+def arrivals_command(table: str | None, **options: Any) -> None:
     """Rates, burstiness, load, and the busiest windows."""
+    from analysis.tables.arrivals import arrivals
+
     if options["window_s"] is not None:
         table = only_for("--window", table, "busiest")
     if options["top"] is not None:
         table = only_for("--top", table, "busiest", "idle")
-    _run(analysis.arrivals, table=table, **options)
+    _run(arrivals, table=table, **options)
 
 
-@main.command()
+@main.command("report")
 @click.option(
     "-o",
     "--out",
@@ -142,21 +147,23 @@ def arrivals(table: str | None, **options: Any) -> None:
 @click.option("--figure-format", type=click.Choice(FIGURE_FORMATS), default="pdf", help="Default pdf.")
 @group_option
 @trace_options
-def report(trace: Trace, out: Path, **options: Any) -> None:
+def report_command(trace: Trace, out: Path, **options: Any) -> None:
     """Write one self-contained HTML page with every analysis."""
-    note(f"Wrote {analysis.report(trace, out, **options)}")
+    from analysis.pages.report import report
+
+    note(f"Wrote {report(trace, out, **options)}")
 
 
 def _run(
     analyse: Callable[..., Table],
     trace: Trace,
-    by: tuple[str, ...],
+    by: str | None,
     out: tuple[Path, ...],
     as_json: bool,
     **options: Any,
 ) -> None:
     given = {name: value for name, value in options.items() if value is not None}
-    table = analyse(trace, ",".join(by) or None, **given)
+    table = analyse(trace, by, **given)
     for path in out:
         save_table(table, path)
         note(f"Wrote {path}. {table.account}")

@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from analysis.cli.terminal import (
+    FIGURE_FORMATS,
     by_option,
-    check_outputs,
     json_option,
     only_for,
+    out_option,
     parse_seconds,
     save_table,
     show_table,
 )
 from traceio.cli.commandline import print_json, trace_options
-from traceio.common.display import note, printable
+from traceio.common.display import note, print_table, printable
 
 if TYPE_CHECKING:
     from analysis.cache.study import Reuse
@@ -88,56 +89,47 @@ def _without_collection() -> Iterator[None]:
 )
 @click.option("--engine-block-size", type=int, help="The server's block size (default: the cache's).")
 @click.option("--top", type=int, help="How many of the most shared prefixes (default 10).")
-@click.option(
-    "-o",
-    "--out",
-    multiple=True,
-    type=click.Path(dir_okay=False, path_type=Path),
-    callback=check_outputs,
+@out_option(
     help="Save the table (the curve, or with --by the totals) as .csv or .parquet, or its figure as .png, "
-    ".svg or .pdf. Repeatable.",
+    ".svg or .pdf. Repeatable."
 )
 @json_option
 @_without_collection()
 @trace_options
 def reuse_command(
-    trace: Trace, table: str | None, by: tuple[str, ...], out: tuple[Path, ...], as_json: bool, **options: Any
+    trace: Trace, table: str | None, by: str | None, out: tuple[Path, ...], as_json: bool, **options: Any
 ) -> None:
     """Bucket and prefix reuse, and the exact hit rate at every cache size. Also takes --by request."""
     from analysis.cache.study import Reuse
 
-    keys = ",".join(by) or None
     capacities = [*options["capacity_blocks"], *options["capacity_tokens"], *options["capacity_gib"]] or None
-    table = _implied_table(table, keys, capacities, options)
+    table = _implied_table(table, by, capacities, options)
     study = Reuse(
         trace, **{name: options[name] for name in ("cache_block_size", "warmup", "kv_model", "kv_dtype")}
     )
-    name = table or ("totals" if keys else "curve")
-    result = getattr(study, name)(**_arguments(name, keys, capacities, options))
+    name = table or ("totals" if by else "curve")
+    result = _table(study, name, by, capacities, options)
     for path in out:
-        if path.suffix.lower() in (".csv", ".parquet"):
-            save_table(result, path)
-        else:
+        if path.suffix.lower()[1:] in FIGURE_FORMATS:
             from analysis.plots import reuse_plots, style
 
-            style.save(reuse_plots.reuse(study, keys, table=name, ax=style.blank()), path)
+            style.save(reuse_plots.reuse(study, by, table=name, ax=style.blank()), path)
+        else:
+            save_table(result, path)
         note(f"Wrote {path}. {result.account}")
 
+    groups = result if by else None
     if as_json:
-        facts = (
-            result.to_json() if table else _overview_json(trace, study, capacities, result if keys else None)
-        )
+        facts = result.to_json() if table else _overview_json(trace, study, capacities, groups)
         settings = {name: getattr(study, name) for name in ("block_size", "bytes_per_token")}
         print_json({**settings, **facts, "synthetic": trace.synthetic})
     elif not out and table:
         show_table(result)
     elif not out:
-        _print_overview(trace, study, capacities, result if keys else None)
+        _print_overview(trace, study, capacities, groups)
 
 
-def _implied_table(
-    table: str | None, keys: str | None, capacities: Any, options: dict[str, Any]
-) -> str | None:
+def _implied_table(table: str | None, by: str | None, capacities: Any, options: dict[str, Any]) -> str | None:
     """The table that the options ask for. An option that it would ignore is refused."""
     for flag, option, name in (
         ("--tiers", "tiers", "tiers"),
@@ -150,7 +142,7 @@ def _implied_table(
             table = only_for(flag, table, name)
     if capacities:
         only_for("A capacity", table, "curve", "policies")
-    if keys:
+    if by:
         only_for("--by", table, *_GROUPED)
     if table == "tiers" and not options["tiers"]:
         raise click.UsageError("Give the tiers' sizes, such as --tiers 40GiB,500GiB.")
@@ -159,17 +151,16 @@ def _implied_table(
     return table
 
 
-def _arguments(name: str, keys: str | None, capacities: Any, options: dict[str, Any]) -> dict[str, Any]:
-    arguments = {
-        "period" if name == "working_set" else "by": keys,
-        "capacities": None if name == "totals" else capacities,
-        "seconds": options["ttl"],
-        "top": options["top"],
-        "block_size": options["engine_block_size"],
-        **dict(zip(["size"], options["pool"], strict=False)),
-        **dict(zip(["gpu", "cpu"], options["tiers"], strict=False)),
-    }
-    return {key: value for key, value in arguments.items() if value is not None}
+def _table(study: Reuse, name: str, by: str | None, capacities: Any, options: dict[str, Any]) -> Table:
+    if name == "engine":
+        return study.engine(options["pool"][0], by, block_size=options["engine_block_size"])
+    if name == "tiers":
+        return study.tiers(*options["tiers"])
+    # The other tables take one argument at most, and have a default for it.
+    grouped = dict.fromkeys(_GROUPED, by)
+    sized = {"curve": capacities, "policies": capacities}
+    argument = {**grouped, **sized, "ttl": options["ttl"], "prefixes": options["top"]}.get(name)
+    return getattr(study, name)() if argument is None else getattr(study, name)(argument)
 
 
 def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> dict[str, Any]:
@@ -191,7 +182,6 @@ def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | 
 
 def _print_overview(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> None:
     from analysis.pages.reuse_section import has_published, headlines, overview
-    from traceio.common.display import print_table
 
     totals = study.totals()
     sentences = headlines(study, totals)

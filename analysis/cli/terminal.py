@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import click
 from traceio.common import words
 from traceio.common.atomic import replacing
 from traceio.common.display import print_table, printable
-from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_source
 
 if TYPE_CHECKING:
     from analysis.core.table import Table
@@ -40,28 +41,21 @@ def parse_seconds(
         raise click.BadParameter(f"{value!r} is not a list of seconds, such as 1,10,60") from None
 
 
-def check_outputs(
-    context: click.Context, parameter: click.Parameter, paths: tuple[Path, ...]
-) -> tuple[Path, ...]:
+def _outputs(context: click.Context, parameter: click.Parameter, paths: tuple[Path, ...]) -> tuple[Path, ...]:
     for path in paths:
         if path.suffix.lower()[1:] not in _OUTPUT_FORMATS:
             raise click.BadParameter(f"{str(path)!r} must end in .{', .'.join(_OUTPUT_FORMATS)}")
     return paths
 
 
-out_option = click.option(
-    "-o",
-    "--out",
-    multiple=True,
-    type=click.Path(dir_okay=False, path_type=Path),
-    callback=check_outputs,
-    help="Save the table (.csv, .parquet) or its figure (.png, .svg, .pdf). Repeatable.",
-)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+out_option = partial(click.option, "-o", "--out", multiple=True, type=_FILE, callback=_outputs)  # takes help=
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 by_option = click.option(
     "--by",
     multiple=True,
     metavar="KEY",
+    callback=lambda context, parameter, keys: ",".join(keys) or None,
     help="Group by model, status, second, minute, hour, day, week, month, or period for one that suits. "
     "Combine as model,day.",
 )
@@ -84,13 +78,11 @@ def only_for(flag: str, table: str | None, *tables: str) -> str:
 def save_table(table: Table, path: Path) -> None:
     kind = path.suffix.lower()[1:]
     if kind in FIGURE_FORMATS:
-        from analysis import plots
+        from analysis.plots import style, tables
 
-        plots.save(plots.draw(table, plots.style.blank()), path)
+        style.save(tables.draw(table, style.blank()), path)
         return
-    sources = map(Path, click.get_current_context().params["trace_sources"])
-    if path.exists() and any(source.exists() and source.samefile(path) for source in sources):
-        raise TraceError(f"{path} is the trace itself. Choose another name for the table.")
+    refuse_source(path, map(Path, click.get_current_context().params["trace_sources"]))
     with replacing(path) as temporary:
         (table.write_csv if kind == "csv" else table.write_parquet)(temporary)
 

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import polars as pl
 
-from analysis.core.rows import Kept, count
+from analysis.core.rows import aggregate, count, over
 
 _CDF_STEPS = 400
 
 
-def cdf(kept: Kept, column: str) -> pl.LazyFrame:
+def cdf(frame: pl.LazyFrame, column: str, keys: Sequence[str] = ()) -> pl.LazyFrame:
     """Points of the empirical CDF: `share` of the group's values are at most `column`, exactly.
 
     A point is kept wherever the curve has risen by a step, and more densely towards the upper tail.
     """
-    counts = kept.aggregate(count("n"), also=[column]).sort(column)
-    share = kept.within(pl.col("n").cum_sum() / pl.col("n").sum())
+    counts = aggregate(frame, [*keys, column], count("n")).sort(column)
+    points = counts.with_columns(share=over(pl.col("n").cum_sum() / pl.col("n").sum(), keys))
     step = (pl.col("share") * _CDF_STEPS).floor() + (-10 * (1 + 1e-12 - pl.col("share")).log10()).floor()
-    return (
-        counts.with_columns(share=share)
-        .with_columns(step=step)
-        .filter(kept.within(pl.col("step").is_first_distinct()))
-        .drop("n", "step")
-    )
+    return points.filter(over(step.is_first_distinct(), keys)).drop("n")
 
 
 def log_bins(values: pl.Expr, name: str, per_doubling: int = 1) -> list[pl.Expr]:

@@ -40,7 +40,7 @@ SUCCEEDED: Needs = {"failed": pl.col("ok")}
 ENDED: Needs = {"no end time": pl.col("latency_s").is_not_null()}
 INPUT: Needs = {"no input count": pl.col("input_tokens").is_not_null()}
 OUTPUT: Needs = {"no output count": pl.col("output_tokens").is_not_null()}
-COUNTED: Needs = {"no token counts": INPUT["no input count"] | OUTPUT["no output count"]}
+COUNTED: Needs = {"no token counts": pl.coalesce("input_tokens", "output_tokens").is_not_null()}
 
 
 def if_trace(holds: bool) -> pl.Expr:
@@ -89,7 +89,7 @@ class Rows:
     def of(cls, trace: Trace, by: By = None, groups: Groups | None = None) -> Rows:
         if not isinstance(trace, Trace):
             raise TraceError(f"Expected a Trace, got {type(trace).__name__}. Use traceio.read(source) first.")
-        names = by.split(",") if isinstance(by, str) else _listed(by or ())
+        names = by.split(",") if isinstance(by, str) else listed(by or ())
         names = list(dict.fromkeys(str(name).strip() for name in names))
         for name in names:
             if name not in BY_NAMES:
@@ -148,7 +148,7 @@ class Rows:
         passed = (passing & if_trace(True)).sum().alias("_used")
         counts = aggregate(self.frame, self.series, count("_all"), passed, *tallies).collect()
         left_out = {reason: int(counts[reason].sum()) for reason in merged}
-        order = counts.sort("_used", "_all", *self.series, descending=[True] * 2 + [False] * len(self.series))
+        order = counts.sort(-pl.col("_used").cast(pl.Int64), -pl.col("_all"), *self.series)
         used = int(counts["_used"].sum())
         return Kept(self, self.frame.filter(passing), used, left_out, order.select(self.series))
 
@@ -182,7 +182,7 @@ class Rows:
         )
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
@@ -192,7 +192,7 @@ def _checked(groups: Groups) -> dict[str, list[str]]:
         raise wrong
     if "rest" in groups:
         raise TraceError('The group "rest" holds the models that no group names. Choose another name.')
-    members = {name: _listed(models) for name, models in groups.items()}
+    members = {name: listed(models) for name, models in groups.items()}
     if not all(isinstance(text, str) for name, models in members.items() for text in (name, *models)):
         raise wrong
     return members
@@ -211,16 +211,13 @@ class Kept:
     def aggregate(self, *values: pl.Expr, also: Sequence[str | pl.Expr] = ()) -> pl.LazyFrame:
         return aggregate(self.frame, [*self.rows.keys, *also], *values)
 
-    def within(self, value: pl.Expr) -> pl.Expr:
-        return value.over(self.rows.keys) if self.rows.keys else value
-
     def parts(
         self, keys: Sequence[str], *columns: str | pl.Expr
     ) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
         """For every group, its keys as a one-line frame and its rows in arrival order."""
         if self.used:
             data = self.frame.select(*keys, *columns).collect()
-            for part in data.partition_by(keys) if keys else [data]:
+            for part in partition(data, keys).values():
                 yield part.head(1).select(keys), part
 
     def each(self, keys: Sequence[str], *columns: str | pl.Expr) -> Iterator[tuple[pl.DataFrame, list[Any]]]:
@@ -291,6 +288,14 @@ class Kept:
 
 def aggregate(frame: pl.LazyFrame, keys: Sequence[str | pl.Expr], *values: pl.Expr) -> pl.LazyFrame:
     return frame.group_by(*keys).agg(*values) if keys else frame.select(*values)
+
+
+def over(value: pl.Expr, keys: Sequence[str]) -> pl.Expr:
+    return value.over(keys) if keys else value
+
+
+def partition(frame: pl.DataFrame, keys: Sequence[str]) -> dict[tuple[Any, ...], pl.DataFrame]:
+    return frame.partition_by(keys, as_dict=True) if keys else {(): frame}
 
 
 def refuse_stray(argument: str, given: bool, table: str, *tables: str) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from analysis.core.rows import ARRIVAL, NS, PERIODS, Kept, Rows, aggregate
 from traceio.common.errors import TraceError
+from traceio.selection import Condition
 
 Ints = NDArray[np.int64]
 
@@ -59,7 +60,7 @@ def beside(left: pl.DataFrame, right: pl.LazyFrame, keys: list[str]) -> pl.LazyF
 
 def partial_load(rows: Rows) -> str:
     """A warning for the note, where the selection hides requests that shared the server."""
-    hidden = any(not phrase.startswith("model ") for phrase in rows.trace.selection)
+    hidden = rows.trace.selected_by - {Condition.MODEL}
     return " Only selected requests count, so the real load may be higher." if hidden else ""
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import polars as pl
 
-from analysis import plots
 from analysis.core.rows import Groups, Rows
 from analysis.core.table import Table
 from analysis.pages import findings
 from analysis.pages.page import Element, Figure, Section, write_page
+from analysis.pages.reuse_section import reuse_section
 from analysis.plots import style
+from analysis.plots.tables import draw
 from analysis.tables.arrivals import arrivals
 from analysis.tables.latency import latency
 from analysis.tables.overview import overview, row_sentences, summary
@@ -45,26 +46,13 @@ def report(
         raise TraceError(f"Cannot save figures as {figure_format!r}. Choose from {', '.join(style.FORMATS)}.")
     with progress("Analysing", _STEPS, "tables") as advance:
         sections = _sections(trace, groups, advance)
-        sections = _with_reuse(trace, sections)
     if figures is not None:
         for block in (block for section in sections for block in section.blocks):
             if isinstance(block, Figure):
-                plots.save(block.axes, Path(figures, f"{block.name}.{figure_format}"))
+                style.save(block.axes, Path(figures, f"{block.name}.{figure_format}"))
     span = f"It has {trace.describe_span()}."
     subtitle = f"Synthetic data: these figures describe no real service. {span}" if trace.synthetic else span
     return write_page(path, f"Trace report: {trace.name}", sections, subtitle=subtitle)
-
-
-def _with_reuse(trace: Trace, sections: list[Section]) -> list[Section]:
-    from analysis.pages.reuse_section import reuse_section
-
-    reuse = reuse_section(trace)
-    if reuse is None:
-        return [*sections, Section("Reuse", ["Left out: the trace has no block ids."])]
-    (headlines, *others), first = sections[0].blocks, reuse.blocks[0]
-    if isinstance(headlines, list) and isinstance(first, list):
-        headlines = headlines + first[:1]
-    return [Section(sections[0].title, [headlines, *others]), *sections[1:], reuse]
 
 
 class _Tables:
@@ -100,13 +88,18 @@ def _sections(trace: Trace, groups: Groups | None, advance: Callable[[float], No
         Section("Tokens", _tokens(make)),
         Section("Arrivals", _arrivals(make, facts["duration_s"] or 0)),
     ]
-    return [Section("Findings", [[what, *findings.headlines(facts, make.made)], statistics]), *body]
+    headlines = [what, *findings.headlines(facts, make.made)]
+    del make  # its columns make room for the block ids
+    reuse = reuse_section(trace) or Section("Reuse", ["Left out: the trace has no block ids."])
+    if isinstance(sentences := reuse.blocks[0], list):
+        headlines.append(sentences[0])
+    return [Section("Findings", [headlines, statistics]), *body, reuse]
 
 
 def _figures(*tables: Table) -> list[Element]:
     """The figures of the tables that have lines, then a sentence for each that has none."""
     figures: list[Element] = [
-        Figure(plots.draw(t, style.blank()), "-".join([t.name.replace(".", "-"), *t._series]), t.account)
+        Figure(draw(t, style.blank()), "-".join([t.name.replace(".", "-"), *t._series]), t.account)
         for t in tables
         if t.height
     ]
@@ -120,10 +113,9 @@ def _latency(make: _Tables) -> list[Element]:
         return [percentiles.account]
     per_token = make(latency, "per_token", by)
     shapes = [make(latency, name) for name in ("cdf", "over_time", "by_input", "by_output")]
-    shapes += [
-        make(latency, "concurrency", by),
-        *([make(latency, "cdf", by), percentiles, per_token] if by else []),
-    ]
+    shapes.append(make(latency, "concurrency", by))
+    if by:
+        shapes += [make(latency, "cdf", by), percentiles, per_token]
     return [*_figures(*shapes), percentiles, make(latency, "within"), per_token, make(latency, "fit", by)]
 
 
@@ -145,8 +137,11 @@ def _tokens(make: _Tables) -> list[Element]:
     tables = [totals, make(tokens, "offset"), make(tokens, "max_tokens", by), make(tokens, "parameters")]
     if not totals.used:
         return [*tables]
-    shapes = [make(tokens, "input_cdf", by), make(tokens, "output_cdf", by), make(tokens, "joint")]
-    return [*_figures(*shapes, make(tokens, "output_share"), *[totals] * bool(by)), *tables]
+    shapes = [make(tokens, "input_cdf", by), make(tokens, "output_cdf", by)]
+    shapes += [make(tokens, "joint"), make(tokens, "output_share")]
+    if by:
+        shapes.append(totals)
+    return [*_figures(*shapes), *tables]
 
 
 def _arrivals(make: _Tables, duration_s: float) -> list[Element]:
@@ -156,7 +151,10 @@ def _arrivals(make: _Tables, duration_s: float) -> list[Element]:
         return [rates.account]
     peaks, errors = make(arrivals, "peaks", by), make(arrivals, "errors")
     shapes = [make(arrivals, name) for name in ("over_time", "gap_cdf", "burstiness", "in_flight")]
-    shapes += [make(arrivals, "over_time", by), peaks] if by else []
+    tables = [rates, make(arrivals, "gaps"), peaks, make(arrivals, "idle"), make(arrivals, "busiest")]
+    if by:
+        shapes += [make(arrivals, "over_time", by), peaks]
+        tables.append(make(arrivals, "busiest", by, top=1))
     remarks = []
     if errors["failed"].sum():
         shapes.append(errors)
@@ -166,5 +164,4 @@ def _arrivals(make: _Tables, duration_s: float) -> list[Element]:
         shapes.append(make(arrivals, "heatmap"))
     else:
         remarks.append("Requests by hour and weekday: the trace is shorter than a day.")
-    tables = [rates, make(arrivals, "gaps"), peaks, make(arrivals, "idle"), make(arrivals, "busiest")]
-    return [*_figures(*shapes), *remarks, *tables, *([make(arrivals, "busiest", by, top=1)] if by else [])]
+    return [*_figures(*shapes), *remarks, *tables]

@@ -56,12 +56,12 @@ def reuse_section(trace: Trace) -> Section | None:
     if has_published(trace):
         published = study.published()
         sentences.append(published.note)
-        tables += [published] if published.height else []
+        if published.height:
+            tables.append(published)
     blocks: list[Element] = [sentences]
     for name, (table, by, caption) in figures.items():
-        blocks.append(
-            Figure(reuse_plots.reuse(study, by, table=table, ax=style.blank()), f"reuse-{name}", caption)
-        )
+        ax = reuse_plots.reuse(study, by, table=table, ax=style.blank())
+        blocks.append(Figure(ax, f"reuse-{name}", caption))
     return Section("Reuse", [*blocks, *tables])
 
 
@@ -92,13 +92,11 @@ def headlines(study: Reuse, totals: Table) -> list[str]:
 def overview(totals: Table) -> Table:
     """The one wide line of totals, turned into a line for each kind of reuse."""
     row = totals.row(0, named=True)
-    lines = [("all", row["blocks"], None, row["tokens"], None)] + [
-        (name, *(row[f"{kind}_{column}"] for column in ("hits", "rate", "hit_tokens", "token_rate")))
-        for kind, name in (
-            ("bucket", "bucket reuse (any position)"),
-            ("prefix", "prefix reuse (leading run)"),
-        )
-    ]
+    kinds = {"bucket": "bucket reuse (any position)", "prefix": "prefix reuse (leading run)"}
+    lines = [["all", row["blocks"], None, row["tokens"], None]]
+    for kind, name in kinds.items():
+        values = [row[f"{kind}_{column}"] for column in ("hits", "rate", "hit_tokens", "token_rate")]
+        lines.append([name, *values])
     frame = pl.DataFrame(lines, schema=["kind", "blocks", "of_blocks", "tokens", "of_tokens"], orient="row")
     return Table.of(
         frame, totals.name, totals.title, used=row["requests"], left_out=totals.left_out, note=totals.note

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
-from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from analysis.core.rows import By
+from analysis.core.distribution import cdf
+from analysis.core.rows import By, partition
 from analysis.core.table import Table
-from analysis.plots import style
+from analysis.plots import shapes, style
 from traceio.common import words
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
@@ -23,19 +23,6 @@ _POINTS = 300
 _MOST_BARS = 12
 _NO_REUSE = "No prefix is reused."
 _KINDS = {"bucket_rate": "Bucket reuse", "prefix_rate": "Prefix reuse"}
-_TIME_TICKS = {
-    0.001: "1 ms",
-    0.01: "10 ms",
-    0.1: "0.1 s",
-    1: "1 s",
-    10: "10 s",
-    60: "1 min",
-    600: "10 min",
-    3600: "1 h",
-    86400: "1 day",
-    604800: "7 days",
-    8640000: "100 days",
-}
 
 
 def reuse(source: Trace | Reuse, by: By = None, *, table: str | None = None, ax: Axes | None = None) -> Axes:
@@ -74,7 +61,10 @@ def _capacity_axes(study: Reuse, ax: Axes | None, title: str) -> tuple[Axes, str
         column, unit = "capacity_gib", f"GiB, at {study.bytes_per_token:,} bytes a token"
     # A figure travels without its table's note.
     models = len(study._demand.models)
-    title += f", {models:,} models in one cache" * (models > 1) + ", for a sample" * study._demand.sampled
+    if models > 1:
+        title += f", {models:,} models in one cache"
+    if study._demand.sampled:
+        title += ", for a sample"
     return style.axes(ax, title=title, x=f"Cache capacity ({unit})", y="Blocks hit"), column
 
 
@@ -132,17 +122,13 @@ def _ttl(study: Reuse, ax: Axes | None) -> Axes:
     ax.plot(table["ttl_s"], table["hit_rate"], label="Unbounded cache", **style.line(0))
     _ceiling(ax, table["hit_rate"][-1])
     ax.set_xscale("log")
-    ticks = {value: label for value, label in _TIME_TICKS.items() if table["ttl_s"][0] <= value <= high}
-    ax.set_xticks(list(ticks), list(ticks.values()))
-    ax.xaxis.set_minor_locator(ticker.NullLocator())
+    style.duration_axis(ax)
     return _finish_rates(ax)
 
 
 def _series(table: Table) -> list[tuple[str, pl.DataFrame]]:
     """Each group's name and lines, busiest first."""
-    keys = [key for key in ("model", "status") if key in table.columns]
-    parts = table.partition_by(keys, as_dict=True) if keys else {}
-    return [(", ".join(map(style.label, names)), part) for names, part in parts.items()]
+    return [(shapes.key_name(key), part) for key, part in partition(table, table._series).items() if key]
 
 
 def _over_time(table: Table, ax: Axes | None) -> Axes:
@@ -152,7 +138,7 @@ def _over_time(table: Table, ax: Axes | None) -> Axes:
     lines = [(name, part, "prefix_rate") for name, part in series[: len(style.COLOURS)]]
     y = "Prefix reuse" + (f", the {len(lines)} busiest" if len(lines) < len(series) else "")
     ax = style.axes(ax, title=table.title, y=y if series else "Blocks reused")
-    _time_series(ax, table, lines or [(label, table, column) for column, label in _KINDS.items()])
+    shapes.time_series(ax, table, lines or [(label, table, column) for column, label in _KINDS.items()])
     return _finish_rates(ax)
 
 
@@ -162,31 +148,10 @@ def _working_set(study: Reuse, period: By, ax: Axes | None) -> Axes:
     if table.is_empty():
         return style.empty(ax, table.note)
     names = {"working_set_blocks": "Working set", "new_blocks": "New", "distinct_so_far": "Distinct so far"}
-    _time_series(ax, table, [(label, table, column) for column, label in names.items()])
+    shapes.time_series(ax, table, [(label, table, column) for column, label in names.items()])
     style.log_axis(ax, "y", zero=any((table[column] == 0).any() for column in names))
     style.legend(ax)
     return ax
-
-
-def _time_series(ax: Axes, table: Table, lines: list[tuple[str, pl.DataFrame, str]]) -> None:
-    """Points joined only where their periods are neighbours, so idle stretches stay empty."""
-    periods = table["period"].cast(pl.Int64).unique().sort().to_numpy()
-    step = np.diff(periods).min(initial=np.iinfo(np.int64).max)
-    relative = isinstance(table["period"].dtype, pl.Duration)
-    unit, seconds = (
-        ("hours", 3600) if periods[-1] > 2e13 else ("minutes", 60) if periods[-1] > 3e11 else ("s", 1)
-    )
-    for index, (label, part, column) in enumerate(lines):
-        ns = part["period"].cast(pl.Int64).to_numpy()
-        breaks = np.flatnonzero(np.diff(ns) > 1.5 * step) + 1
-        ns = np.insert(ns, breaks, ns[breaks])
-        x = ns / (seconds * 1e9) if relative else ns.astype("datetime64[ns]")
-        y = np.insert(part[column].cast(pl.Float64).to_numpy(), breaks, np.nan)
-        ax.plot(x, y, label=label, marker="os^vD<>"[index], markersize=2.5, **style.line(index))
-    if relative:
-        ax.set_xlabel(f"Time into the trace ({unit})")
-    else:
-        style.date_axis(ax)
 
 
 def _groups(table: Table, ax: Axes | None) -> Axes:
@@ -208,11 +173,10 @@ def _groups(table: Table, ax: Axes | None) -> Axes:
 def _requests(table: Table, ax: Axes | None) -> Axes:
     x, y = "Share of the request's blocks reused", "Requests at or below"
     ax = style.axes(ax, title="Reuse per request", x=x, y=y)
-    grid = np.arange(501) / 500
     for index, (column, label) in enumerate(_KINDS.items()):
-        rates = table[column].drop_nulls().sort().to_numpy()
-        below = np.searchsorted(rates, grid, "right") / max(len(rates), 1)
-        ax.step(grid, below, where="post", label=label, **style.line(index))
+        if table[column].count():
+            shapes.cdf_line(ax, index, label, cdf(table.lazy().drop_nulls(column), column).collect(), column)
+    ax.set_xlim(-0.05, 1.05)
     style.percent_axis(ax, "x")
     return _finish_rates(ax)
 
@@ -221,9 +185,7 @@ def _popularity(study: Reuse, ax: Axes | None) -> Axes:
     ax = style.axes(ax, title="Bucket popularity", x="Requests that hold the id, from", y="Share")
     table = study.popularity()
     places = np.log2(table["requests_from"].to_numpy())
-    for index, (column, label) in enumerate(
-        {"share_of_ids": "Distinct ids", "share_of_uses": "Uses"}.items()
-    ):
+    for index, (column, label) in enumerate((("share_of_ids", "Distinct ids"), ("share_of_uses", "Uses"))):
         ax.bar(places + 0.4 * index - 0.2, table[column], 0.38, color=style.COLOURS[index], label=label)
     top = int(places.max(initial=0))
     powers = range(0, top + 1, top // 8 + 1)

@@ -11,41 +11,37 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
-from analysis.core.rows import PERIODS
+from analysis.core.rows import NS, PERIODS, partition
 from analysis.core.table import Table
 from analysis.plots import style
-from traceio.common import words
 from traceio.common.errors import TraceError
 
 MOST_LINES = 6
 MOST_BARS = 20
 _MOST_POINTS = 50_000
 _BUSIEST, _FIRST = "those with the most requests", "the first in the table"
-_MARKERS = "osD^vP"
 
 Columns = Mapping[str, str]  # column -> its name in the legend
+Line = tuple[str, pl.DataFrame, str]  # its label, its rows and its column
 
 
 def keys(table: Table) -> list[str]:
-    return [*table._series, *["period"] * bool(table._period)]
+    return [*table._series, "period"] if table._period else list(table._series)
 
 
-def _name(values: Sequence[object], width: int = 38) -> str:
+def key_name(values: Sequence[object], width: int = 38) -> str:
     return ", ".join(style.label(value, width) for value in values)
 
 
 def _say_cut(ax: Axes, shown: int, of: int, which: str) -> None:
     """Sorted bars look like the largest of all, so the title says how they were chosen."""
     if shown < of:
-        title = f"{ax.get_title(loc='left')}\n({shown} of {of:,}, {which})"
-        ax.set_title(title, loc="left", fontsize=11)
+        style.set_title(ax, f"{ax.get_title(loc='left')}\n({shown} of {of:,}, {which})")
 
 
-def _series(
-    ax: Axes, table: Table, by: Sequence[str], columns: Columns
-) -> list[tuple[str, pl.DataFrame, str]]:
-    """(label, rows, column) of each line: a lone group's columns, else the busiest groups' first."""
-    parts = table.partition_by(by, as_dict=True) if by else {(): table}
+def _series(ax: Axes, table: Table, by: Sequence[str], columns: Columns) -> list[Line]:
+    """A lone group's columns, else the busiest groups' first."""
+    parts = partition(table, by)
     if len(parts) == 1 and len(columns) > 1:
         return [(name, table, column) for column, name in columns.items()]
     periods = list(by) == ["period"]
@@ -58,7 +54,7 @@ def _series(
     if len(columns) > 1:
         ax.set_ylabel(f"{ax.get_ylabel()}, {name}")
     return [
-        (_name(key) if key not in ((), (None,)) or len(parts) > 1 else "", part, column)
+        (key_name(key) if key not in ((), (None,)) or len(parts) > 1 else "", part, column)
         for key, part in list(parts.items())[:MOST_LINES]
     ]
 
@@ -89,11 +85,16 @@ def _drawn(ax: Axes, which: str) -> np.ndarray:
     return np.concatenate([np.asarray(line.get_data()["xy".index(which)], float) for line in ax.lines])
 
 
+def cdf_line(ax: Axes, index: int, label: str, points: pl.DataFrame, column: str) -> None:
+    """`points` are as `distribution.cdf` gives them."""
+    x, y = _floats(points, column), _floats(points, "share")
+    ax.step(np.r_[x[0], x], np.r_[0, y], where="post", label=label, **style.line(index))
+
+
 def cdf(table: Table, ax: Axes, column: str, label: str, scale: str = "log") -> None:
     ax.set(xlabel=label, ylabel="Share of requests (CDF)", ylim=(0, 1.02))
     for index, (name, part, _) in enumerate(_series(ax, table, keys(table), {"share": ""})):
-        x, y = _floats(part, column), _floats(part, "share")
-        ax.step(np.r_[x[0], x], np.r_[0, y], where="post", label=name, **style.line(index))
+        cdf_line(ax, index, name, part, column)
     _scale(ax, "x", _drawn(ax, "x"), scale)
     style.percent_axis(ax)
     style.legend(ax)
@@ -107,43 +108,48 @@ def curves(
         xs = _floats(part, x)
         if x.endswith("_from"):  # a bin of whole numbers is drawn at its middle
             xs = np.sqrt(xs * (_floats(part, x.replace("_from", "_below")) - 1))
-        ax.plot(
-            xs, _floats(part, column), label=name, marker=_MARKERS[index], markersize=3.5, **style.line(index)
-        )
+        look = {**style.line(index), "marker": style.MARKERS[index], "markersize": 3.5}
+        ax.plot(xs, _floats(part, column), label=name, **look)
     _scale(ax, "x", _drawn(ax, "x"), "count" if x.endswith("_from") else "log")
     _scale(ax, "y", _drawn(ax, "y"), scale)
     style.legend(ax)
 
 
-def over_time(table: Table, ax: Axes, columns: Columns, label: str, scale: str = "log") -> None:
-    ax.set_ylabel(label)
-    dated = table.schema["period"] == pl.Datetime
-    span_s = int(np.ptp(table["period"].cast(pl.Int64).to_numpy())) / 1e9
-    unit, size = next(
-        u for u in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1)) if span_s >= 3 * u[1] - 3
-    )
-    for index, (name, part, column) in enumerate(_series(ax, table, table._series, columns)):
-        if part.height > _MOST_POINTS:
-            raise TraceError(f"{part.height:,} periods are too many for one line. Group by a longer period.")
+def time_line(ax: Axes, index: int, label: str, x: np.ndarray, y: np.ndarray, adjacent: np.ndarray) -> None:
+    """Only `adjacent` points are joined, so idle periods stay empty. A lone point needs a marker."""
+    breaks = np.flatnonzero(~adjacent) + 1
+    x, y = np.insert(x, breaks, x[breaks]), np.insert(y, breaks, np.nan)
+    absent = np.isnan(np.r_[np.nan, y, np.nan])
+    look = {**style.line(index), "linewidth": 1.1, "marker": style.MARKERS[index], "markersize": 2.2}
+    ax.plot(x, y, label=label, markevery=(absent[:-2] & absent[2:]).tolist(), **look)
+
+
+def time_series(ax: Axes, table: Table, lines: Sequence[Line], *, positive: bool = False) -> None:
+    """Lines over the table's periods. With `positive`, zeros are gaps in a line that has other values."""
+    dated, period_s = table.schema["period"] == pl.Datetime, PERIODS[table._period]
+    span_s = int(np.ptp(table["period"].cast(pl.Int64).to_numpy())) / NS
+    unit, size = style.time_unit(span_s)
+    for index, (name, part, column) in enumerate(lines):
         ns, y = part["period"].cast(pl.Int64).to_numpy(), _floats(part, column)
-        # A line must not bridge periods that have no value, and so a lone period needs a marker.
-        breaks = np.flatnonzero(np.diff(ns) > 1.5e9 * PERIODS[table._period]) + 1
-        ns, y = np.insert(ns, breaks, ns[breaks]), np.insert(y, breaks, np.nan)
-        if scale == "log" and (y > 0).any():
+        if positive and (y > 0).any():
             y = np.where(y > 0, y, np.nan)
-        absent = np.isnan(np.r_[np.nan, y, np.nan])
-        lone = (absent[:-2] & absent[2:]).tolist()
-        look = {**style.line(index), "linewidth": 1.1, "marker": _MARKERS[index], "markersize": 2.2}
-        ax.plot(
-            ns.astype("datetime64[ns]") if dated else ns / 1e9 / size, y, label=name, markevery=lone, **look
-        )
+        x = ns.astype("datetime64[ns]") if dated else ns / NS / size
+        time_line(ax, index, name, x, y, np.diff(ns) <= 1.5 * NS * period_s)
     if dated:
         if not span_s:
-            middle, margin = np.datetime64(int(ns[0]), "ns"), np.timedelta64(3 * PERIODS[table._period], "s")
-            ax.set(xlim=(middle - margin, middle + margin))
+            margin = np.timedelta64(3 * period_s, "s")
+            ax.set(xlim=(x[0] - margin, x[0] + margin))
         style.date_axis(ax)
     else:
         ax.set_xlabel(f"Time on the trace's clock ({unit})")
+
+
+def over_time(table: Table, ax: Axes, columns: Columns, label: str, scale: str = "log") -> None:
+    ax.set_ylabel(label)
+    lines = _series(ax, table, table._series, columns)
+    if (points := max(part.height for _, part, _ in lines)) > _MOST_POINTS:
+        raise TraceError(f"{points:,} periods are too many for one line. Group by a longer period.")
+    time_series(ax, table, lines, positive=scale == "log")
     _scale(ax, "y", _drawn(ax, "y"), scale)
     style.legend(ax)
 
@@ -158,7 +164,7 @@ def _categories(table: Table, shown: pl.DataFrame, ax: Axes, also: Sequence[str]
     _say_cut(ax, shown.height, table.height, which)
     names = [*keys(table), *also]
     width = 34 if len(names) < 2 else 24
-    labels = [_name(line, width) for line in shown.select(names).iter_rows()] if names else ["all"]
+    labels = [key_name(line, width) for line in shown.select(names).iter_rows()] if names else ["all"]
     ax.set_yticks(range(shown.height), labels, fontsize=7.5 if shown.height > 12 else 9)
     ax.set_ylim(max(shown.height, 3) - 0.4, -0.6)
 
@@ -196,13 +202,8 @@ def dots(
     shown = (_largest_first(table, order) if order else table).head(MOST_BARS)
     _categories(table, shown, ax, also, order)
     for index, (column, name) in enumerate(columns.items()):
-        look: dict[str, Any] = {
-            "color": style.COLOURS[index],
-            "markersize": 4.5,
-            "label": name,
-            "clip_on": False,
-        }
-        ax.plot(_floats(shown, column), range(shown.height), _MARKERS[index], **look)
+        look: dict[str, Any] = {"color": style.COLOURS[index], "markersize": 4.5, "clip_on": False}
+        ax.plot(_floats(shown, column), range(shown.height), style.MARKERS[index], label=name, **look)
     ax.set_xlabel(label)
     _scale(ax, "x", _drawn(ax, "x"), "count")
     style.legend(ax)
@@ -213,7 +214,7 @@ def _first_group(table: Table, ax: Axes) -> pl.DataFrame:
     if not keys(table):
         return table
     key, part = next(iter(table.partition_by(keys(table), as_dict=True).items()))
-    ax.set_title(f"{ax.get_title(loc='left')}\n{_name(key)}", loc="left", fontsize=11)
+    style.set_title(ax, f"{ax.get_title(loc='left')}\n{key_name(key)}")
     return part
 
 
@@ -255,10 +256,7 @@ def burstiness(table: Table, ax: Axes) -> None:
     low, high = ax.get_ylim()
     ax.set_ylim(min(low, 0.7), max(high, 1.3))
     if ax.get_xscale() == "log":
-        first, last = ax.get_xlim()
-        ticks = [s for s in (0.1, 1, 10, 60, 600, 3600, 21600, 86400, 604800) if first <= s <= last]
-        ax.set_xticks(ticks, [words.duration(s) for s in ticks])
-        ax.set_xticks([], minor=True)
+        style.duration_axis(ax)
     else:
         ax.set_xlabel("Window (s)")
     style.legend(ax)

@@ -20,7 +20,9 @@ FORMATS = ("png", "svg", "pdf")
 # Okabe and Ito's colours, less the yellow that fades on white. Dashes tell lines apart in greyscale too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 2)))
+MARKERS = "osD^vPX"
 COLOUR_MAP = "viridis"
+_ROUND_SECONDS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 21600, 86400, 604800, 8640000)
 
 
 def blank(size: tuple[float, float] = SIZE) -> Axes:
@@ -34,14 +36,17 @@ def axes(ax: Axes | None = None, *, title: str = "", x: str = "", y: str = "") -
         from matplotlib import pyplot
 
         ax = pyplot.subplots(figsize=SIZE, layout="constrained")[1]
-    ax.set_title(title, loc="left", fontsize=11)
-    ax.set_xlabel(x)
-    ax.set_ylabel(y)
+    set_title(ax, title)
+    ax.set(xlabel=x, ylabel=y)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(True, color="#e6e6e6", linewidth=0.6)
     ax.set_axisbelow(True)
     ax.tick_params(labelsize=9)
     return ax
+
+
+def set_title(ax: Axes, title: str) -> None:
+    ax.set_title(title, loc="left", fontsize=11)
 
 
 def line(index: int) -> dict[str, Any]:
@@ -110,6 +115,20 @@ def short(value: float) -> str:
 def percent_axis(ax: Axes, which: Literal["x", "y"] = "y") -> None:
     """Shares from 0 to 1, shown as percentages."""
     (ax.xaxis if which == "x" else ax.yaxis).set_major_formatter(lambda share, _: f"{100 * share:g}%")
+
+
+def duration_axis(ax: Axes) -> None:
+    """Round lengths of time as the ticks of a logarithmic x axis in seconds."""
+    first, last = ax.get_xlim()
+    ticks = [seconds for seconds in _ROUND_SECONDS if first <= seconds <= last]
+    ax.set_xticks(ticks, [words.duration(seconds) for seconds in ticks])
+    ax.set_xticks([], minor=True)
+
+
+def time_unit(span_s: float) -> tuple[str, int]:
+    """The name and the seconds of the longest unit that a time axis holds about three times."""
+    units = (("days", 86400), ("h", 3600), ("min", 60), ("s", 1))
+    return next((unit, size) for unit, size in units if span_s >= 3 * (size - 1))
 
 
 def date_axis(ax: Axes) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-import analysis
 from analysis.core.rows import By
 from analysis.core.table import Table
 from analysis.plots import shapes, style
 from analysis.plots.shapes import bars, cdf, curves, dots, over_time
+from analysis.tables.arrivals import arrivals as arrivals_table
+from analysis.tables.latency import latency as latency_table
+from analysis.tables.tokens import tokens as tokens_table
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
@@ -25,7 +27,7 @@ _PEAKS = partial(bars, column="peak_over_mean", label="Peak / mean tokens per ac
 
 def _load(table: Table, ax: Axes) -> None:
     if table._series:
-        ax.set_title(f"Requests, per {table._period}", loc="left", fontsize=11)
+        style.set_title(ax, f"Requests, per {table._period}")
         return over_time(table, ax, {"requests": ""}, f"Requests per {table._period}")
     columns = {"requests": "requests", "input_tokens": "input tokens", "output_tokens": "output tokens"}
     over_time(table, ax, columns, f"Number per {table._period}")
@@ -110,18 +112,18 @@ def latency(
     trace: Trace, by: By = None, *, table: str = "cdf", ax: Axes | None = None, **options: Any
 ) -> Axes:
     """The figure of `analysis.latency` with the same arguments."""
-    return draw(analysis.latency(trace, by, table=table, **options), ax)
+    return draw(latency_table(trace, by, table=table, **options), ax)
 
 
 def tokens(
     trace: Trace, by: By = None, *, table: str = "input_cdf", ax: Axes | None = None, **options: Any
 ) -> Axes:
     """The figure of `analysis.tokens` with the same arguments."""
-    return draw(analysis.tokens(trace, by, table=table, **options), ax)
+    return draw(tokens_table(trace, by, table=table, **options), ax)
 
 
 def arrivals(
     trace: Trace, by: By = None, *, table: str = "over_time", ax: Axes | None = None, **options: Any
 ) -> Axes:
     """The figure of `analysis.arrivals` with the same arguments."""
-    return draw(analysis.arrivals(trace, by, table=table, **options), ax)
+    return draw(arrivals_table(trace, by, table=table, **options), ax)

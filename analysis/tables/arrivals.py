@@ -25,6 +25,8 @@ from analysis.core.rows import (
     choose,
     count,
     if_trace,
+    over,
+    partition,
     percentiles,
     ratio,
     refuse_stray,
@@ -76,9 +78,8 @@ def arrivals(
 
 
 def _token_note(rows: Rows) -> str:
-    lacking = (
-        rows.frame.select((pl.col("ok") & (_INPUT.is_null() | _OUTPUT.is_null())).sum()).collect().item()
-    )
+    lacks = pl.col("ok") & (_INPUT.is_null() | _OUTPUT.is_null())
+    lacking = rows.frame.select(lacks.sum()).collect().item()
     note = "Tokens are the known counts of successful requests, booked at arrival."
     return f"{note} Successful requests that lack a count: {lacking:,}." if lacking else note
 
@@ -96,8 +97,7 @@ def _rates(rows: Rows) -> Table:
         start=ARRIVAL,
     )
     # A period without requests has no tokens. A group whose requests all lack counts has an unknown number.
-    ever = counted.any().over(rows.series) if rows.series else counted.any()
-    has_tokens = counted.fill_null(ever)
+    has_tokens = counted.fill_null(over(counted.any(), rows.series))
     for unit in ("second", "minute", "hour"):
         size = PERIODS[unit]
         step = size * NS
@@ -167,7 +167,7 @@ def _errors(rows: Rows) -> Table:
 
 def _with_gaps(rows: Rows) -> Kept:
     """A request's gap is the time since the one before it in its series, even in an earlier period."""
-    gap = ARRIVAL.diff().over(rows.series) if rows.series else ARRIVAL.diff()
+    gap = over(ARRIVAL.diff(), rows.series)
     frame = rows.frame.select(*rows.keys, "arrival", gap_s=seconds(gap)).collect().lazy()
     return replace(rows, frame=frame).keep(rows.timed, {"no earlier arrival": pl.col("gap_s").is_not_null()})
 
@@ -186,7 +186,7 @@ def _gaps(rows: Rows) -> Table:
 
 def _gap_cdf(rows: Rows) -> Table:
     kept = _with_gaps(rows)
-    return kept.table(cdf(kept, "gap_s"), "arrivals.gap_cdf", "Gaps between arrivals")
+    return kept.table(cdf(kept.frame, "gap_s", rows.keys), "arrivals.gap_cdf", "Gaps between arrivals")
 
 
 def _burstiness(rows: Rows) -> Table:
@@ -285,7 +285,7 @@ def _in_flight(rows: Rows) -> Table:
     rows = rows.over_time()
     kept = rows.keep(ENDED)
     grid = spans(kept).with_columns(end=rows.period_end())
-    grids = grid.partition_by(rows.series, as_dict=True) if rows.series else {(): grid}
+    grids = partition(grid, rows.series)
     schema = {"period": grid.schema["period"], "mean": pl.Float64, "peak": pl.Int64}
     parts = []
     for key, (starts, ends) in kept.each(rows.series, ARRIVAL, END):
@@ -298,9 +298,8 @@ def _in_flight(rows: Rows) -> Table:
         means = busy / np.maximum(np.diff(edges // 1000), 1)
         parts.append((key, pl.DataFrame({"period": own["period"], "mean": means, "peak": peaks})))
     note = f"The mean is over time. Failed requests count until they end.{timeline.partial_load(rows)}"
-    return kept.table(
-        kept.stack(parts, rows.series, schema), "arrivals.in_flight", "Requests in flight", note
-    )
+    result = kept.stack(parts, rows.series, schema)
+    return kept.table(result, "arrivals.in_flight", "Requests in flight", note)
 
 
 TABLES: Tables = {

@@ -72,7 +72,7 @@ def _percentiles(rows: Rows, name: str = "percentiles") -> Table:
 
 def _cdf(rows: Rows) -> Table:
     kept = rows.keep(rows.succeeded, ENDED)
-    return kept.table(cdf(kept, "latency_s"), "latency.cdf", "Latency distribution")
+    return kept.table(cdf(kept.frame, "latency_s", rows.keys), "latency.cdf", "Latency distribution")
 
 
 def _by_length(rows: Rows, side: str) -> Table:
@@ -142,14 +142,13 @@ def _concurrency(rows: Rows) -> Table:
     for members in data.select("model").with_row_index().group_by("model").agg("index")["index"]:
         starts, ends = data["arrival"].gather(members).to_numpy(), data["end"].gather(members).to_numpy()
         levels[members.to_numpy()] = in_flight(starts, np.sort(ends), starts) + (starts == ends)
-    frame = data.lazy().with_columns(in_flight=pl.Series(levels)).filter(True, *rows.succeeded.values())
-    kept = replace(rows.keep(rows.timed, rows.succeeded, ENDED), frame=frame)
+    frame = data.lazy().with_columns(in_flight=pl.Series(levels))
+    kept = rows.keep(rows.timed, rows.succeeded, ENDED)
+    kept = replace(kept, frame=frame.filter("ok") if rows.succeeded else frame)
     result = kept.aggregate(*percentiles(_LATENCY, "_s"), also=log_bins(pl.col("in_flight"), "in_flight"))
     note = "Concurrency is the requests of the same model in flight at arrival, the request itself included."
-    note += partial_load(rows)
-    return kept.table(
-        result.sort("in_flight_from"), "latency.concurrency", "Latency against concurrency", note
-    )
+    title = "Latency against concurrency"
+    return kept.table(result.sort("in_flight_from"), "latency.concurrency", title, note + partial_load(rows))
 
 
 def _within(rows: Rows, within_s: float | Sequence[float] = LIMITS_S) -> Table:

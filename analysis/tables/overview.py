@@ -27,14 +27,8 @@ def describe(rows: Rows, measures: tuple[str, ...], name: str, title: str) -> Ta
         known, *statistics = percentiles(values)
         unknown = values.null_count().cast(pl.Int64).alias("unknown")
         data = kept.frame.select(*rows.keys, values).collect().lazy()
-        part = aggregate(
-            data,
-            rows.keys,
-            known,
-            unknown,
-            pl.when(values.count() > 0).then(values.sum()).alias("sum"),
-            *statistics,
-        )
+        summed = pl.when(values.count() > 0).then(values.sum()).alias("sum")
+        part = aggregate(data, rows.keys, known, unknown, summed, *statistics)
         parts.append(part.select(pl.lit(measure).alias("measure"), pl.all()).collect())
     frame = pl.concat(parts)
     absent = [part["measure"][0] for part in parts if part.height and not part["count"].sum()]
@@ -77,21 +71,16 @@ def overview(trace: Trace, statistics: Table) -> dict[str, Any]:
 def row_sentences(trace: Trace, facts: dict[str, Any]) -> list[str]:
     rows, seconds = facts["rows"], facts["duration_s"]
     lasting = "" if seconds is None else f" over {words.duration(seconds)}"
-    failed = (
-        f", of which {rows['failed']:,} failed ({rows['failed'] / rows['selected']:.1%})"
-        if rows["failed"]
-        else ""
-    )
+    name = f"{trace.name} ({'synthetic, ' if trace.synthetic else ''}{trace.format} format)"
+    what = f"{name} has {words.plural(rows['selected'], 'request')}{lasting}"
+    if rows["failed"]:
+        what += f", of which {rows['failed']:,} failed ({rows['failed'] / rows['selected']:.1%})"
     reasons = "".join(f"; {reason}: {n:,}" for reason, n in trace.quality.skip_reasons.items())
-    chosen = (
-        f" The selection ({', '.join(trace.selection)}) keeps {rows['selected']:,}."
-        if trace.selection
-        else ""
-    )
-    whole = f"{trace.name} ({'synthetic, ' * trace.synthetic}{trace.format} format)"
-    return [
-        f"{'The selection from ' * bool(chosen)}{whole} has "
-        f"{words.plural(rows['selected'], 'request')}{lasting}{failed}.",
+    accounting = (
         f"Rows read: {rows['read']:,} = {rows['used']:,} used + {rows['duplicates']:,} duplicates + "
-        f"{rows['skipped']:,} skipped{reasons}.{chosen}",
-    ]
+        f"{rows['skipped']:,} skipped{reasons}."
+    )
+    if trace.selection:
+        what = f"The selection from {what}"
+        accounting += f" The selection ({', '.join(trace.selection)}) keeps {rows['selected']:,}."
+    return [f"{what}.", accounting]

@@ -18,6 +18,7 @@ from analysis.core.rows import (
     aggregate,
     choose,
     count,
+    over,
     ratio,
     total,
 )
@@ -26,6 +27,7 @@ from analysis.tables.overview import describe
 from traceio.trace import Trace
 
 _INPUT, _OUTPUT = pl.col("input_tokens"), pl.col("output_tokens")
+_SHARE = pl.col("requests") / pl.col("requests").sum()
 _PARAMETERS = ("temperature", "top_p", "max_tokens", "frequency_penalty", "presence_penalty", "seed")
 
 
@@ -45,15 +47,14 @@ def _percentiles(rows: Rows) -> Table:
 
 def _cdf(rows: Rows, side: str) -> Table:
     kept = rows.keep(rows.succeeded, INPUT if side == "input" else OUTPUT)
-    return kept.table(
-        cdf(kept, f"{side}_tokens"), f"tokens.{side}_cdf", f"{side.title()} length distribution"
-    )
+    points = cdf(kept.frame, f"{side}_tokens", rows.keys)
+    return kept.table(points, f"tokens.{side}_cdf", f"{side.title()} length distribution")
 
 
 def _joint(rows: Rows) -> Table:
     kept = rows.keep(rows.succeeded, INPUT, OUTPUT)
     cells = kept.aggregate(count(), also=[*log_bins(_INPUT, "input", 3), *log_bins(_OUTPUT, "output", 3)])
-    result = cells.with_columns(share=kept.within(pl.col("requests") / pl.col("requests").sum()))
+    result = cells.with_columns(share=over(_SHARE, rows.keys))
     return kept.table(result.sort("input_from", "output_from"), "tokens.joint", "Input against output length")
 
 
@@ -78,7 +79,7 @@ def _offset(rows: Rows) -> Table:
     kept = rows.keep(rows.succeeded, {"no token_count": pl.col("token_count").is_not_null()}, INPUT)
     result = (
         kept.aggregate(count(), also=[(_INPUT - pl.col("token_count")).alias("offset")])
-        .with_columns(share=kept.within(pl.col("requests") / pl.col("requests").sum()))
+        .with_columns(share=over(_SHARE, rows.keys))
         .sort("requests", "offset", descending=[True, False])
     )
     return kept.table(result, "tokens.offset", "Reported input minus token_count")

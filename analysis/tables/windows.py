@@ -9,11 +9,12 @@ from numbers import Integral, Real
 import numpy as np
 import polars as pl
 
-from analysis.core.rows import ARRIVAL, NS, PERIODS, Rows, seconds
+from analysis.core.rows import ARRIVAL, NS, PERIODS, Rows, over, seconds
 from analysis.core.table import Table
 from analysis.core.timeline import Ints
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
+from traceio.selection import Condition
 
 WINDOW_S = 300
 TOP = 5
@@ -29,9 +30,9 @@ def idle(rows: Rows, top: int = TOP) -> Table:
     if rows.period:
         gaps = gaps.with_columns(period=rows.period_of(pl.col("start")))
     result = (
-        gaps.filter(kept.within(length >= length.top_k(top).min()))
+        gaps.filter(over(length >= length.top_k(top).min(), rows.keys))
         .sort(length, "start", descending=[True, False])
-        .filter(kept.within(pl.int_range(pl.len())) < top)
+        .filter(over(pl.int_range(pl.len()), rows.keys) < top)
         .select(*rows.keys, rows.instant(pl.col("start", "end")), idle_s=seconds(length))
     )
     return kept.table(result, "arrivals.idle", "Longest stretches without an arrival")
@@ -43,12 +44,13 @@ def busiest(rows: Rows, window_s: float = WINDOW_S, top: int = TOP) -> Table:
         raise TraceError(f"The window must be between 0.000001 and 1e9 seconds, not {window_s!r}.")
     kept, width, parts = rows.keep(rows.timed), round(window_s * NS), []
     schema = {"start": pl.Int64, "requests": pl.Int64, "requests_per_s": pl.Float64, "options": pl.String}
-    narrowed = {phrase.split()[0] for phrase in rows.trace.selection} | set(rows.series)
-    by_model = bool(narrowed & {"model", "group"})
+    selected_by = rows.trace.selected_by
+    narrowed = bool(rows.keys or selected_by)
+    by_model = Condition.MODEL in selected_by or "model" in rows.series or "group" in rows.series
+    by_status = Condition.STATUS in selected_by or "status" in rows.series
     columns = ["model"] if by_model and "model" not in rows.keys else []
     # No window is whole in a shorter trace or period, and its rate would come out too low.
-    span = ARRIVAL.max() - ARRIVAL.min()
-    observed = (span.over(rows.series) if rows.series else span).alias("observed")
+    observed = over(ARRIVAL.max() - ARRIVAL.min(), rows.series).alias("observed")
     fits_period = not rows.period or width <= PERIODS[rows.period] * NS
     for key, part in kept.parts(rows.keys, *columns, "ok", ARRIVAL, observed):
         times, lines = part["arrival"].to_numpy(), []
@@ -56,15 +58,15 @@ def busiest(rows: Rows, window_s: float = WINDOW_S, top: int = TOP) -> Table:
         for first, size in _fullest(times, width, top):
             since = int(times[first])
             # Past the group's last arrival there may be rows that the period or the selection left out.
-            until = min(since + width, int(times[-1]) + 1) if rows.period or narrowed else since + width
-            options = _options(rows, part.slice(first, size), since, until, by_model, "status" in narrowed)
+            until = min(since + width, int(times[-1]) + 1) if narrowed else since + width
+            options = _options(rows, part.slice(first, size), since, until, by_model, by_status)
             lines.append((since, size, size / window_s if whole else None, options))
         parts.append((key, pl.DataFrame(lines, schema=schema, orient="row")))
     result = kept.stack(parts, rows.keys, schema).with_columns(rows.instant(pl.col("start")))
     note = "Windows do not overlap. Add the options to `python -m replay TRACE`, which skips unusable rows."
     if result["requests_per_s"].null_count():
         note += " Where the trace, group or period is shorter than the window, there is no rate."
-    if "sample" in narrowed:
+    if Condition.SAMPLE in selected_by:
         note += " They select the whole window, not the sample."
     if result["options"].null_count():
         note += " A model that is unnamed or masked cannot be put in an option."
@@ -104,7 +106,7 @@ def _time(ns: int, rows: Rows) -> str:
     whole, fraction = divmod(abs(ns) if relative else ns, NS)
     decimals = f".{fraction:09d}".rstrip("0").rstrip(".")
     if relative:
-        return f"{'-' * (ns < 0)}{whole}{decimals}"
+        return f"{'-' if ns < 0 else ''}{whole}{decimals}"
     return f"{datetime.fromtimestamp(whole, UTC):%Y-%m-%dT%H:%M:%S}{decimals}Z"
 
 

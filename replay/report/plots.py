@@ -9,12 +9,13 @@ import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 
-from analysis.plots import style
+from analysis.core.distribution import cdf
+from analysis.plots import shapes, style
 
 OK = pl.col("status") == "ok"
 
 _CELLS_A_DECADE = 40  # of a scatter's grid; one real point stands for its cell
-_CDF_POINTS = 400
+_RATE_POINTS = 400
 _PERIODS = 120
 
 
@@ -40,8 +41,8 @@ def parity(rows: pl.LazyFrame, x: str, y: str, title: str) -> Axes | None:
     values = points.select(x, y).to_numpy()
     ends = [values.min() * 0.8 if values.min() else -0.3, max(values.max(), 2) * 1.25]
     ax.plot(ends, ends, color="#999999", linewidth=0.8, zorder=1)
-    for index, (name, marker) in enumerate((("equal", "o"), ("different", "x"))):
-        part = points.filter(pl.col("equal") == (name == "equal"))
+    for index, (equal, name, marker) in enumerate(((True, "equal", "o"), (False, "different", "x"))):
+        part = points.filter(equal=equal)
         if len(part):
             label, colour = f"{name}: {part['len'].sum():,}", style.COLOURS[index]
             ax.plot(part[x], part[y], marker, ms=3.5, color=colour, label=label, rasterized=len(part) > 300)
@@ -54,20 +55,14 @@ def parity(rows: pl.LazyFrame, x: str, y: str, title: str) -> Axes | None:
 
 def cdfs(series: Mapping[str, tuple[pl.LazyFrame, str]], title: str, x: str) -> Axes | None:
     """One line for each (rows, column), over the successful requests."""
-    curves = {}
-    for name, (rows, column) in series.items():
-        values = collect(rows.filter(OK).select(column).drop_nulls()).to_series().sort()
-        if size := len(values):
-            ranks = np.unique(np.linspace(0, size - 1, _CDF_POINTS).round().astype(np.int64))
-            picked = values.gather(ranks).to_numpy()
-            curves[name] = np.r_[picked[0], picked], np.r_[0, (ranks + 1) / size]
-    if not curves:
-        return None
     ax = style.axes(style.blank(), title=title, x=x, y="Share of requests")
-    for index, name in enumerate(series):
-        if name in curves:
-            ax.step(*curves[name], where="post", label=style.label(name), **style.line(index))
-    least, most = min(v[0] for v, _ in curves.values()), max(v[-1] for v, _ in curves.values())
+    for index, (name, (rows, column)) in enumerate(series.items()):
+        points = collect(cdf(rows.filter(OK).drop_nulls(column), column))
+        if len(points):
+            shapes.cdf_line(ax, index, style.label(name), points, column)
+    if not ax.lines:
+        return None
+    least, most = ax.dataLim.intervalx
     if most > 20 * least and (least > 0 or most > 20):
         style.log_axis(ax, "x", zero=least <= 0)
     style.percent_axis(ax)
@@ -80,7 +75,7 @@ def hit_rate(rows: pl.LazyFrame, requests: int, columns: list[str]) -> Axes | No
     """The running hit rate of each column, over the requests that have them all."""
     if not columns:
         return None
-    size = -(-requests // _CDF_POINTS)
+    size = -(-requests // _RATE_POINTS)
     prompt = pl.coalesce("real_input", "sent_input").alias("prompt")
     totals = collect(
         rows.with_row_index("number", offset=1)
@@ -123,8 +118,7 @@ class Periods(NamedTuple):
 
     def axes(self, title: str, y: str) -> tuple[Axes, np.ndarray]:
         """Axes over the run's time, and the periods' edges in the unit of those axes."""
-        total = self.number * self.seconds
-        unit, size = ("hours", 3600) if total > 10_800 else ("minutes", 60) if total > 300 else ("seconds", 1)
+        unit, size = style.time_unit(self.number * self.seconds)
         ax = style.axes(style.blank(), title=title, x=f"Time in the run ({unit})", y=y)
         return ax, np.arange(self.number + 1) * self.seconds / size
 
@@ -155,11 +149,10 @@ def over_time(rows: pl.LazyFrame, periods: Periods, column: str, title: str) -> 
     if found.is_empty():
         return None
     ax, edges = periods.axes(title, "Milliseconds")
-    middles = (edges[:-1] + edges[1:]) / 2
+    busy = found["period"].to_numpy()
+    middles = (edges[busy] + edges[busy + 1]) / 2
     for index, (name, label) in enumerate((("p50", "median"), ("max", "largest"))):
-        values = np.full(periods.number, np.nan)  # an idle period breaks the line
-        values[found["period"].to_numpy()] = found[name].to_numpy()
-        ax.plot(middles, values, marker=".", markersize=3, label=label, **style.line(index))
+        shapes.time_line(ax, index, label, middles, found[name].to_numpy(), np.diff(busy) == 1)
     ax.set(xlim=(0, edges[-1]), ylim=(0, None))
     style.legend(ax)
     return ax
