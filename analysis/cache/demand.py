@@ -63,7 +63,7 @@ class Demand:
             raise TraceError(f"A warm-up of {warmup:,} leaves none of the {rows.height:,} requests to score.")
 
         size, lengths = trace.block_size, counts.drop_nulls().to_numpy().astype(np.int64)
-        # Some formats give a short last block no id, so the length may run up to one block past the ids.
+        # SwissAI's reported input includes a header that has no id, so a length may run past the ids.
         given, whole = rows["length"].to_numpy(), lengths * size
         fits = blockcounts.fits(given, lengths, size, tail_optional=True) & (lengths > 0)
         tokens = np.where(fits, given, whole)

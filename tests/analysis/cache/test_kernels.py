@@ -1,6 +1,11 @@
 """Each fast kernel equals its plain twin on seeded random traces."""
 
+import os
 import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -12,6 +17,7 @@ from analysis.cache.curve import Curve
 from analysis.cache.tree import build_tree, number_blocks
 from tests.analysis.cache import twins
 
+ROOT = Path(__file__).parents[3]
 SEEDS = range(60)
 CAPACITIES = (0, 1, 2, 3, 5, 8, 13, 30, 70, 10**12)
 
@@ -133,3 +139,22 @@ def test_ids_widen_when_a_late_batch_needs_it(expected):
     ids, lengths = flatten(pl.DataFrame({"block_ids": lists}).iter_slices(2), expected)
     assert ids.tolist() == [1, 2, 3, 2**40, -4, 5]
     assert lengths.to_list() == [2, None, 0, 1, 2, 1]
+
+
+def test_kernels_are_cached_where_neither_the_install_nor_home_can_be_written(tmp_path):
+    # A plain file in a folder's place stops root too, which permissions would not.
+    shutil.copytree(ROOT / "analysis", tmp_path / "analysis", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "analysis/cache/__pycache__").touch()
+    (tmp_path / "home").touch()
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("NUMBA", "XDG"))}
+    env |= {"HOME": str(tmp_path / "home"), "NUMBA_DEBUG_CACHE": "1"}
+
+    def compile_with(cache):
+        code = "import numpy; from analysis.cache.buckets import _mix; _mix(numpy.uint64(1))"
+        environment = env | {"DATASYS_TRACE_CACHE": str(tmp_path / cache)}
+        command = [sys.executable, "-c", code]
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True).stdout
+
+    assert b"data saved" in compile_with("cache")
+    assert b"data loaded" in compile_with("cache")
+    assert compile_with("home/cache") == b""

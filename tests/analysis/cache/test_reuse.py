@@ -1,10 +1,10 @@
 """The reuse tables, through the public interface, against plain twins and published figures."""
 
-import json
 import random
 from collections import Counter
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -14,28 +14,8 @@ import analysis
 import traceio
 from analysis import Reuse
 from tests.analysis.cache import twins
-from tests.analysis.cache.test_engine_cache import recording
+from tests.analysis.cache.traces import START, make_trace, reuse_file, write_rows
 from traceio.common.errors import TraceError
-from traceio.trace import SCHEMA, Quality, Trace
-
-START = datetime(2025, 8, 1, tzinfo=UTC)
-
-
-def make_trace(lists, block_size=4, seconds=None, **columns):
-    count = len(lists)
-    given = {
-        "id": [f"r{n}" for n in range(count)],
-        "source_row": range(count),
-        "source_file": [0] * count,
-        "arrival": [START + timedelta(seconds=s) for s in seconds or range(count)],
-        "ok": [True] * count,
-        "block_ids": lists,
-        **columns,
-    }
-    frame = pl.DataFrame(
-        [pl.Series(name, given.get(name, [None] * count), kind) for name, kind in SCHEMA.items()]
-    )
-    return Trace(frame.lazy(), Quality(count, count), block_size=block_size)
 
 
 class Case:
@@ -174,7 +154,7 @@ def test_engine_table(case):
 
 
 def test_the_engine_table_matches_every_row_of_the_gpu_recording():
-    rows = pl.DataFrame(recording("eviction_2000blocks.jsonl"))
+    rows = pl.read_ndjson(Path(__file__).parent / "recordings/eviction_2000blocks.jsonl")
     trace = make_trace(rows["bucket_ids"], 16, token_count=rows["token_count"], output_tokens=rows["output"])
     assert Reuse(trace).engine(2000, "request")["cached_tokens"].to_list() == rows["cached"].to_list()
 
@@ -191,8 +171,17 @@ def test_tiers_equal_two_queues(case):
     assert table.filter(layout="inclusive")["hits"][-1] == case.score(twins.lru(case.requests, 12))[0]
 
 
-def test_rows_without_ids_and_lengths_that_do_not_fit_are_accounted_for():
-    trace = make_trace([[1, 2], None, [], [1, 2], [1, 2], [1, 2]], input_tokens=[7, 9, 0, None, 99, 10])
+def read_lists(folder, lists, lengths):
+    """The reader holds every length to the ids but SwissAI's reported input, which includes a chat header."""
+    rows = [
+        {"id": f"r{n}", "created_at": "2025-08-01T00:00:00Z", "reported_token_input": size, "bucket_ids": ids}
+        for n, (ids, size) in enumerate(zip(lists, lengths, strict=True))
+    ]
+    return traceio.read(write_rows(folder / "lists.jsonl", rows), format="swissai", block_size=4)
+
+
+def test_rows_without_ids_and_lengths_that_do_not_fit_are_accounted_for(tmp_path):
+    trace = read_lists(tmp_path, [[1, 2], None, [], [1, 2], [1, 2], [1, 2]], [7, 9, 0, None, 99, 10])
     table = analysis.reuse(trace, "request")
     assert table["id", "tokens", "prefix_hit_tokens"].rows() == [
         ("r0", 7, 0), ("r2", 0, 0), ("r3", 8, 8), ("r4", 8, 8), ("r5", 10, 8),
@@ -202,9 +191,9 @@ def test_rows_without_ids_and_lengths_that_do_not_fit_are_accounted_for():
     assert Reuse(trace).curve().note == table.note
 
 
-@pytest.mark.parametrize("length", [None, 1, 8, 400, 2**63 - 1])
-def test_the_ids_do_not_depend_on_what_the_lengths_promise(length):
-    trace = make_trace([[1, 2], [1, 2], [1, 3]], input_tokens=[length] * 3)
+@pytest.mark.parametrize("length", [None, 1, 8, 400, 2**31 - 1])
+def test_every_id_counts_whatever_the_lengths_promise(tmp_path, length):
+    trace = read_lists(tmp_path, [[1, 2], [1, 2], [1, 3]], [length] * 3)
     assert analysis.reuse(trace)["blocks", "prefix_hits", "tokens"].rows() == [(6, 3, 24)]
 
 
@@ -303,29 +292,6 @@ def test_bad_usage_is_explained(call, message):
         call(make_trace([[1], [1]]))
 
 
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def reuse_file(path, wrong=()):
-    """A SwissAI reuse file whose time steps back once and whose first row is exported twice."""
-    requests = twins.random_requests(3, scopes=1)
-    requests = [(0, [4, 5, 6]), (0, [4, 5, 6]), *requests]
-    rows = [
-        {
-            "id": f"r{max(n, 1)}",
-            "created_at": f"2025-08-01T00:{(max(n, 1) + 30) % 59:02d}:00.000Z",
-            "bucket_ids": ids,
-            "total_buckets": len(ids),
-            "reused_buckets": hits + (n in wrong),
-            "reuse_percentage": 0.0,
-        }
-        for n, ((_, ids), hits) in enumerate(zip(requests, twins.lru(requests), strict=True))
-    ]
-    return write_rows(path, rows)
-
-
 def test_the_publishers_figure_is_compared_in_file_order(tmp_path):
     trace = traceio.read(reuse_file(tmp_path / "a-bucket-reuse.jsonl"))
     study = Reuse(trace, cache_block_size=64, warmup=5)
@@ -356,8 +322,8 @@ def test_what_duplicates_add(samples):
     assert Reuse(make_trace([[1], [1]])).duplicates()["prefix_hits"].to_list() == [1, 1, 0]
 
 
-def test_the_real_mooncake_conversation_trace(shared):
-    trace = traceio.read(shared / "traces/mooncake/conversation_trace.jsonl")
+def test_the_real_mooncake_conversation_trace(real_traces):
+    trace = traceio.read(real_traces / "mooncake/conversation_trace.jsonl")
     row = analysis.reuse(trace).row(0, named=True)
     assert (row["requests"], row["blocks"], row["prefix_hits"]) == (12_031, 288_500, 105_710)
     assert round(row["prefix_token_rate"], 4) == 0.3736

@@ -6,7 +6,7 @@ import pytest
 
 from analysis import Reuse
 from analysis.cache.sizes import Units, bytes_per_token
-from tests.analysis.cache.test_reuse import make_trace
+from tests.analysis.cache.traces import make_trace
 from traceio.common.errors import TraceError
 
 QWEN = {"num_hidden_layers": 64, "num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 5120}

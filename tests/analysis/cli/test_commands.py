@@ -13,18 +13,6 @@ from pytest import approx
 
 import analysis
 from analysis import plots
-from analysis.cli.commands import main
-from traceio.cli.commandline import run_command
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*args):
-        with pytest.raises(SystemExit) as stop:
-            run_command(main, list(map(str, args)))
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def instant(text):
@@ -78,8 +66,8 @@ def test_summary_imports_nothing_heavy(samples):
     assert "polars" in modules and not modules & {"matplotlib", "numba", "pandas", "datasets"}
 
 
-def test_real_azure_medians_and_missing_end_times(run, shared):
-    azure = shared / "traces/azure/AzureLLMInferenceTrace_conv.csv"
+def test_real_azure_medians_and_missing_end_times(run, real_traces):
+    azure = real_traces / "azure/AzureLLMInferenceTrace_conv.csv"
     summary = json.loads(run("summary", azure, "--json")[1])
     assert (summary["input_tokens"]["p50"], summary["output_tokens"]["p50"]) == (1020, 129)
     assert (summary["input_tokens"]["sum"], summary["output_tokens"]["sum"]) == (22_361_870, 4_088_665)
@@ -88,8 +76,8 @@ def test_real_azure_medians_and_missing_end_times(run, shared):
     assert status == 0 and "no end time: 19,366" in out
 
 
-def test_real_mooncake_summary(run, shared):
-    summary = json.loads(run("summary", shared / "traces/mooncake/conversation_trace.jsonl", "--json")[1])
+def test_real_mooncake_summary(run, real_traces):
+    summary = json.loads(run("summary", real_traces / "mooncake/conversation_trace.jsonl", "--json")[1])
     assert (summary["rows"]["used"], summary["input_tokens"]["mean"]) == (12_031, approx(12_035.06, abs=0.01))
 
 
@@ -112,7 +100,7 @@ def test_a_table_never_overwrites_its_trace(run, tmp_path):
     log, text = tmp_path / "log.csv", "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 00:00:00,5,6\n"
     log.write_text(text)
     status, _, err = run("tokens", log, "-o", log)
-    assert (status, log.read_text()) == (2, text) and "the trace itself" in err
+    assert (status, log.read_text()) == (2, text) and "is a source of the trace" in err
 
 
 def test_report_with_reuse_and_saved_figures(run, samples, tmp_path):

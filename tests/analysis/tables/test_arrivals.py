@@ -242,9 +242,9 @@ def test_printed_options_select_exactly_the_window(tmp_path, relative, chosen, b
         assert len(got) == line["requests"]
 
 
-def test_busiest_window_of_a_real_trace(shared):
+def test_busiest_window_of_a_real_trace(real_traces):
     for path in ("azure/AzureLLMInferenceTrace_conv.csv", "mooncake/conversation_trace.jsonl"):
-        source = shared / "traces" / path
+        source = real_traces / path
         for line in analysis.arrivals(traceio.read(source), table="busiest").to_dicts():
             chosen = selecting.main([str(source), *shlex.split(line["options"])], standalone_mode=False)
             assert chosen.num_requests == line["requests"]

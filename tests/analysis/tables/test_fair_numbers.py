@@ -10,12 +10,12 @@ import analysis
 from analysis import plots
 from analysis.plots import style
 from analysis.tables.overview import overview, row_sentences
+from tests.analysis.odd_traces import KEY
 from tests.analysis.traffic import NS, START, trace_of
 from traceio.common import words
 from traceio.trace import Quality
 
 MIDNIGHT = START // (86400 * NS) * 86400 * NS
-KEY = "sk-" + "a1B2c3D4" * 4
 UNKNOWN = {"input_tokens": None, "output_tokens": None}
 
 
@@ -24,7 +24,7 @@ def steady(first_s, last_s, every_s=1, **fields):
     return [{**row, "at": MIDNIGHT + s * NS} for s in range(first_s, last_s + 1, every_s)]
 
 
-def test_unknown_tokens_are_not_a_rate_of_zero():
+def test_unknown_tokens_give_an_unknown_rate():
     trace = trace_of(
         steady(0, 9) + steady(10, 14, model="u", **UNKNOWN) + steady(15, 17, model="f", ok=False)
     )
@@ -82,7 +82,7 @@ def test_the_authors_method_says_when_duplicates_are_missing():
     assert "3 duplicates" in analysis.arrivals(trace, table="published_peaks").note
 
 
-def test_failures_do_not_make_a_model_the_busiest_of_a_latency_table():
+def test_models_are_ranked_by_the_rows_that_the_table_uses():
     trace = trace_of(steady(0, 4) + steady(5, 50, model="typo", ok=False) + steady(51, 51, model="typo"))
     assert analysis.latency(trace, "model")["model"].to_list() == ["m", "typo"]
     assert analysis.arrivals(trace, "model")["model"].to_list() == ["typo", "m"]

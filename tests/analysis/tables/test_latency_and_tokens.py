@@ -199,7 +199,8 @@ def test_offset_limits_unknowns_and_parameters(by):
         assert (found["seed"]["set"], found["seed"]["commonest"]) == (0, None)
 
 
-def test_absurd_counts_never_wrap_around():
+def test_a_total_past_64_bits_is_a_float_or_unknown():
+    """The reader refuses such counts, but a program may make a `Trace` of its own."""
     trace = trace_of([{"at": START, "input_tokens": 2**62, "output_tokens": 1}] * 3)
     assert analysis.summary(trace)["sum"][1] == 3 * 2**62
     assert analysis.tokens(trace, table="totals")["input_tokens"].to_list() == [None]
