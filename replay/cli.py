@@ -8,11 +8,11 @@ import click
 
 from replay.backends.engine import Engine
 from replay.backends.engine_options import EngineCommand, engine_options
+from replay.planning.settings import GOODPUT_LIMITS, Settings
 from replay.prompts.constraints import constraint_options
 from replay.prompts.text import thinking_option
 from replay.report.terminal import print_run
 from replay.runner import Replay, unexplained
-from replay.settings import GOODPUT_LIMITS, Settings
 from replay.store.folder import how_to_finish
 from replay.wire.client import DEFAULT_TIMEOUT_S
 from traceio.cli.commandline import print_json, trace_options

@@ -16,15 +16,15 @@ from replay.backends.target import Target
 from replay.planning.bodies import Prompts
 from replay.planning.choose import choose
 from replay.planning.plan import Plan, make_plan
+from replay.planning.settings import JUDGING, Settings, without_secrets
 from replay.planning.workload import Workload
 from replay.prompts.constraints import Constraint
 from replay.report.terminal import plan_text
 from replay.results.audit import UNEXPLAINED, requests_with
+from replay.results.journalled import Results
+from replay.results.measure import measure
 from replay.results.notes import notes
-from replay.results.summary import measure
-from replay.results.table import Results
 from replay.sending.sender import INTERRUPTED, Sender
-from replay.settings import JUDGING, Settings, without_secrets
 from replay.store import folder
 from replay.store.folder import Run
 from replay.store.journal import FORMAT_VERSION, Journal, check_settings

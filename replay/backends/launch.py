@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replay.backends.engine import FittedEngine
-from replay.settings import without_secrets
+from replay.planning.settings import without_secrets
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from replay.backends.engine import Engine, FittedEngine, fit
+from replay.planning.settings import without_secrets
 from replay.sending.sender import Sender
-from replay.settings import without_secrets
 from replay.wire.endpoint import Address, ServerInfo, api_key, probe
 from traceio.common.display import note
 from traceio.common.errors import TraceError

@@ -14,7 +14,7 @@ import click
 from replay.backends.engine import Engine
 from replay.backends.engine_options import engine_options
 from replay.generate.settings import SAMPLING, Settings, flag
-from replay.settings import without_secrets
+from replay.planning.settings import without_secrets
 
 _HEADER = """\
 ---

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from analysis.cache.engine_cache import Tokens
 from replay.planning.plan import FREE_OUTPUT, Row
+from replay.planning.settings import Settings
 from replay.planning.workload import SAMPLING
 from replay.prompts.constraints import Constraint
 from replay.prompts.ids import IdPrompts
 from replay.prompts.text import ChatWriter, Count, TextRow
 from replay.prompts.tokenizer import Tokenizer, load_tokenizer
-from replay.settings import Settings
 from replay.wire.reply import Api
 from traceio.common.errors import TraceError
 

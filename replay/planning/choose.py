@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from replay.settings import Settings
+from replay.planning.settings import Settings
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.common.words import duration

@@ -11,8 +11,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from replay.planning.choose import OVER_CONTEXT, Skip
+from replay.planning.settings import Settings
 from replay.planning.workload import ACCEPTED, Workload
-from replay.settings import Settings
 from traceio.common.errors import TraceError
 
 LARGEST_CONTEXT = 1 << 24  # stands in where the server names none, so a corrupt length cannot fill memory

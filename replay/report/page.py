@@ -15,7 +15,7 @@ from replay.report import plots
 from replay.report.facts import as_text, caveats, scan, settings_of
 from replay.report.plots import OK, collect
 from replay.report.terminal import TIMING_NAMES, result_lines
-from replay.results.summary import TIMINGS
+from replay.results.measure import TIMINGS
 from replay.store.folder import REPORT, REQUESTS, Run
 from traceio.common.words import duration
 

@@ -10,8 +10,8 @@ import polars as pl
 
 from replay.backends.target import Target
 from replay.planning.choose import OVER_CONTEXT
-from replay.results.summary import TIMINGS
-from replay.settings import Settings
+from replay.planning.settings import Settings
+from replay.results.measure import TIMINGS
 from replay.store.folder import REPORT, Run
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural

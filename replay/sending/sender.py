@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from replay.planning.bodies import Prompts, Request
 from replay.planning.plan import Plan, Row
+from replay.planning.settings import Settings
 from replay.sending.loop import closed_loop, open_loop, run_sync
 from replay.sending.watch import Watch
-from replay.settings import Settings
 from replay.store.journal import Journal
 from replay.store.records import Result
 from replay.wire.client import STREAMING, Client

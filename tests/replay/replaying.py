@@ -8,8 +8,8 @@ import time
 import polars as pl
 
 import replay
+from replay.planning.settings import Settings
 from replay.runner import Replay
-from replay.settings import Settings
 from traceio.trace import SCHEMA, Quality, Trace
 
 # Not a Hub name either, so prompts use the fallback ids and nothing is looked up.

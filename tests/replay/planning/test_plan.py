@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from replay.settings import Settings, without_secrets
+from replay.planning.settings import Settings, without_secrets
 from tests.replay.replaying import blocks, plan_of, trace_of
 from traceio.common.errors import TraceError
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from replay.results.table import Results
-from replay.settings import Settings
+from replay.planning.settings import Settings
+from replay.results.journalled import Results
 from replay.store.records import History
 
 TIMINGS = ("lag_ms", "ttft_ms", "tpot_ms", "gap_ms", "latency_ms", "traced_latency_ms")
