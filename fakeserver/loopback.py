@@ -17,7 +17,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-Fault = Literal[
+ScriptedFault = Literal[
     "reset",  # reset the connection
     "close",  # close it in the middle of the HTTP response
     "cut",  # end the HTTP response properly, with no finish reason, usage or [DONE]
@@ -36,7 +36,7 @@ class Behaviour(msgspec.Struct, forbid_unknown_fields=True):
     status: int = 200  # any other is sent with `message` in vLLM's error body
     message: str = "scripted fault"
     headers: dict[str, str] = {}  # sent with that status
-    fault: Fault | None = None
+    fault: ScriptedFault | None = None
     after: int | None = None  # tokens before the fault; with None not even the HTTP headers precede it
     code: int = 500
     usage: bool = True
@@ -50,7 +50,7 @@ class Behaviour(msgspec.Struct, forbid_unknown_fields=True):
     events: list[tuple[float, str]] | None = None  # (seconds after arrival, text): the exact body to stream
 
 
-class Settings(Behaviour):
+class Setup(Behaviour):
     """The server as a whole, and its default behaviour."""
 
     model: str = "loopback"
@@ -71,11 +71,11 @@ class Settings(Behaviour):
 
 
 class Loopback:
-    """Starts the server with the given `Settings`, and reads what it recorded."""
+    """Starts the server with the given `Setup`, and reads what it recorded."""
 
     def __init__(self, port: int = 0, **settings: Any) -> None:
         self._settings = settings
-        encoded = msgspec.json.encode(Settings(**settings))
+        encoded = msgspec.json.encode(Setup(**settings))
         command = [sys.executable, "-m", "fakeserver.process", str(port)]
         root = Path(__file__).resolve().parent.parent
         self.process = subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -105,7 +105,7 @@ class Loopback:
     def configure(self, **changes: Any) -> None:
         """Change some settings. Records, request numbers and the cache are kept."""
         self._settings = self._settings | changes
-        self._call("configure", msgspec.json.encode(Settings(**self._settings)))
+        self._call("configure", msgspec.json.encode(Setup(**self._settings)))
 
     def arrivals(self) -> list[float]:
         """When each generation request had fully arrived, on the machine's `time.monotonic()` clock."""

@@ -19,7 +19,7 @@ import httptools
 import msgspec
 import uvloop
 
-from fakeserver.loopback import Behaviour, Settings
+from fakeserver.loopback import Behaviour, Setup
 
 encode = msgspec.json.encode
 HEAD = (
@@ -30,7 +30,7 @@ END = b"0\r\n\r\n"
 Step = tuple[float, bytes]  # seconds after the start, and what to write then
 
 
-class Request(msgspec.Struct, gc=False):
+class Asked(msgspec.Struct, gc=False):
     model: str | None = None
     prompt: msgspec.Raw = msgspec.Raw(b"")
     messages: list[dict[str, Any]] = []
@@ -42,7 +42,7 @@ class Request(msgspec.Struct, gc=False):
     cache_salt: str | None = None
 
 
-decode_request = msgspec.json.Decoder(Request).decode
+decode_request = msgspec.json.Decoder(Asked).decode
 
 
 def chunk(data: bytes) -> bytes:
@@ -82,8 +82,8 @@ def error(code: int, message: str) -> dict[str, Any]:
     return {"error": {"message": message, "type": "LoopbackError", "param": None, "code": code}}
 
 
-class Server:
-    def __init__(self, settings: Settings) -> None:
+class FakeServer:
+    def __init__(self, settings: Setup) -> None:
         self.arrivals = array("d")
         self.bodies: list[bytes] = []
         self.paces: list[tuple[float, float]] = []
@@ -95,7 +95,7 @@ class Server:
         self.admitting = False
         self.configure(settings)
 
-    def configure(self, settings: Settings) -> None:
+    def configure(self, settings: Setup) -> None:
         self.settings = settings
         self.tokenizer = None
         if settings.tokenizer:
@@ -121,7 +121,7 @@ class Server:
                 changes = more | changes
         return msgspec.structs.replace(settings, **changes) if changes else settings
 
-    def prompt(self, request: Request) -> list[Any]:
+    def prompt(self, request: Asked) -> list[Any]:
         prompt = msgspec.json.decode(request.prompt) if request.prompt else []
         if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int):
             prompt = prompt[0]
@@ -135,20 +135,21 @@ class Server:
         text = " ".join(texts)
         return self.tokenizer.encode(text).ids if self.tokenizer else text.split()
 
-    def prompt_length(self, request: Request) -> int:
+    def prompt_length(self, request: Asked) -> int:
         raw = bytes(request.prompt)
         return raw.count(b",") + 1 if raw[:1] == b"[" and raw[1:2].isdigit() else len(self.prompt(request))
 
-    def cached(self, request: Request) -> int:
+    def cached(self, request: Asked) -> int:
         tokens, size = self.prompt(request), self.settings.block_size
         key, hits = hash(request.cache_salt), 0
         for start in range(0, len(tokens) - size + 1, size):
             key = hash((key, *tokens[start : start + size]))
-            hits += key in self.blocks
+            if key in self.blocks:
+                hits += 1
             self.blocks.add(key)
         return min(hits, (len(tokens) - 1) // size) * size
 
-    def usage(self, request: Request, how: Behaviour, prompt: int, output: int) -> dict[str, Any]:
+    def usage(self, request: Asked, how: Behaviour, prompt: int, output: int) -> dict[str, Any]:
         prompt += how.prompt_extra
         cached = self.cached(request) if how.cached == "prefix" else how.cached
         usage: dict[str, Any] = {"prompt_tokens": prompt, "completion_tokens": output}
@@ -242,7 +243,7 @@ class Server:
             }
             return response(200, "".join(f"vllm:{name} {n}.0\n" for name, n in samples.items()).encode())
         if path == "/control/configure":
-            self.configure(msgspec.json.decode(body, type=Settings))
+            self.configure(msgspec.json.decode(body, type=Setup))
             self.admit()
             return response(200, None)
         if path == "/control/arrivals":
@@ -261,7 +262,7 @@ class Server:
 class Peer(asyncio.Protocol):
     """One client connection."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: FakeServer) -> None:
         self.server, self.loop = server, asyncio.get_running_loop()
         self.pieces: list[bytes] = []
         self.on_body = self.pieces.append
@@ -310,7 +311,8 @@ class Peer(asyncio.Protocol):
             server.arrivals.append(now)
             if server.settings.keep_bodies:
                 server.bodies.append(body)
-            counts["connections"] += not self.used
+            if not self.used:
+                counts["connections"] += 1
             counts["open"] += 1
             counts["peak_open"] = max(counts["peak_open"], counts["open"])
             self.open = self.used = True
@@ -371,7 +373,7 @@ class Peer(asyncio.Protocol):
 
 async def serve(port: int) -> None:
     loop = asyncio.get_running_loop()
-    server = Server(msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings))
+    server = FakeServer(msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup))
     listener = socket.create_server(("127.0.0.1", port), backlog=65535)
     listener.setblocking(False)
     opening: set[asyncio.Task[Any]] = set()

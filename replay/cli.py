@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import click
+import msgspec
 
 from replay.backends.engine import Engine
 from replay.backends.engine_options import EngineCommand, engine_options
@@ -12,8 +13,9 @@ from replay.planning.settings import GOODPUT_LIMITS, Settings
 from replay.prompts.constraints import constraint_options
 from replay.prompts.text import thinking_option
 from replay.report.terminal import print_run
-from replay.runner import Replay, unexplained
-from replay.store.folder import how_to_finish
+from replay.results.audit import unexplained
+from replay.runner import Replay
+from replay.store.folder import how_to_finish, summary_of
 from replay.wire.client import DEFAULT_TIMEOUT_S
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note
@@ -100,14 +102,15 @@ def main(
     if dry_run:
         plan = replay.dry_run()
         if as_json:
-            print_json({"synthetic": trace.synthetic, "plan": plan})
+            print_json({"synthetic": trace.synthetic, "plan": msgspec.to_builtins(plan)})
         return 0
     run = replay.run(out, resume)
     if as_json:
         print_json(run.summary)
     else:
         print_run(run)
-    if not run.summary["finished"]:
-        note(f"Error: {run.summary['stopped']} {how_to_finish(run.path)}")
+    summary = summary_of(run)
+    if not summary.finished:
+        note(f"Error: {summary.stopped} {how_to_finish(run.path)}")
         return 1
-    return int(bool(run.summary["requests"]["failed"] or (settings.strict and unexplained(run))))
+    return 1 if summary.requests.failed or (settings.strict and unexplained(summary.counts)) else 0

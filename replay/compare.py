@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ import polars as pl
 
 from analysis.core.table import records
 from analysis.pages.page import Element, Figure, Section, Titled, write_page
-from replay.report.facts import as_text, caveats, scan, settings_of
-from replay.store.folder import Run, load
+from replay.report.facts import as_text, caveats, settings_of
+from replay.store.folder import Run, load, scan, summary_of
+from replay.store.summary import Summary
 from traceio.cli.commandline import print_json, run_command
 from traceio.common.display import print_table, printable
 from traceio.common.errors import TraceError
@@ -23,7 +25,7 @@ FORMAT_VERSION = 1
 
 _LABELS = ("metric", "name")
 _TIMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "latency_ms": "Latency"}
-_METRICS = (
+_METRICS = (  # paths in a `Summary`
     *("requests.ok", "requests.failed", "requests.skipped", "duration_s"),
     *(f"throughput.{name}_per_s" for name in ("requests", "input_tokens", "output_tokens")),
     *("goodput.requests_per_s", "goodput.share"),
@@ -47,7 +49,7 @@ class Comparison:
 
     def to_json(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        settings = [settings_of(run.summary) for run in self.runs.values()]
+        settings = [settings_of(run) for run in self.runs.values()]
         first, *others = self.runs
         metrics = {
             row["metric"]: {
@@ -68,10 +70,11 @@ class Comparison:
         """One self-contained page, with the runs' distributions drawn over each other."""
         from replay.report.plots import cdfs
 
+        caveat = caveats(*map(summary_of, self.runs.values()))
         figures: list[Element] = []
         for column, title in _TIMES.items():
             series = {name: (scan(run), column) for name, run in self.runs.items()}
-            if ax := cdfs(series, title + caveats(*self.runs.values()), "Milliseconds"):
+            if ax := cdfs(series, title + caveat, "Milliseconds"):
                 figures.append(Figure(ax, column))
         groups = self.metrics.with_columns(times=pl.col("metric").str.contains("_ms")).partition_by(
             "times", include_key=False
@@ -83,7 +86,7 @@ class Comparison:
             "Distributions": figures,
         }
         sections = [Section(title, blocks) for title, blocks in parts.items() if blocks]
-        return write_page(Path(path), f"Replays compared{caveats(*self.runs.values())}", sections)
+        return write_page(Path(path), f"Replays compared{caveat}", sections)
 
 
 def compare_runs(*runs: Run | str | os.PathLike[str]) -> Comparison:
@@ -93,7 +96,7 @@ def compare_runs(*runs: Run | str | os.PathLike[str]) -> Comparison:
     named = _named([run if isinstance(run, Run) else load(run) for run in runs])
     try:
         return Comparison(named, _metrics(named), _settings(named), list(_notes(named)))
-    except (KeyError, TypeError, OSError, pl.exceptions.PolarsError) as error:
+    except (OSError, pl.exceptions.PolarsError) as error:
         folders = ", ".join(str(run.path) for run in named.values())
         raise TraceError(f"One of {folders} is not a whole run folder ({error!r}).") from None
 
@@ -110,14 +113,16 @@ def _change(name: str, first: str) -> str:
     return f"{name} vs {first}, %"
 
 
-def _value(summary: dict[str, Any], metric: str) -> float | None:
-    group, _, key = metric.partition(".")
-    return summary[group][key] if key and summary[group] else summary[group]
+def _value(summary: Summary, metric: str) -> float | None:
+    if metric.startswith("goodput.") and summary.goodput is None:
+        return None
+    return attrgetter(metric)(summary)
 
 
 def _metrics(runs: dict[str, Run]) -> pl.DataFrame:
-    known = [m for m in _METRICS if any(_value(run.summary, m) is not None for run in runs.values())]
-    values = {name: [_value(run.summary, metric) for metric in known] for name, run in runs.items()}
+    summaries = {name: summary_of(run) for name, run in runs.items()}
+    known = [m for m in _METRICS if any(_value(one, m) is not None for one in summaries.values())]
+    values = {name: [_value(one, metric) for metric in known] for name, one in summaries.items()}
     first, *others = runs
     for name in others:
         pairs = zip(values[first], values[name], strict=True)
@@ -128,7 +133,7 @@ def _metrics(runs: dict[str, Run]) -> pl.DataFrame:
 
 
 def _settings(runs: dict[str, Run]) -> pl.DataFrame:
-    settings = [settings_of(run.summary) for run in runs.values()]
+    settings = [settings_of(run) for run in runs.values()]
     names = dict.fromkeys(name for one in settings for name in one if name not in _INCIDENTAL)
     rows = [
         (name, *(as_text(one.get(name)) for one in settings))
@@ -146,17 +151,17 @@ def _work(run: Run) -> tuple[Any, ...]:
 
 
 def _notes(runs: dict[str, Run]) -> Iterator[str]:
-    summaries = [run.summary for run in runs.values()]
+    summaries = {name: summary_of(run) for name, run in runs.items()}
     if len({_work(run) for run in runs.values()}) > 1:
         yield (
             "The runs did not complete the same requests at the same lengths, so their figures are over "
             "different work. A run that fails or skips its slowest requests looks faster."
         )
-    limits = [summary["goodput"]["limits"] for summary in summaries if summary["goodput"]]
+    limits = [summary.goodput.limits for summary in summaries.values() if summary.goodput]
     if any(other != limits[0] for other in limits):
         yield "The runs have different goodput limits, so their goodputs do not compare."
-    for text in dict.fromkeys(text for summary in summaries for text in summary["notes"]):
-        names = [name for name, run in runs.items() if text in run.summary["notes"]]
+    for text in dict.fromkeys(text for summary in summaries.values() for text in summary.notes):
+        names = [name for name, summary in summaries.items() if text in summary.notes]
         yield text if len(names) == len(runs) else f"{', '.join(names)}: {text}"
 
 

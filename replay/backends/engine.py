@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass, replace
+import re
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 
 GIB = 2**30
+PRIVATE_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ _SHORT_FLAGS = {
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
 }
+_SECRET = re.compile(
+    r"""((?:key|token|secret|password)(?:=|["']\s*:\s*["']))[^\s"'&]+|(://)[^/\s@]+(?=@)""", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +80,20 @@ class Engine:
         object.__setattr__(self, "vllm_args", tuple(self.vllm_args))
         if self.kind not in ("server", "offline"):
             raise TraceError(f"The engine {self.kind!r} is unknown; use 'server' or 'offline'.")
-        for flag in _flags_in(self.vllm_args).keys() & _REFUSED_ARGUMENTS:
+        if flag := next((flag for flag in _flags_in(self.vllm_args) if flag in _REFUSED_ARGUMENTS), None):
             raise TraceError(f"{flag} can't be passed on to vLLM: {_REFUSED_ARGUMENTS[flag]}.")
+
+
+def stored_engine(engine: Engine) -> dict[str, Any]:
+    return asdict(engine) | {
+        "vllm_command": without_secrets(engine.vllm_command) if engine.vllm_command else engine.vllm_command,
+        "vllm_args": list(map(without_secrets, engine.vllm_args)),
+    }
+
+
+def without_secrets(text: str) -> str:
+    """Hide `HF_TOKEN=...`, `{"api_key": "..."}` and a URL's password in a command that will be stored."""
+    return _SECRET.sub(lambda match: f"{match[1] or match[2]}***", text)
 
 
 @dataclass(frozen=True)
@@ -108,18 +125,18 @@ class FittedEngine:
             "--block-size": self.block_size,
             "--reasoning-parser": engine.reasoning_parser,
             "--load-format": "dummy" if engine.dummy_weights else None,
-            "--enforce-eager": engine.eager or None,
-            "--enable-prefix-caching": engine.prefix_caching or None,
-            "--no-enable-prefix-caching": engine.prefix_caching is False or None,
+            "--enforce-eager": bool(engine.eager),
+            "--enable-prefix-caching": bool(engine.prefix_caching),
+            "--no-enable-prefix-caching": engine.prefix_caching is False,
             "--max-num-seqs": engine.max_num_seqs,
             "--max-num-batched-tokens": engine.max_num_batched_tokens,
             "--seed": engine.seed,
-            "--trust-remote-code": engine.trust_remote_code or None,
+            "--trust-remote-code": bool(engine.trust_remote_code),
         }
         passed = _flags_in(engine.vllm_args)
         flags = []
         for flag, value in ours.items():
-            if value is not None and flag not in passed:
+            if value is not None and value is not False and flag not in passed:
                 flags.append(flag if value is True else f"{flag}={value}")
         return [*flags, *engine.vllm_args]
 

@@ -16,8 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from replay.backends.engine import FittedEngine
-from replay.planning.settings import without_secrets
+from replay.backends.engine import PRIVATE_ENVIRONMENT, FittedEngine, without_secrets
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
@@ -44,11 +43,17 @@ class Server:
         status = self.process.poll()
         if status is None:
             return None
+        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        reason = self.last_error()
+        return f"vLLM {how}{': ' if reason else ''}{reason}. Its log is {self.log}"
+
+    def last_error(self) -> str:
+        """The root cause of an exit, in vLLM's words. A signal leaves none."""
+        if self.process.returncode < 0:
+            return ""
         lines = _bare(self._tail())
         errors = [line for line in lines if _ERROR_LINE.search(line) and not _FOLLOW_ON_ERROR.search(line)]
-        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-        reason = (errors or lines or [""])[-1][:600] if status >= 0 else ""
-        return f"vLLM {how}{': ' if reason else ''}{reason.rstrip('.')}. Its log is {self.log}"
+        return (errors or lines or [""])[-1][:600].rstrip(".")
 
     def _tail(self) -> list[str]:
         with self.log.open("rb") as log:
@@ -110,7 +115,8 @@ def serve(engine: FittedEngine, log: Path) -> Iterator[Server]:
         if failure is None:
             yield server
             return
-    if not (engine.block_size and re.search(r"block.size", failure, re.IGNORECASE)):
+        reason = server.last_error()
+    if not (engine.block_size and re.search(r"block.size", reason, re.IGNORECASE)):
         raise TraceError(failure)
     note(f"This vLLM refuses blocks of {engine.block_size} tokens, so it starts again with its own size.")
     with serve(replace(engine, block_size=None), log) as server:
@@ -127,7 +133,6 @@ def _started(engine: FittedEngine, log: Path) -> Iterator[Server]:
         *("serve", engine.model, "--host", "127.0.0.1", "--port", str(port)),
         *("--enable-prompt-tokens-details", *engine.flags()),
     ]
-    private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     note(f"Starting vLLM; its log is {log}")
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab", buffering=0) as output:
@@ -138,7 +143,7 @@ def _started(engine: FittedEngine, log: Path) -> Iterator[Server]:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env={**private, "PYTHONUNBUFFERED": "1", **os.environ},
+            env={**PRIVATE_ENVIRONMENT, "PYTHONUNBUFFERED": "1", **os.environ},
             start_new_session=True,
         )
     # The guard kills the group when its input closes, which also happens when we are killed outright.

@@ -6,31 +6,35 @@ server's. Requests enter the engine one by one, because `LLM.generate` drops a w
 
 from __future__ import annotations
 
+import asyncio
 import gc
 import importlib.util
 import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from itertools import count
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import (
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from time import perf_counter
+from typing import Any, NamedTuple, Self
 
-from replay.backends.engine import FittedEngine
+from replay.backends.engine import PRIVATE_ENVIRONMENT, FittedEngine
 from replay.wire.endpoint import ServerInfo
-from replay.wire.reply import Api, Fault, Reply
+from replay.wire.reply import Api, Reply
 from replay.wire.stream import one_line
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
-Key = TypeVar("Key")
-
 _ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
+    **PRIVATE_ENVIRONMENT,
     "VLLM_CONFIGURE_LOGGING": "0",  # its own handler writes to standard output
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # an engine in a child process could outlive us
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would copy the threads of polars and the journal
@@ -38,19 +42,24 @@ _ENVIRONMENT = {
 _TRANSPORT_KEYS = ("stream", "stream_options")
 
 
+class _PastTheContext(ValueError):
+    pass
+
+
 class _Running(NamedTuple):
-    key: Any
+    answer: asyncio.Future[Reply]
     request: Any
     parser: Any  # splits reasoning from the answer, or None
 
 
 class OfflineEngine:
-    """Loads the model on entering and frees it on leaving. vLLM's output is appended to `log`.
+    """A `Backend` that loads the model on entering and frees it on leaving. vLLM's output goes to `log`.
 
-    Replies carry no times. If the engine dies, every unanswered request has the fault "unreachable".
+    If the engine dies, every unanswered request has the fault "unreachable".
     """
 
     info: ServerInfo
+    in_process = True
 
     def __init__(self, engine: FittedEngine, log: Path):
         if importlib.util.find_spec("vllm") is None:
@@ -59,7 +68,8 @@ class OfflineEngine:
                 "Run with the Python that vLLM is installed for, or leave the option out."
             )
         self._engine, self._log_path = engine, log
-        self._ids = count()
+        self._running: dict[str, _Running] = {}
+        self._offered = 0  # requests so far, the refused ones too
         self._death: str | None = None
 
     def __enter__(self) -> Self:
@@ -86,42 +96,63 @@ class OfflineEngine:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
+    @asynccontextmanager
+    async def connected(self, timeout_s: float, spare: int = 0) -> AsyncIterator[None]:
+        """Nothing can interrupt a step, so there is no timeout."""
+        stepping = asyncio.ensure_future(self._keep_stepping())
+        try:
+            yield
+        finally:
+            stepping.cancel()
+
+    def prepare(self, body: dict[str, Any]) -> dict[str, Any]:
+        return body
+
+    async def send(self, api: Api, body: Mapping[str, Any], keep_text: bool) -> Reply:
+        sent_at, answer = perf_counter(), asyncio.get_running_loop().create_future()
+        self._offered += 1
+        if self._death:
+            reply = Reply(self._death, "unreachable")
+        else:
+            reply = self._add(str(self._offered), api, body, answer) or await answer
+        reply.sent_at, reply.ended_at = sent_at, perf_counter()
+        if not keep_text:
+            reply.text = reply.reasoning = None
+        return reply
+
+    def counters(self) -> dict[str, int]:
+        return {}
+
     def exit_message(self) -> str | None:
-        """Why the engine is gone, or None while it runs."""
         return self._death
 
-    def generate(self, requests: Iterable[tuple[Api, Mapping[str, Any]]]) -> list[Reply]:
-        """One batch, with the replies in its order."""
-        jobs = [(place, api, body) for place, (api, body) in enumerate(requests)]
-        replies = dict(self.stream(jobs, len(jobs)))
-        return [replies[place] for place in range(len(jobs))]
+    why_unhealthy = exit_message
 
-    def stream(
-        self, jobs: Iterable[tuple[Key, Api, Mapping[str, Any]]], in_flight: int
-    ) -> Iterator[tuple[Key, Reply]]:
-        """Keep `in_flight` of the lazy `(key, api, body)` jobs in the engine, and yield each as it ends."""
-        source = iter(jobs)
-        running: dict[str, _Running] = {}
+    async def _keep_stepping(self) -> None:
+        """A step waits for a turn of the loop that brings no request, so that its batch is full."""
         while True:
-            while len(running) < in_flight and (job := next(source, None)):
-                if self._death:
-                    yield job[0], Reply(error=self._death, fault="unreachable")
-                elif refusal := self._add(*job, running):
-                    yield job[0], refusal
-            if not running:
-                return
-            try:
-                with self._quiet(1):
-                    outputs = self._llm.llm_engine.step()
-            except Exception as error:
-                logging.getLogger("vllm").exception("The engine died")
-                self._death = f"vLLM died: {_reason(error).rstrip('.')}. Its log is {self._log_path}"
-                while running:
-                    yield running.popitem()[1].key, Reply(error=self._death, fault="unreachable")
-                continue
+            offered = self._offered
+            await asyncio.sleep(0)
+            if self._running and offered == self._offered:
+                for running, reply in self._step():
+                    if not running.answer.cancelled():
+                        running.answer.set_result(reply)
+
+    def _step(self) -> list[tuple[_Running, Reply]]:
+        ended = []
+        try:
+            with self._quiet(1):
+                outputs = self._llm.llm_engine.step()
             for output in outputs:
-                if output.finished and (ended := running.pop(output.request_id, None)):
-                    yield ended.key, _reply(output, ended)
+                if output.finished and (running := self._running.get(output.request_id)):
+                    ended.append((running, _reply(output, running)))
+                    del self._running[output.request_id]
+        except Exception as error:
+            logging.getLogger("vllm").exception("The engine died")
+            self._death = f"vLLM died: {_reason(error).rstrip('.')}. Its log is {self._log_path}"
+            while self._running:
+                ended.append((self._running.popitem()[1], Reply(self._death, "unreachable")))
+        return ended
 
     def _start(self) -> list[str]:
         import vllm
@@ -176,12 +207,13 @@ class OfflineEngine:
             del self._llm, part
             gc.collect()
 
-    def _add(self, key: Any, api: Api, body: Mapping[str, Any], running: dict[str, _Running]) -> Reply | None:
+    def _add(
+        self, name: str, api: Api, body: Mapping[str, Any], answer: asyncio.Future[Reply]
+    ) -> Reply | None:
         """Hand one request to the engine, or give the reason that it was refused."""
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-        name = str(next(self._ids))
         fields = {field: value for field, value in body.items() if field not in _TRANSPORT_KEYS}
         try:
             with self._quiet(1):
@@ -194,8 +226,8 @@ class OfflineEngine:
                 sampling = request.to_sampling_params(limit, self._sampling_defaults)
                 self._llm.llm_engine.add_request(name, prompt, sampling)
         except Exception as error:  # pydantic, the template and each grammar backend raise their own
-            return _failure(_reason(error), "refused")
-        running[name] = _Running(key, request, parser)
+            return Reply(_reason(error), "refused", too_long=isinstance(error, _PastTheContext))
+        self._running[name] = _Running(answer, request, parser)
         return None
 
     def _render_chat(self, request: Any) -> tuple[Any, Any, Any]:
@@ -223,14 +255,15 @@ class OfflineEngine:
     def _render_completion(self, request: Any) -> Any:
         form = "prompt" if isinstance(request.prompt, str) else "prompt_token_ids"
         limits = request.build_tok_params(self._llm.model_config)
-        return self._llm.renderer.render_cmpl([{form: request.prompt}], limits, prompt_extras=_salt(request))[
-            0
-        ]
+        (prompt,) = self._llm.renderer.render_cmpl(
+            [{form: request.prompt}], limits, prompt_extras=_salt(request)
+        )
+        return prompt
 
     def _output_limit(self, request: Any, prompt_tokens: int) -> int:
         context = self._llm.model_config.max_model_len
         if prompt_tokens >= context:
-            raise ValueError(f"The prompt's {prompt_tokens} tokens fill the context length of {context}")
+            raise _PastTheContext(f"The prompt's {prompt_tokens} tokens fill the context length of {context}")
         fields = vars(request)  # reading `max_tokens` as an attribute of a chat request warns
         asked = (
             fields.get("max_completion_tokens"),
@@ -259,7 +292,7 @@ class OfflineEngine:
 def _reply(output: Any, running: _Running) -> Reply:
     answer = output.outputs[0]
     if answer.finish_reason in ("error", "abort"):
-        return _failure(f"vLLM ended the request with {answer.finish_reason!r}; its log says why", "server")
+        return Reply(f"vLLM ended the request with {answer.finish_reason!r}; its log says why", "server")
     reasoning, text = None, answer.text
     if parser := running.parser:
         try:
@@ -267,7 +300,7 @@ def _reply(output: Any, running: _Running) -> Reply:
                 parser.set_prompt_token_ids(output.prompt_token_ids)
             reasoning, text, _ = parser.parse(text, running.request, model_output_token_ids=answer.token_ids)
         except Exception as error:
-            return _failure(f"the reasoning parser failed: {_reason(error)}", "server")
+            return Reply(f"the reasoning parser failed: {_reason(error)}", "server")
     return Reply(
         prompt_tokens=len(output.prompt_token_ids),
         completion_tokens=len(answer.token_ids),
@@ -276,10 +309,6 @@ def _reply(output: Any, running: _Running) -> Reply:
         text=text or "",
         reasoning=reasoning or None,
     )
-
-
-def _failure(message: str, fault: Fault) -> Reply:
-    return Reply(error=message, fault=fault)
 
 
 def _salt(request: Any) -> dict[str, str]:
@@ -314,11 +343,11 @@ def _defaults_in_environment() -> Iterator[None]:
 def _logged_to(log: Any) -> Iterator[None]:
     logger, handler = logging.getLogger("vllm"), logging.StreamHandler(log)
     handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [%(name)s] %(message)s"))
-    before = logger.handlers, logger.level, logger.propagate
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
     try:
         yield
     finally:
-        logger.handlers, logger.propagate = before[0], before[2]
-        logger.setLevel(before[1])
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)

@@ -1,12 +1,11 @@
-"""From a row to its answer: build the request, send it to either engine, and judge the reply."""
+"""From a row to its answer: build the request, send it to a backend, and judge the reply."""
 
 from __future__ import annotations
 
 import asyncio
 import random
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +13,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from replay.backends.engine import Engine
-from replay.backends.offline import OfflineEngine
-from replay.generate.settings import SAMPLING, Settings
+from replay.backends.backend import Backend, Gone
+from replay.backends.target import Target
+from replay.generate.settings import SAMPLING, GenerationSettings
 from replay.prompts.constraints import ROW_KEYS, Constraint, Verdict
 from replay.prompts.text import TextRow, user_message
 from replay.prompts.tokenizer import Tokenizer, load_tokenizer
-from replay.sending.loop import closed_loop, run_sync
-from replay.wire.client import STREAMING, Client
-from replay.wire.endpoint import ServerInfo, api_key, why_unhealthy
+from replay.sending.loop import dispatch, run_sync
+from replay.sending.sources import ClosedLoop
+from replay.wire.client import STREAMING
 from replay.wire.reply import Reply
 from traceio.common.display import note
 from traceio.common.errors import TraceError
@@ -53,12 +52,8 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     captures: str | None = None
 
 
-class EngineGone(Exception):
-    """Nothing answers any more. The rows in flight stay unanswered, for --resume."""
-
-
 @dataclass
-class Request:
+class Question:
     row: int
     body: dict[str, Any]
     constraint: Constraint | None
@@ -82,15 +77,12 @@ class Request:
 class Builder:
     """Builds each row's request, or at once its answer where the row cannot be sent."""
 
-    def __init__(self, settings: Settings, engine: Engine, server: ServerInfo):
-        self._settings, self._engine, self._server = settings, engine, server
-        limits = (engine.max_model_len, server.max_model_len)
-        self._context = min((limit for limit in limits if limit and limit > 0), default=None)
-        self._common = {"model": server.model, **STREAMING} | {
-            name: getattr(settings, name) for name in SAMPLING
-        }
+    def __init__(self, settings: GenerationSettings, target: Target):
+        self._settings, self._target, self._context = settings, target, target.context
+        sampling = {name: getattr(settings, name) for name in SAMPLING}
+        self._common = {"model": target.model, **STREAMING, **sampling}
 
-    def build(self, number: int, row: Mapping[str, Any]) -> Request | Answer:
+    def build(self, number: int, row: Mapping[str, Any]) -> Question | Answer:
         settings = self._settings
         try:
             text = TextRow.parse({"messages": self._messages(row)}, settings.thinking)
@@ -111,7 +103,7 @@ class Builder:
             body["seed"] = settings.seed + number  # so that equal prompts are still sampled apart
         if constraint:
             constraint.apply(body)
-        return Request(number, body, constraint)
+        return Question(number, body, constraint)
 
     def _messages(self, row: Mapping[str, Any]) -> Any:
         column = self._settings.input_column
@@ -130,69 +122,53 @@ class Builder:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        name = self._engine.tokenizer or self._server.root or self._server.model
-        tokenizer = load_tokenizer(name, trust_remote_code=self._engine.trust_remote_code)
+        name = self._target.tokenizer
+        tokenizer = load_tokenizer(name, trust_remote_code=self._target.engine.trust_remote_code)
         if tokenizer.problem:
             note(f"There is no tokenizer for {name!r}, so the server decides which prompts are too long.")
         return tokenizer
 
 
-def ask_server(
-    url: str,
-    requests: Iterable[Request],
-    settings: Settings,
+def ask(
+    backend: Backend,
+    questions: Iterable[Question],
+    settings: GenerationSettings,
     record: Callable[[Answer], None],
-    exit_message: Callable[[], str | None] = lambda: None,
 ) -> None:
-    async def handle(client: Client, request: Request) -> None:
+    """Raises `Gone` when nothing answers any more. The rows in flight then stay unanswered, for --resume."""
+    most_retries = 0 if backend.in_process else settings.retries
+
+    async def handle(question: Question, due: float | None) -> None:
         retries = 0
         while True:
-            reply = await client.send("chat", request.body, keep_text=True)
-            if request.shorten(reply):
+            reply = await backend.send("chat", question.body, keep_text=True)
+            if question.shorten(reply):
                 continue
             if reply.fault in (None, "refused"):
                 break
-            if death := exit_message():
-                raise EngineGone(death)
-            if retries == settings.retries:
+            if death := backend.exit_message():
+                raise Gone(death)
+            if retries == most_retries:
                 if reply.fault == "unreachable":
-                    raise EngineGone(f"The server is gone: {reply.error}")
+                    raise Gone(f"The server is gone: {reply.error}")
                 # A proxy or an API server outlives its engine, and would fail every row that is left.
                 if (reply.http_status or 0) >= 500 and (
-                    reason := await asyncio.to_thread(why_unhealthy, url, api_key())
+                    why := await asyncio.to_thread(backend.why_unhealthy)
                 ):
-                    raise EngineGone(f"The server is gone: {reason}")
+                    raise Gone(f"The server is gone: {why}")
                 break
             # The jitter keeps hundreds of rows that failed together from returning together.
             await asyncio.sleep(min(FIRST_WAIT_S * 2**retries, _LONGEST_WAIT_S) * random.uniform(1, 1.5))
             retries += 1
-        record(request.answer(reply))
+        record(question.answer(reply))
 
     async def run() -> None:
-        async with Client(url, api_key(), settings.timeout_s) as client:
-            await closed_loop(requests, lambda request: handle(client, request), settings.concurrency)
+        async with backend.connected(settings.timeout_s):
+            await dispatch(ClosedLoop(questions, settings.concurrency), handle)
 
     run_sync(run())
 
 
-def ask_offline(
-    engine: OfflineEngine, requests: Iterable[Request], settings: Settings, record: Callable[[Answer], None]
-) -> None:
-    again: deque[Request] = deque()
-    source = iter(requests)
-
-    def following() -> Request | None:
-        return again.popleft() if again else next(source, None)
-
-    jobs: Iterator[Any] = ((request, "chat", request.body) for request in iter(following, None))
-    for request, reply in engine.stream(jobs, settings.concurrency):
-        if reply.fault == "unreachable":
-            raise EngineGone(reply.error)
-        if request.shorten(reply):
-            again.append(request)  # a refusal is yielded before the next job is drawn
-        else:
-            record(request.answer(reply))
-
-
 def _too_long(reply: Reply) -> bool:
-    return reply.fault == "refused" and bool(_PAST_THE_CONTEXT.search(reply.error or ""))
+    """A server says so only in words."""
+    return reply.too_long or (reply.fault == "refused" and bool(_PAST_THE_CONTEXT.search(reply.error or "")))

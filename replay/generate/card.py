@@ -11,10 +11,9 @@ from typing import Any
 
 import click
 
-from replay.backends.engine import Engine
+from replay.backends.engine import Engine, without_secrets
 from replay.backends.engine_options import engine_options
-from replay.generate.settings import SAMPLING, Settings, flag
-from replay.planning.settings import without_secrets
+from replay.generate.settings import SAMPLING, GenerationSettings, flag
 
 _HEADER = """\
 ---
@@ -42,20 +41,13 @@ _FIELDS = """\
 """
 
 
-def command_line(source: str, out: Path, url: str | None, engine: Engine, settings: Settings) -> str:
+def command_line(
+    source: str, out: Path, url: str | None, engine: Engine, settings: GenerationSettings
+) -> str:
     """Every setting that shapes the result is spelled out, so that new defaults cannot change it."""
     words = ["python", "-m", "replay.generate", source, str(out), *(["--url", url] if url else [])]
-    columns = ("messages_column", "prompt_column")
-    for name in (
-        "config",
-        "split",
-        "max_samples",
-        *columns,
-        "output_column",
-        *SAMPLING,
-        "max_tokens",
-        "seed",
-    ):
+    columns = ("messages_column", "prompt_column", "output_column")
+    for name in ("config", "split", "max_samples", *columns, *SAMPLING, "max_tokens", "seed"):
         if (value := getattr(settings, name)) is not None:
             words += [flag(name), str(value)]
     words.append("--enable-thinking" if settings.thinking else "--no-enable-thinking")
@@ -76,7 +68,7 @@ def _engine_words(engine: Engine) -> list[str]:
     return [*words, "--", *engine.vllm_args] if engine.vllm_args else words
 
 
-def _constraint_words(settings: Settings) -> list[str]:
+def _constraint_words(settings: GenerationSettings) -> list[str]:
     if settings.constraint is None:
         return []
     kind = settings.constraint.kind
@@ -88,7 +80,7 @@ def _constraint_words(settings: Settings) -> list[str]:
     return [f"--{kind}", value]
 
 
-def card(summary: Mapping[str, Any], settings: Settings) -> str:
+def card(summary: Mapping[str, Any], settings: GenerationSettings) -> str:
     rows, tokens, engine = summary["rows"], summary["tokens"], summary["engine"]
     version = f", version {_code(engine['version'])}" if engine["version"] else ""
     context = f"{engine['max_model_len']:,} tokens" if engine["max_model_len"] else "not published"
@@ -115,15 +107,12 @@ def card(summary: Mapping[str, Any], settings: Settings) -> str:
     sampling = {f"`{name}`": _code(json.dumps(value)) for name, value in settings.deciding().items()}
     seeding = "" if settings.seed is None else " Row *n* is sampled with `seed` + *n*."
     fence = "`" * max(3, _longest_ticks(summary["command"]) + 1)
+    random_weights = "**The model had random weights, so the text means nothing.**\n"
     parts = [
         _HEADER.format(data_files=summary["data_files"]),
         "# Generated responses\n",
         f"Every row and column of the source, with a model's answer in {_code(settings.output_column)}.\n",
-        *(
-            ["**The model had random weights, so the text means nothing.**\n"]
-            if engine["dummy_weights"]
-            else []
-        ),
+        *([random_weights] if engine["dummy_weights"] else []),
         _table("Run", run),
         _table("Count", counts),
         "## Sampling\n",

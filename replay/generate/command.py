@@ -9,7 +9,7 @@ import click
 
 from replay.backends.engine_options import EngineCommand, engine_options
 from replay.generate.job import Generation, generate
-from replay.generate.settings import Settings, flag
+from replay.generate.settings import GenerationSettings, flag
 from replay.prompts.constraints import constraint_options
 from traceio.cli.commandline import print_json
 from traceio.common.display import note, printable
@@ -17,7 +17,7 @@ from traceio.common.words import plural
 
 
 def _setting(name: str, kind: type, text: str) -> Callable[..., Any]:
-    default = getattr(Settings, name)
+    default = getattr(GenerationSettings, name)
     return click.option(flag(name), name, type=kind, default=default, show_default=True, help=text)
 
 

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from replay.backends.engine import Engine, FittedEngine, fit
-from replay.backends.launch import serve
-from replay.backends.offline import OfflineEngine
-from replay.backends.target import refuse_start_options
-from replay.generate.answers import Answer, Builder, EngineGone, Request, ask_offline, ask_server
+from replay.backends.backend import Backend, Gone
+from replay.backends.engine import Engine
+from replay.backends.target import Target
+from replay.generate.answers import Answer, Builder, Question, ask
 from replay.generate.card import card, command_line
-from replay.generate.settings import Settings
+from replay.generate.settings import GenerationSettings
 from replay.prompts.constraints import ROW_KEYS, Constraint
 from replay.store.journal import FORMAT_VERSION, Journal, check_settings, read_header
-from replay.wire.endpoint import Address, ServerInfo, api_key, probe
 from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_filled
 
 if TYPE_CHECKING:
     from replay.generate.source import Source
@@ -32,8 +30,6 @@ WORK = ".progress"  # hidden, so that `load_dataset` does not take the journal f
 # Those of an engine's settings that change what it answers.
 _ENGINE_KEYS = ("model", "tokenizer", "dtype", "reasoning_parser", "dummy_weights")
 _KINDS = {"server": "vLLM as a server", "offline": "vLLM in process"}
-
-Ask = Callable[[Iterable[Request], Settings, Callable[[Answer], None]], None]
 
 
 @dataclass(frozen=True)
@@ -62,46 +58,38 @@ def generate(
     `structured_outputs` value, such as `{"choice": ["yes", "no"]}`. A row that fails raises nothing: see
     `summary["rows"]`. If the engine goes away, `summary["finished"]` is false and `resume` continues.
     """
-    settings = Settings(
+    settings = GenerationSettings(
         constraint=Constraint(constraint) if isinstance(constraint, Mapping) else constraint, **options
     )
-    job = _Job(
-        Path(out).expanduser(), None if url is None else Address.parse(url).url, engine or Engine(), settings
-    )
+    job = _Job(Path(out).expanduser(), Target(engine or Engine(), url), settings)
     if public and not push_to_hub:
         raise TraceError("--public is about the upload, so it needs --push-to-hub REPO.")
     job.check_folder(resume)
     job.open(source)
     if push_to_hub:
-        from replay.generate import hub
+        from replay.generate.hub import prepare, push
 
-        push_to_hub = hub.prepare(push_to_hub, public)
+        push_to_hub = prepare(push_to_hub, public)
     summary = job.run()
     if push_to_hub and summary["finished"]:
-        summary["pushed_to"] = hub.push(push_to_hub, job.out)
+        summary["pushed_to"] = push(push_to_hub, job.out)
     return Generation(job.out, summary)
 
 
 class _Job:
-    def __init__(self, out: Path, url: str | None, engine: Engine, settings: Settings):
-        self.out, self._url, self._settings = out, url, settings
+    def __init__(self, out: Path, target: Target, settings: GenerationSettings):
+        self.out, self._target, self._settings = out, target, settings
+        self._engine, self._url = target.engine, target.url
         self._journal = out / WORK / "journal.jsonl"
         self._header = read_header(self._journal)
-        self._fitted: FittedEngine | None = None if url else fit(engine)
-        self._engine = self._fitted.settings if self._fitted else engine
-        if url:
-            refuse_start_options(engine)
 
     def check_folder(self, resume: bool) -> None:
         if self._header and not resume:
             raise TraceError(
                 f"{self.out} holds an earlier generation. Add --resume, or choose another folder."
             )
-        taken = set(self.out.iterdir()) - {self.out / WORK} if self.out.is_dir() else self.out.exists()
-        if taken and not self._header:
-            raise TraceError(
-                f"{self.out} is not an empty folder. Choose another, so that nothing is overwritten."
-            )
+        if not self._header:
+            refuse_filled(self.out, ours=[WORK])
 
     def open(self, source: Any) -> None:
         from replay.generate.source import open_source
@@ -131,46 +119,32 @@ class _Job:
                     answered[answer.row] = answer.status != "failed"
                 note(f"Resuming: {answered.count(1):,} of {self._rows:,} rows are done.")
             if journal is None or not all(answered):
-                with self._connected() as (server, ask):
+                if self._target.fitted:
+                    note("\n".join(self._target.describe()))
+                with self._target.started(self.out / WORK / "vllm.log") as backend:
+                    identity = self._identity(backend.info.model)
                     # Started only now, so that an engine that fails to start binds no settings.
                     if journal is None:
-                        journal = Journal(self._journal, self._identity(server.model), self._notes(server))
-                        stack.enter_context(journal)
+                        journal = stack.enter_context(Journal(self._journal, identity, self._notes()))
                     elif self._header:
-                        check_settings(self._header, self._identity(server.model), self._journal)
+                        check_settings(self._header, identity, self._journal)
                     try:
-                        self._answer(server, ask, journal, answered)
-                    except EngineGone as gone:
+                        self._answer(backend, journal, answered)
+                    except Gone as gone:
                         return self._summary(journal) | {"finished": False, "error": str(gone)}
             return self._write(journal)
 
-    @contextmanager
-    def _connected(self) -> Iterator[tuple[ServerInfo, Ask]]:
-        log = self.out / WORK / "vllm.log"
-        if self._fitted is None:
-            assert self._url is not None
-            yield probe(self._url, api_key(), self._engine.model), functools.partial(ask_server, self._url)
-            return
-        note("\n".join(self._fitted.describe()))
-        if self._engine.kind == "offline":
-            with OfflineEngine(self._fitted, log) as offline:
-                yield offline.info, functools.partial(ask_offline, offline)
-        else:
-            with serve(self._fitted, log) as server:
-                ask = functools.partial(ask_server, server.url, exit_message=server.exit_message)
-                yield probe(server.url, api_key()), ask
-
-    def _answer(self, server: ServerInfo, ask: Ask, journal: Journal, answered: bytearray) -> None:
-        builder, broken = Builder(self._settings, self._engine, server), self._source.broken
+    def _answer(self, backend: Backend, journal: Journal, answered: bytearray) -> None:
+        builder, broken = Builder(self._settings, self._target), self._source.broken
         left = answered.count(0)
-        note(f"Rows to answer with {server.model}: {left:,}")
+        note(f"Rows to answer with {backend.info.model}: {left:,}")
         with progress("Generating", left) as advance:
 
             def record(answer: Answer) -> None:
                 journal.append(answer)
                 advance(1)
 
-            def requests() -> Iterator[Request]:
+            def questions() -> Iterator[Question]:
                 for number, row in zip(range(self._rows), self._source.rows(self._columns), strict=False):
                     if answered[number]:
                         continue
@@ -181,7 +155,7 @@ class _Job:
                     else:
                         yield built
 
-            ask(requests(), self._settings, record)
+            ask(backend, questions(), self._settings, record)
 
     def _write(self, journal: Journal) -> dict[str, Any]:
         from replay.generate.output import write_dataset
@@ -203,13 +177,14 @@ class _Job:
         source = {"rows": self._rows, "content": self._digest}
         return source | self._settings.deciding() | engine | {"model": self._engine.model or served}
 
-    def _notes(self, server: ServerInfo) -> dict[str, Any]:
+    def _notes(self) -> dict[str, Any]:
+        server = self._target.facts()
         engine = {
             "model": self._engine.model or server.model,
-            "kind": _KINDS[self._engine.kind] if self._fitted else "a running server",
+            "kind": "a running server" if self._url else _KINDS[self._engine.kind],
             "version": server.version,
             "max_model_len": server.max_model_len,
-            "hardware": self._fitted and self._fitted.hardware,
+            "hardware": server.hardware,
             "dummy_weights": self._engine.dummy_weights,
         }
         return {"started_at": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"), "engine": engine}

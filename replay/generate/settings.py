@@ -30,7 +30,7 @@ _WHOLE = ("max_samples", "top_k", "max_tokens", "seed", "concurrency", "retries"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class GenerationSettings:
     split: str = "train"
     config: str | None = None
     max_samples: int | None = None

@@ -72,8 +72,8 @@ class Prompts:
         else:
             text = self._parse(row.body)
             api, body, constraint = text.api, text.fields, Constraint.of(text.fields) or constraint
-        for name, value in zip(SAMPLING, row[-len(SAMPLING) :], strict=True):
-            if value is not None:
+        for name in SAMPLING:
+            if (value := getattr(row, name)) is not None:
                 body[name] = value
         if row.requested_output is not None or api == "completions":
             body["max_tokens"] = row.requested_output or FREE_OUTPUT
@@ -113,10 +113,10 @@ class Prompts:
 
     def _tokens(self, row: Row) -> NDArray[np.int64]:
         assert row.length is not None
-        # Block ids mean nothing across models or files.
-        namespace = f"{row.source_file or 0} {row.model or ''}"
         if row.block_ids:
-            return self._ids.traced(namespace, row.block_ids, self._block_size, row.length, row.source_row)
+            return self._ids.traced(
+                row.namespace, row.block_ids, self._block_size, row.length, row.source_row
+            )
         return self._ids.unshared("", row.source_row, row.length)
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 from replay.planning.choose import OVER_CONTEXT, Skip
 from replay.planning.settings import Settings
 from replay.planning.workload import ACCEPTED, Workload
+from replay.store.summary import PlanFacts
 from traceio.common.errors import TraceError
+from traceio.trace import Trace
 
 LARGEST_CONTEXT = 1 << 24  # stands in where the server names none, so a corrupt length cannot fill memory
 FREE_OUTPUT = 4096  # the same for an output with no limit of its own; the completions API would assume 16
 LONGEST_RUN_S = 1e9
+UNTIMED_CONCURRENCY = 16
 
 _SENT = pl.col("skip").is_null()
 
@@ -31,8 +34,7 @@ class Row(NamedTuple):
     requested_output: int | None
     forced: bool
     source_row: int
-    source_file: int | None
-    model: str | None
+    namespace: str  # block ids mean nothing outside it
     block_ids: list[int] | None
     body: str | None
     temperature: float | None
@@ -46,7 +48,14 @@ class Row(NamedTuple):
 class Plan:
     workload: Workload
     columns: pl.DataFrame  # a row for each chosen row
-    facts: dict[str, Any]  # the totals that are printed first, and stored in the summary
+    facts: PlanFacts
+
+    def trace_offset(self) -> int:
+        """The commonest difference between the trace's own two input counts."""
+        made_up = self.workload.lengths.select(pl.when(_SENT & ~pl.col("own_prompt")).then("trace_offset"))
+        return min(
+            made_up.to_series().drop_nulls().mode(), key=lambda offset: (abs(offset), offset), default=0
+        )
 
     def to_send(self) -> NDArray[np.bool_]:
         return self.columns["skip"].is_null().to_numpy(writable=True)
@@ -65,8 +74,17 @@ def rows_of(batch: pl.DataFrame) -> Iterator[Row]:
     return map(Row._make, batch[Row._fields].iter_rows(buffer_size=32))
 
 
+def concurrency_for(trace: Trace, settings: Settings) -> int | None:
+    """How many requests to keep in flight, or None to follow the trace's clock."""
+    if trace.timed:
+        return settings.concurrency
+    if settings.speed is not None:
+        raise TraceError(f"--speed needs a clock, and {trace.name} has no times. Use --concurrency.")
+    return settings.concurrency or UNTIMED_CONCURRENCY
+
+
 def make_plan(
-    workload: Workload, settings: Settings, concurrency: int | None, context: int | None, overhead: int
+    workload: Workload, settings: Settings, concurrency: int | None, context: int | None, overhead: int = 0
 ) -> Plan:
     """`concurrency` is None on the trace's clock. `overhead` is what a chat template adds to our text."""
     speed = None if concurrency else settings.speed or 1.0
@@ -93,29 +111,28 @@ def make_plan(
         capped_gaps=(gap_ns > cap_ns).sum() if speed else pl.lit(0),
     ).row(0, named=True)
     dropped = sized.select((_SENT & pl.col(f"drop_{name}")).sum().alias(name) for name in ACCEPTED)
-    facts = {
-        "rows": len(sized),
-        "rule": workload.rule,
-        "skipped": dict(sized["skip"].drop_nulls().value_counts().sort("skip").rows()),
+    facts = PlanFacts(
+        rows=len(sized),
+        rule=workload.rule,
+        skipped=dict(sized["skip"].drop_nulls().value_counts().sort("skip").rows()),
         **totals,
-        "dropped_parameters": {name: count for name, count in dropped.row(0, named=True).items() if count},
-        "context": context,
-        "speed": speed,
-        "concurrency": concurrency,
-    }
-    if not facts["requests"]:
+        dropped_parameters={name: count for name, count in dropped.row(0, named=True).items() if count},
+        context=context,
+        speed=speed,
+        concurrency=concurrency,
+    )
+    if not facts.requests:
         raise TraceError(
             f"Every usable row that was chosen is past the context length of {context or LARGEST_CONTEXT:,} "
             "tokens. Use --over-context clip, --max-output, or a server with a longer context."
         )
-    if speed and facts["duration_s"] > LONGEST_RUN_S:
+    if speed and (facts.duration_s or 0) > LONGEST_RUN_S:
         raise TraceError(
             f"At --speed {speed:g} the replay would last over 30 years. Raise it, or lower --max-gap."
         )
     kept = ("planned_s", "length", "requested_output", "forced", "skip", "own_prompt", "capped")
-    return Plan(
-        workload, sized.select(*kept, "traced_input", "output_tokens").with_row_index("number"), facts
-    )
+    columns = sized.select(*kept, "traced_input", "output_tokens")
+    return Plan(workload, columns.with_row_index("number"), facts)
 
 
 def _template(overhead: int) -> pl.Expr:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -16,10 +15,6 @@ from traceio.common.scalars import make_plain
 GOODPUT_LIMITS = ("ttft_ms", "tpot_ms", "latency_ms")
 # These only judge the results, so a resumed run may change them.
 JUDGING = ("strict", "goodput")
-
-_SECRET = re.compile(
-    r"""((?:key|token|secret|password)(?:=|["']\s*:\s*["']))[^\s"'&]+|(://)[^/\s@]+(?=@)""", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -75,11 +70,6 @@ class Settings:
             "max_gap": None if self.max_gap == math.inf else self.max_gap,
             "constraint": self.constraint.spec if self.constraint else None,
         }
-
-
-def without_secrets(text: str) -> str:
-    """Hide `HF_TOKEN=...`, `{"api_key": "..."}` and a URL's password in a command that will be stored."""
-    return _SECRET.sub(lambda match: f"{match[1] or match[2]}***", text)
 
 
 def _is_positive(value: object) -> bool:

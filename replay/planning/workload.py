@@ -11,8 +11,10 @@ import numpy as np
 import polars as pl
 
 from replay.planning.choose import TRACED_INPUT, UNUSABLE, Choice
+from traceio import scopes
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
+from traceio.values import blockcounts
 
 BATCH_ROWS = 256  # read back inside the send loop, so one batch must take well under a millisecond
 _WINDOW_ROWS = 64 * BATCH_ROWS
@@ -26,7 +28,8 @@ ACCEPTED = {
 }
 SAMPLING = (*ACCEPTED, "seed")
 _ON_DISK: tuple[str | pl.Expr, ...] = (
-    *("id", "source_row", "source_file", "model", "latency_s", "input_tokens", "block_ids", "body", "seed"),
+    *("id", "source_row", "model", "latency_s", "input_tokens", "block_ids", "body", "seed"),
+    scopes.NAMESPACE,
     *(pl.when(accepted).then(name).alias(name) for name, accepted in ACCEPTED.items()),
 )
 _IN_MEMORY = (
@@ -134,14 +137,14 @@ def _lengths(rows: pl.DataFrame, inspect: Callable[[str], tuple[int | None, bool
 def _check_block_ids(rows: pl.DataFrame, trace: Trace) -> None:
     """Every full block needs an id, and a partial last one may have one."""
     size, ids = trace.block_size or 1, pl.col("block_ids").list.len().cast(pl.Int64)
-    fits = ids.is_between(TRACED_INPUT // size, (TRACED_INPUT + size - 1) // size)
+    fits = blockcounts.fits(TRACED_INPUT, ids, size, tail_optional=True)
     wrong = rows.filter(UNUSABLE.is_null(), pl.col("body").is_null(), ids > 0, ~fits)
     if wrong.is_empty():
         return
     row, length, count = wrong.select("source_row", TRACED_INPUT, ids).row(0)
-    fitting = [1 << power for power in range(21) if -(-length // (1 << power)) == count]
-    remedy = f"--block-size {fitting[0] if fitting else -(-length // count)} would fit"
+    fitting = blockcounts.fitting_size(pl.Series([length]), pl.Series([count]))
+    remedy = f"--block-size {fitting} would fit" if fitting else "No block size fits"
     raise TraceError(
-        f"{trace.name}, row {row + 1}: {length:,} tokens need {-(-length // size):,} block ids at block size "
-        f"{size}, and it has {count:,}. {remedy if count <= length else 'No block size fits'}."
+        f"{trace.name}, row {row + 1}: {length:,} tokens need {blockcounts.needed(length, size):,} block ids "
+        f"at block size {size}, and it has {count:,}. {remedy}."
     )

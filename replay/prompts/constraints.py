@@ -19,7 +19,7 @@ from traceio.common.errors import TraceError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _TUNING = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
-_GUIDED = {f"guided_{kind}": kind for kind in KINDS[:4]}
+_GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 ROW_KEYS = ("structured_outputs", "response_format", *_GUIDED)
 _MATCH_TIMEOUT_S = 1.0  # a pattern that backtracks without end must not stall the other rows
 # An escape or a character class, which is kept, or else the opening of a named group.

@@ -14,6 +14,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from traceio.values.blockcounts import needed
+
 _UNSHARED_BLOCK = 64
 _MIXERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)  # SplitMix64's
 _HALF = np.uint64(32)
@@ -32,7 +34,7 @@ class IdPrompts:
         self, namespace: str, block_ids: Sequence[int], block_size: int, length: int, row: int
     ) -> NDArray[np.int64]:
         """`length` tokens of these blocks. A tail that has no id belongs to `row` alone."""
-        ids = np.array(block_ids[: -(-length // block_size)], np.int64)
+        ids = np.array(block_ids[: needed(length, block_size)], np.int64)
         tokens = self._blocks("block " + namespace, ids, min(block_size, length))[:length]
         if len(tokens) < length:
             return np.concatenate([tokens, self.unshared(namespace, row, length - len(tokens))])
@@ -40,7 +42,7 @@ class IdPrompts:
 
     def unshared(self, namespace: str, row: int, length: int) -> NDArray[np.int64]:
         """`length` tokens that share no block with another row's."""
-        ids = (np.arange(-(-length // _UNSHARED_BLOCK), dtype=np.int64) << 40) + row
+        ids = (np.arange(needed(length, _UNSHARED_BLOCK), dtype=np.int64) << 40) + row
         return self._blocks("row " + namespace, ids, _UNSHARED_BLOCK)[:length]
 
     def _blocks(self, namespace: str, block_ids: NDArray[np.int64], size: int) -> NDArray[np.int64]:

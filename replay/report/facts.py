@@ -6,28 +6,23 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import polars as pl
-
-from replay.store.folder import REQUESTS, Run
-
-
-def scan(run: Run) -> pl.LazyFrame:
-    return pl.scan_parquet(run.path / REQUESTS, glob=False)
+from replay.store.folder import Run
+from replay.store.summary import Summary
 
 
-def caveats(*runs: Run) -> str:
+def caveats(*summaries: Summary) -> str:
     """What must stay with a title, wherever a page or a figure is copied to."""
     found = {
-        "synthetic trace": any(run.summary["trace"]["synthetic"] for run in runs),
-        "dummy weights": any(run.summary["server"]["dummy_weights"] for run in runs),
-        "unfinished": not all(run.summary["finished"] for run in runs),
+        "synthetic trace": any(summary.trace.synthetic for summary in summaries),
+        "dummy weights": any(summary.server.dummy_weights for summary in summaries),
+        "unfinished": not all(summary.finished for summary in summaries),
     }
     return f" ({', '.join(name for name in found if found[name])})" if any(found.values()) else ""
 
 
-def settings_of(summary: dict[str, Any]) -> dict[str, Any]:
-    """What was replayed, how and on what, under dotted names."""
-    return dict(_flat("", {key: summary[key] for key in ("trace", "settings", "server")}))
+def settings_of(run: Run) -> dict[str, Any]:
+    """What was replayed, how and on what, under dotted names. Unknown keys are included."""
+    return dict(_flat("", {key: run.summary[key] for key in ("trace", "settings", "server")}))
 
 
 def _flat(prefix: str, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

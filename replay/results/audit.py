@@ -4,130 +4,125 @@ Real against sent tests the server and the replay. Sent against reported tests t
 comparison add up to its difference, request by request.
 """
 
-from __future__ import annotations
-
-from typing import Any
-
 import polars as pl
+from polars import col
+
+from replay.planning.choose import OVER_CONTEXT
+from replay.store.summary import Agreement, Cause, Counts, Side
 
 UNEXPLAINED = "unexplained"
 NO_USAGE = "no usage"
+STOPPED_EARLY = "stopped early"
 
-COMPARISONS = {
-    ("input", "real_vs_sent"): ("real_input", "sent_input"),
-    ("input", "sent_vs_reported"): ("sent_input", "reported_input"),
-    ("output", "real_vs_sent"): ("real_output", "requested_output"),
-    ("output", "sent_vs_reported"): ("requested_output", "reported_output"),
+# The plan's columns on how it sized each request, and what stands in for them in a table made without one.
+SIZING = {
+    "traced_input": col("reported_input"),
+    "length": col("sent_input"),
+    "own_prompt": pl.lit(False),
+    "forced": pl.lit(True),
+    "capped": pl.lit(0),
 }
-
-c = pl.col
-
-
-def usual_offset(offsets: pl.Series) -> int:
-    """The commonest difference between a trace's own two input counts."""
-    return min(offsets.drop_nulls().mode().to_list(), key=lambda offset: (abs(offset), offset), default=0)
+_OK = col("status") == "ok"
 
 
-def _causes(offset: int, context: int | None) -> dict[tuple[str, str], dict[str, pl.Expr]]:
-    """For each comparison, the tokens that each cause accounts for in a row."""
-    traced = c("traced_input") - c("reported_input")
-    made_up = ~c("own_prompt")
-    extra = c("real_output") - c("requested_output")
-    filled = (c("real_input") + c("real_output") >= context) if context else pl.lit(False)
-    short_at_limit = ((extra < 0) & filled).fill_null(False)
-    stopped = (extra < 0) & ~short_at_limit & c("finish_reason").ne_missing("length")
-    asked = c("requested_output") - c("reported_output")
-    return {
-        ("input", "real_vs_sent"): {UNEXPLAINED: c("real_input") - c("sent_input")},
-        ("input", "sent_vs_reported"): {
-            "trace offset": pl.when(made_up & (traced == offset)).then(traced),
-            "irregular trace offset": pl.when(made_up & (traced != offset)).then(traced),
-            "tokenizer or template": pl.when(~made_up).then(traced),
-            "context limit": c("length") - c("traced_input"),
-            "template overhead": c("template_overhead"),
-            "re-tokenisation drift": c("drift"),
-        },
-        ("output", "real_vs_sent"): {
-            "context limit": pl.when(short_at_limit).then(extra),
-            "stopped early": pl.when(stopped).then(extra),
-            UNEXPLAINED: pl.when(~short_at_limit & ~stopped).then(extra),
-        },
-        ("output", "sent_vs_reported"): {
-            "capped output": c("capped"),
-            "context limit": pl.when("forced").then(asked - c("capped")),
-            "free output": pl.when(~c("forced")).then(asked),
-        },
-    }
+class _Check:
+    """One column against another. `shares` gives the tokens that each cause accounts for in a row."""
+
+    def __init__(self, ours: str, theirs: str, shares: dict[str, pl.Expr], from_usage: bool = False) -> None:
+        self._difference = pl.when(_OK).then(col(ours) - col(theirs))
+        self._no_usage = _OK & col(ours).is_null() & from_usage
+        self._shares = shares
+        self._totals = Agreement()
+        self._causes: dict[str, Cause] = {}
+
+    def add(self, rows: pl.DataFrame) -> list[pl.Expr]:
+        """Count these rows in. For each cause that they have, give its name in the rows that have it."""
+        difference, totals = self._difference, self._totals
+        named: list[pl.Expr] = []
+        known = rows.select(difference).to_series().drop_nulls()
+        totals.compared += len(known)
+        totals.matched += int((known == 0).sum())
+        totals.unknown += rows.select(_OK.sum()).item() - len(known)
+        totals.difference += int(known.sum())
+        for share in rows.select(
+            pl.when(difference.is_not_null() & (share != 0)).then(share).alias(cause)
+            for cause, share in self._shares.items()
+        ):
+            if tokens := share.drop_nulls().to_list():
+                cause = self._count(share.name, len(tokens))
+                cause.difference = (cause.difference or 0) + sum(tokens)
+                tokens += [end for end in (cause.min, cause.max) if end is not None]
+                cause.min, cause.max = min(tokens), max(tokens)
+                named.append(pl.when(share.is_not_null()).then(pl.lit(share.name)))
+        if silent := rows.select(self._no_usage.sum()).item():
+            self._count(NO_USAGE, silent)
+            named.append(pl.when(self._no_usage).then(pl.lit(NO_USAGE)))
+        return named
+
+    def totals(self) -> Agreement:
+        self._totals.causes = sorted(self._causes.values(), key=lambda cause: -cause.requests)
+        return self._totals
+
+    def _count(self, name: str, requests: int) -> Cause:
+        cause = self._causes.setdefault(name, Cause(name))
+        cause.requests += requests
+        return cause
 
 
 class Audit:
-    """Takes the results a batch at a time. Only successful requests are compared."""
+    """Takes the requests a batch at a time. Only successful ones are compared."""
 
     def __init__(self, offset: int, context: int | None) -> None:
-        self._causes = _causes(offset, context)
-        self._totals = {
-            key: dict.fromkeys(("compared", "matched", "unknown", "difference"), 0) for key in COMPARISONS
-        }
-        self._found: dict[tuple[str, str], dict[str, dict[str, Any]]] = {key: {} for key in COMPARISONS}
+        self._checks = (*_input_checks(offset), *_output_checks(context))
 
     def add(self, rows: pl.DataFrame) -> pl.Series:
         """Count these rows in, and give each one's causes as text."""
-        ok = c("status") == "ok"
-        named = []
-        for key, (ours, theirs) in COMPARISONS.items():
-            difference = pl.when(ok).then(c(ours) - c(theirs))
-            totals = rows.select(
-                compared=difference.count(),
-                matched=(difference == 0).sum(),
-                unknown=(ok & difference.is_null()).sum(),
-                difference=difference.sum(),
-            )
-            for name, value in totals.row(0, named=True).items():
-                self._totals[key][name] += value
-            shares = rows.select(
-                pl.when(difference.is_not_null() & (share != 0)).then(share).alias(cause)
-                for cause, share in self._causes[key].items()
-            )
-            for share in shares:
-                if share.count():
-                    self._count(key, share.name, share.drop_nulls())
-                    named.append(pl.when(share.is_not_null()).then(pl.lit(share.name)))
-            if (
-                key[1] == "real_vs_sent"
-                and (missing := rows.select(ok & c(ours).is_null()).to_series()).any()
-            ):
-                self._entry(key, NO_USAGE, None)["requests"] += missing.sum()
-                named.append(pl.when(missing).then(pl.lit(NO_USAGE)))
+        named = [name for check in self._checks for name in check.add(rows)]
         if not named:
             return pl.repeat(None, len(rows), dtype=pl.String, eager=True)
         causes = pl.concat_list(named).list.drop_nulls().list.unique(maintain_order=True).list.join("; ")
         return rows.select(causes.replace("", None)).to_series()
 
-    def totals(self) -> dict[str, dict[str, Any]]:
-        counts: dict[str, dict[str, Any]] = {"input": {}, "output": {}}
-        for (side, comparison), totals in self._totals.items():
-            found = self._found[side, comparison].values()
-            counts[side][comparison] = totals | {
-                "causes": sorted(found, key=lambda cause: -cause["requests"])
-            }
-        return counts
-
-    def _entry(self, key: tuple[str, str], cause: str, first: int | None) -> dict[str, Any]:
-        entry = {"cause": cause, "requests": 0, "difference": first and 0, "min": first, "max": first}
-        return self._found[key].setdefault(cause, entry)
-
-    def _count(self, key: tuple[str, str], cause: str, differences: pl.Series) -> None:
-        entry = self._entry(key, cause, differences[0])
-        entry["requests"] += len(differences)
-        entry["difference"] += differences.sum()
-        entry["min"], entry["max"] = (
-            min(entry["min"], int(differences.to_numpy().min())),
-            max(entry["max"], int(differences.to_numpy().max())),
-        )
+    def totals(self) -> Counts:
+        real_input, sent_input, real_output, sent_output = (check.totals() for check in self._checks)
+        return Counts(Side(real_input, sent_input), Side(real_output, sent_output))
 
 
-def requests_with(counts: dict[str, dict[str, Any]], side: str, cause: str) -> int:
-    """How many requests' real counts differ from the sent ones for this cause."""
-    return sum(
-        entry["requests"] for entry in counts[side]["real_vs_sent"]["causes"] if entry["cause"] == cause
-    )
+def _input_checks(offset: int) -> tuple[_Check, _Check]:
+    traced, made_up = col("traced_input") - col("reported_input"), ~col("own_prompt")
+    real = {UNEXPLAINED: col("real_input") - col("sent_input")}
+    sent = {
+        "trace offset": pl.when(made_up & (traced == offset)).then(traced),
+        "irregular trace offset": pl.when(made_up & (traced != offset)).then(traced),
+        "tokenizer or template": pl.when(~made_up).then(traced),
+        OVER_CONTEXT: col("length") - col("traced_input"),
+        "template overhead": col("template_overhead"),
+        "re-tokenisation drift": col("drift"),
+    }
+    return _Check("real_input", "sent_input", real, True), _Check("sent_input", "reported_input", sent)
+
+
+def _output_checks(context: int | None) -> tuple[_Check, _Check]:
+    extra = col("real_output") - col("requested_output")
+    filled = (col("real_input") + col("real_output") >= context) if context else pl.lit(False)
+    short_at_limit = ((extra < 0) & filled).fill_null(False)
+    stopped = (extra < 0) & ~short_at_limit & col("finish_reason").ne_missing("length")
+    real: dict[str, pl.Expr] = {
+        OVER_CONTEXT: pl.when(short_at_limit).then(extra),
+        STOPPED_EARLY: pl.when(stopped).then(extra),
+        UNEXPLAINED: pl.when(~short_at_limit & ~stopped).then(extra),
+    }
+    asked = col("requested_output") - col("reported_output")
+    sent = {
+        "capped output": col("capped"),
+        OVER_CONTEXT: pl.when("forced").then(asked - col("capped")),
+        "free output": pl.when(~col("forced")).then(asked),
+    }
+    against_sent = _Check("real_output", "requested_output", real, True)
+    return against_sent, _Check("requested_output", "reported_output", sent)
+
+
+def unexplained(counts: Counts) -> dict[str, int]:
+    """For each side that has any, the requests whose real count differs for no known reason."""
+    found = {name: side.real_vs_sent.requests_with(UNEXPLAINED) for name, side in counts.sides().items()}
+    return {name: requests for name, requests in found.items() if requests}

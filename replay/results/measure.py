@@ -1,50 +1,58 @@
 """The totals of a run, read back from requests.parquet a column at a time."""
 
-from __future__ import annotations
-
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from replay.planning.settings import Settings
-from replay.results.journalled import Results
-from replay.store.records import History
+from analysis.core.quantiles import weighted_quantiles
+from replay.backends.engine import stored_engine
+from replay.results.facts import RunFacts
+from replay.results.table import TableWriter
+from replay.store import summary as records
+from replay.store.journal import FORMAT_VERSION
+from replay.store.records import End
 
-TIMINGS = ("lag_ms", "ttft_ms", "tpot_ms", "gap_ms", "latency_ms", "traced_latency_ms")
-_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
-_OK = pl.col("status") == "ok"
+_SHARES = (0.5, 0.9, 0.99, 1.0)  # of a `Spread`
 
 
-def measure(path: Path, results: Results, history: History, settings: Settings) -> dict[str, Any]:
-    rows = pl.scan_parquet(path, glob=False)
-    ok = rows.filter(_OK)
-    duration_s = sum(part.duration_s for part in history.parts)
-    statuses = ("ok", "failed", "skipped", "pending")
-    requests = _one(rows, selected=pl.len(), **{s: (pl.col("status") == s).sum() for s in statuses})
-    failures = rows.filter(pl.col("status") == "failed").group_by("fault").len().sort("fault")
+def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> records.Summary:
+    """The summary but for its notes."""
+    status, duration_s = pl.col("status"), facts.duration_s
+    ok = rows.filter(status == "ok")
+    statuses = {name: (status == name).sum() for name in ("ok", "failed", "skipped", "pending")}
+    requests = records.Statuses(**_one(rows, selected=pl.len(), **statuses))
+    failures = rows.filter(status == "failed").group_by("fault").len().sort("fault")
     real = _one(ok, **{name: _known_sum(f"real_{name}") for name in ("input", "output", "cached")})
-    timings = {
-        name: _gaps(results.gaps) if name == "gap_ms" else _spread(rows if name == "lag_ms" else ok, name)
-        for name in TIMINGS
-    }
-    return {
-        "requests": requests,
-        "failures": dict(failures.collect(engine="streaming").rows()),
-        "duration_s": duration_s,
-        "throughput": {
-            "requests_per_s": _ratio(requests["ok"], duration_s),
-            "input_tokens_per_s": _ratio(real["input"], duration_s),
-            "output_tokens_per_s": _ratio(real["output"], duration_s),
-        },
-        "goodput": _goodput(ok, settings.goodput, requests["ok"] + requests["failed"], duration_s),
-        **timings,
-        "counts": results.audit.totals(),
-        "cache": _cache(ok, requests["ok"]),
-        "constraints": _constraints(ok),
-        "metrics": _cross_check(history, real),
-    }
+    load = {"speed": facts.plan.speed, "concurrency": facts.plan.concurrency, "cache_salt": facts.cache_salt}
+    return records.Summary(
+        format_version=FORMAT_VERSION,
+        finished=facts.stopped is None,
+        stopped=facts.stopped,
+        started_at=facts.started_at,
+        trace=facts.trace,
+        settings={**facts.settings.stored(), **load, "engine": stored_engine(facts.engine)},
+        server=facts.server,
+        plan=facts.plan,
+        requests=requests,
+        failures=dict(failures.collect(engine="streaming").rows()),
+        duration_s=duration_s,
+        throughput=records.Throughput(
+            *(_ratio(total, duration_s) for total in (requests.ok, real["input"], real["output"]))
+        ),
+        goodput=_goodput(ok, facts.settings.goodput, requests.ok + requests.failed, duration_s),
+        lag_ms=_spread(rows, "lag_ms"),
+        gap_ms=_gaps(written.gaps),
+        ttft_ms=_spread(ok, "ttft_ms"),
+        tpot_ms=_spread(ok, "tpot_ms"),
+        latency_ms=_spread(ok, "latency_ms"),
+        traced_latency_ms=_spread(ok, "traced_latency_ms"),
+        counts=written.audit.totals(),
+        cache=_cache(ok, requests.ok),
+        constraints=_constraints(ok),
+        metrics=_cross_check(facts.ends, real),
+    )
 
 
 def _one(rows: pl.LazyFrame, **totals: pl.Expr) -> dict[str, Any]:
@@ -60,40 +68,24 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
-def _spread(rows: pl.LazyFrame, name: str) -> dict[str, Any]:
+def _spread(rows: pl.LazyFrame, name: str) -> records.Spread:
     values = rows.select(name).drop_nulls().collect(engine="streaming").to_series().to_numpy()
     if not len(values):
-        return {"count": 0, "mean": None, **dict.fromkeys(_PERCENTILES)}
-    points = np.quantile(values, list(_PERCENTILES.values())).tolist()
-    return {
-        "count": len(values),
-        "mean": float(values.mean()),
-        **dict(zip(_PERCENTILES, points, strict=True)),
-    }
+        return records.Spread()
+    return records.Spread(len(values), float(values.mean()), *np.quantile(values, _SHARES).tolist())
 
 
-def _gaps(seen: pl.DataFrame) -> dict[str, Any]:
-    """The same figures as `_spread`, from each length and how often it occurred."""
+def _gaps(seen: pl.DataFrame) -> records.Spread:
     if seen.is_empty():
-        return {"count": 0, "mean": None, **dict.fromkeys(_PERCENTILES)}
-    seen = seen.sort("us")
-    values, counts = seen["us"].to_numpy() / 1000, seen["count"].to_numpy()
+        return records.Spread()
+    values, counts = (column.to_numpy() for column in seen.sort("ms"))
     total = int(counts.sum())
-    ranks = np.array(list(_PERCENTILES.values())) * (total - 1)
-    below, above = (
-        values[np.searchsorted(counts.cumsum(), r, "right")] for r in (np.floor(ranks), np.ceil(ranks))
-    )
-    points = (below + (above - below) * (ranks % 1)).tolist()
-    return {
-        "count": total,
-        "mean": float(values @ counts) / total,
-        **dict(zip(_PERCENTILES, points, strict=True)),
-    }
+    return records.Spread(total, float(values @ counts) / total, *weighted_quantiles(values, counts, _SHARES))
 
 
 def _goodput(
     ok: pl.LazyFrame, limits: dict[str, float] | None, attempts: int, duration_s: float
-) -> dict[str, Any] | None:
+) -> records.Goodput | None:
     """A request that misses no limit but lacks a time is `unmeasured`. A single token needs no TPOT."""
     if not limits:
         return None
@@ -102,17 +94,12 @@ def _goodput(
         met.append((pl.col("tpot_ms") <= limits["tpot_ms"]) | pl.col("real_output").eq_missing(1))
     verdict = pl.all_horizontal(met)
     good, unmeasured = _one(ok, good=verdict.sum(), unmeasured=verdict.null_count()).values()
-    known = good or not unmeasured
-    return {
-        "limits": limits,
-        "requests": good if known else None,
-        "unmeasured": unmeasured,
-        "share": _ratio(good, attempts) if known else None,
-        "requests_per_s": _ratio(good, duration_s) if known else None,
-    }
+    if unmeasured and not good:
+        good = None
+    return records.Goodput(limits, good, unmeasured, _ratio(good, attempts), _ratio(good, duration_s))
 
 
-def _cache(ok: pl.LazyFrame, successes: int) -> dict[str, Any]:
+def _cache(ok: pl.LazyFrame, successes: int) -> records.CacheTotals:
     """The totals are over the requests with a real count, or over all where none has one.
 
     Predictions often end early, when the cache is still cold, so a total of only some would mislead.
@@ -128,40 +115,32 @@ def _cache(ok: pl.LazyFrame, successes: int) -> dict[str, Any]:
         real_tokens=pl.when(pl.len() > 0).then(_known_sum("real_cached")),
     )
     gap = _one(ok.filter(both), excess=100 * (real - predicted).sum(), prompt=prompt.sum())
-    rates = {
-        "predicted_hit_rate": _ratio(tokens["predicted_tokens"], tokens["prompt_tokens"]),
-        "real_hit_rate": _ratio(tokens["real_tokens"], tokens["prompt_tokens"]),
-        "gap_points": _ratio(gap["excess"], gap["prompt"]),
-    }
-    return counts | {"known_share": _ratio(known, successes)} | tokens | rates
-
-
-def _constraints(ok: pl.LazyFrame) -> dict[str, int] | None:
-    complete, valid = pl.col("complete"), pl.col("valid")
-    totals = _one(
-        ok.filter(complete.is_not_null() | valid.is_not_null()),
-        requests=pl.len(),
-        complete=complete.sum(),
-        valid=valid.sum(),
-        unchecked=valid.null_count(),
+    return records.CacheTotals(
+        **counts,
+        **tokens,
+        known_share=_ratio(known, successes),
+        predicted_hit_rate=_ratio(tokens["predicted_tokens"], tokens["prompt_tokens"]),
+        real_hit_rate=_ratio(tokens["real_tokens"], tokens["prompt_tokens"]),
+        gap_points=_ratio(gap["excess"], gap["prompt"]),
     )
-    return totals if totals["requests"] else None
 
 
-def _cross_check(history: History, real: dict[str, int | None]) -> dict[str, Any] | None:
+def _constraints(ok: pl.LazyFrame) -> records.Constrained | None:
+    complete, valid = pl.col("complete"), pl.col("valid")
+    held = ok.filter(complete.is_not_null() | valid.is_not_null())
+    sums = {"complete": complete.sum(), "valid": valid.sum(), "unchecked": valid.null_count()}
+    totals = records.Constrained(**_one(held, requests=pl.len(), **sums))
+    return totals if totals.requests else None
+
+
+def _cross_check(ends: Sequence[End], real: dict[str, int | None]) -> records.CrossCheck | None:
     """Only an unbroken run can be checked: the server also counts the requests that a stop cut off."""
-    end = history.parts[0].end
-    if len(history.parts) > 1 or end is None or not end.counters:
+    if len(ends) != 1 or not (moved := ends[0].counters):
         return None
-    moved = end.counters
-    pairs = {
-        "input_tokens": (moved.get("prompt_tokens"), real["input"]),
-        "output_tokens": (moved.get("generation_tokens"), real["output"]),
-        "cached_tokens": (moved.get("cached_tokens", moved.get("prefix_cache_hits")), real["cached"]),
-    }
-    compared = [server == ours for server, ours in pairs.values() if server is not None and ours is not None]
-    return {
-        "agrees": all(compared) if compared else None,
-        **{name: {"server": server, "responses": ours} for name, (server, ours) in pairs.items()},
-        "preemptions": moved.get("preemptions"),
-    }
+    totals = (
+        records.Counted(moved.get("prompt_tokens"), real["input"]),
+        records.Counted(moved.get("generation_tokens"), real["output"]),
+        records.Counted(moved.get("cached_tokens", moved.get("prefix_cache_hits")), real["cached"]),
+    )
+    compared = [total.agrees for total in totals if total.agrees is not None]
+    return records.CrossCheck(all(compared) if compared else None, *totals, moved.get("preemptions"))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from replay.planning.choose import OVER_CONTEXT
-from replay.results.audit import NO_USAGE, UNEXPLAINED, requests_with
-from replay.results.prediction import Predictor
+from replay.results.audit import NO_USAGE, STOPPED_EARLY, unexplained
+from replay.results.facts import Prediction, RunFacts
 from replay.sending.watch import STALL_S
-from replay.store.records import History
+from replay.store.records import End
+from replay.store.summary import Goodput, Summary
 from traceio.common.words import plural
 
 SYNTHETIC = "The trace is synthetic, so these figures describe no real traffic."
@@ -20,64 +20,64 @@ _BUSY_SHARE = 0.9
 _EXCESS_POINTS = 1
 
 
-def notes(summary: dict[str, Any], history: History, predictor: Predictor) -> list[str]:
+def notes(summary: Summary, facts: RunFacts) -> list[str]:
     return [
-        *_origin(summary, history),
-        *_workload(summary),
-        *_load(summary, history),
-        *_goodput(summary["goodput"]),
+        *_origin(summary, len(facts.ends)),
+        *_workload(summary, facts.settings.max_output),
+        *_load(summary, facts.ends),
+        *_goodput(summary.goodput),
         *_counts(summary),
-        *_cache(summary, predictor),
+        *_cache(summary, facts.prediction),
+        *facts.notes,
     ]
 
 
-def _origin(summary: dict[str, Any], history: History) -> Iterator[str]:
-    if summary["trace"]["synthetic"]:
+def _origin(summary: Summary, parts: int) -> Iterator[str]:
+    if summary.trace.synthetic:
         yield SYNTHETIC
-    if summary["server"]["dummy_weights"]:
+    if summary.server.dummy_weights:
         yield DUMMY_WEIGHTS
-    if not summary["finished"]:
-        yield f"{summary['stopped']} These figures are partial; add --resume to the same command to finish."
-    if len(history.parts) > 1:
+    if not summary.finished:
+        yield f"{summary.stopped} These figures are partial; add --resume to the same command to finish."
+    if parts > 1:
         yield (
-            f"The run was made in {len(history.parts)} parts, so its rates and timings are not those of an "
+            f"The run was made in {parts} parts, so its rates and timings are not those of an "
             "unbroken run. Each part began on an idle server and without the requests already done, and a "
             "request that was sent again may have found its own prompt in the cache."
         )
 
 
-def _workload(summary: dict[str, Any]) -> Iterator[str]:
+def _workload(summary: Summary, max_output: int | None) -> Iterator[str]:
     """The plan says these too, but a report or a comparison is read without it."""
-    plan = summary["plan"]
-    free = plan["requests"] - plan["forced"]
+    plan = summary.plan
+    free = plan.requests - plan.forced
     cuts = {
-        "skipped as past the context length": plan["skipped"].get(OVER_CONTEXT),
-        "clipped to the context length": plan["clipped"],
-        "capped by --max-output": plan["capped"],
-        "not forced, but limited by --max-output": free if summary["settings"]["max_output"] else 0,
+        "skipped as past the context length": plan.skipped.get(OVER_CONTEXT),
+        "clipped to the context length": plan.clipped,
+        "capped by --max-output": plan.capped,
+        "not forced, but limited by --max-output": free if max_output else 0,
     }
     if made := [f"{plural(count, 'row')} {how}" for how, count in cuts.items() if count]:
         yield f"The work is lighter than the trace's: {', '.join(made)}."
-    if plan["capped_gaps"]:
+    if plan.capped_gaps:
         yield (
-            f"--max-gap shortened {plural(plan['capped_gaps'], 'idle gap')}, so the rates are over a "
+            f"--max-gap shortened {plural(plan.capped_gaps, 'idle gap')}, so the rates are over a "
             "shorter time than the trace took."
         )
-    if summary["requests"]["failed"] and summary["latency_ms"]["count"]:
-        slowest = " Those that timed out were the slowest." if "timeout" in summary["failures"] else ""
-        yield f"The timings leave out {plural(summary['requests']['failed'], 'failed request')}.{slowest}"
+    if summary.requests.failed and summary.latency_ms.count:
+        slowest = " Those that timed out were the slowest." if "timeout" in summary.failures else ""
+        yield f"The timings leave out {plural(summary.requests.failed, 'failed request')}.{slowest}"
 
 
-def _load(summary: dict[str, Any], history: History) -> Iterator[str]:
-    ends = [part.end for part in history.parts if part.end]
+def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
     if speeds := [end.sustainable_speed for end in ends if end.sustainable_speed]:
         yield (
             "The server fell behind the trace, so TTFT and latency include its queue. "
             f"Try --speed {min(speeds):g}."
         )
-    lag, signs = summary["lag_ms"], []
-    if lag["count"] and (lag["p99"] > _LATE_MS or lag["max"] > STALL_S * 1000):
-        signs.append(f"its lag was {lag['p99']:,.0f} ms at p99 and {lag['max']:,.0f} ms at most")
+    lag, signs = summary.lag_ms, []
+    if lag.p99 is not None and lag.max is not None and (lag.p99 > _LATE_MS or lag.max > STALL_S * 1000):
+        signs.append(f"its lag was {lag.p99:,.0f} ms at p99 and {lag.max:,.0f} ms at most")
     if (stall_s := max((end.longest_stall_s for end in ends), default=0)) > STALL_S:
         signs.append(f"it stalled for up to {stall_s * 1000:,.0f} ms")
     if (share := max((end.cpu_share for end in ends), default=0)) > _BUSY_SHARE:
@@ -87,58 +87,51 @@ def _load(summary: dict[str, Any], history: History) -> Iterator[str]:
             f"The client was a bottleneck: {', and '.join(signs)}. Its delays can show in the timings; "
             "lower the load, or give it a core of its own."
         )
-    if failed := summary["failures"].get("client"):
+    if failed := summary.failures.get("client"):
         yield (
             f"{plural(failed, 'request')} failed in the client, not the server, for lack of files or ports. "
             "Raise the hard limit (ulimit -Hn), or lower the load."
         )
 
 
-def _goodput(goodput: dict[str, Any] | None) -> Iterator[str]:
-    if goodput and goodput["unmeasured"]:
+def _goodput(goodput: Goodput | None) -> Iterator[str]:
+    if goodput and goodput.unmeasured:
         yield (
-            f"Goodput is {'unknown' if goodput['requests'] is None else 'a lower bound'}: a time that it "
-            f"limits was not measured in {plural(goodput['unmeasured'], 'successful request')}."
+            f"Goodput is {'unknown' if goodput.requests is None else 'a lower bound'}: a time that it "
+            f"limits was not measured in {plural(goodput.unmeasured, 'successful request')}."
         )
 
 
-def _counts(summary: dict[str, Any]) -> Iterator[str]:
-    counts = summary["counts"]
-    for side in ("input", "output"):
-        if odd := requests_with(counts, side, UNEXPLAINED):
-            yield f"Real and sent {side} counts differ for no known reason in {plural(odd, 'request')}."
-    if silent := requests_with(counts, "output", NO_USAGE):
+def _counts(summary: Summary) -> Iterator[str]:
+    output = summary.counts.output.real_vs_sent
+    for side, odd in unexplained(summary.counts).items():
+        yield f"Real and sent {side} counts differ for no known reason in {plural(odd, 'request')}."
+    if silent := output.requests_with(NO_USAGE):
         yield f"{plural(silent, 'response')} had no usage, so some real counts and token rates are unknown."
-    if summary["plan"]["forced"] == summary["plan"]["requests"] and (
-        short := requests_with(counts, "output", "stopped early")
-    ):
+    if summary.plan.forced == summary.plan.requests and (short := output.requests_with(STOPPED_EARLY)):
         yield f"{plural(short, 'forced output')} stopped early: the server may not honour ignore_eos."
-    if (metrics := summary["metrics"]) and metrics["agrees"] is False:
-        why = (
-            "it also counts failed requests"
-            if summary["requests"]["failed"]
-            else "it may have had other clients"
-        )
+    if (metrics := summary.metrics) and metrics.agrees is False:
+        why = "it also counts failed requests" if summary.requests.failed else "it may have had other clients"
         yield f"The server's /metrics totals differ from the sum of its responses; {why}."
 
 
-def _cache(summary: dict[str, Any], predictor: Predictor) -> Iterator[str]:
-    cache = summary["cache"]
-    if cache["known_share"] is not None and cache["known_share"] < 1:
-        known = round(cache["known_share"] * (ok := summary["requests"]["ok"]))
+def _cache(summary: Summary, prediction: Prediction) -> Iterator[str]:
+    cache = summary.cache
+    if cache.known_share is not None and cache.known_share < 1:
+        known = round(cache.known_share * (ok := summary.requests.ok))
         yield (
             f"Real cached tokens are known for {known:,} of {plural(ok, 'successful request')}"
             f"{', and the hit rates are over those alone' if known else ''}. "
             "vLLM reports them when started with --enable-prompt-tokens-details."
         )
-    if predictor.reasons and cache["compared"] < summary["requests"]["ok"]:
-        which = "some requests" if predictor.made else "this run"
-        yield f"Cached tokens are not predicted for {which}: {'; '.join(predictor.reasons)}."
-    preemptions = (summary["metrics"] or {}).get("preemptions")
-    if predictor.made and (predictor.pool_was_full or preemptions):
+    if prediction.reasons and cache.compared < summary.requests.ok:
+        which = "some requests" if prediction.made else "this run"
+        yield f"Cached tokens are not predicted for {which}: {'; '.join(prediction.reasons)}."
+    preemptions = summary.metrics.preemptions if summary.metrics else None
+    if prediction.made and (prediction.pool_was_full or preemptions):
         yield "Running requests filled the cache, so some had to wait; predictions are estimates."
-    if (cache["gap_points"] or 0) > _EXCESS_POINTS:
+    if (cache.gap_points or 0) > _EXCESS_POINTS:
         yield (
-            f"The server hit {cache['gap_points']:.1f} points more than predicted. If it ignores cache_salt, "
+            f"The server hit {cache.gap_points:.1f} points more than predicted. If it ignores cache_salt, "
             "an earlier run has warmed its cache and TTFT is too low."
         )

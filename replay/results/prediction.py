@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from analysis.cache.engine_cache import EngineCache, Observed, Timeline, Tokens, admission_times
+from replay.results.facts import Prediction
 from replay.store.records import History, Result
 
 _NEVER_ADMITTED = ("refused", "unreachable", "client")
@@ -13,22 +14,21 @@ _NEVER_ADMITTED = ("refused", "unreachable", "client")
 class Predictor:
     """Takes every planned request in order. Each part of a run has its own cache.
 
-    `shares` says whether any two prompts can share a prefix. `reasons` collects why predictions are missing.
+    `shares` says whether any two prompts can share a prefix.
     """
 
     def __init__(self, history: History, shares: bool) -> None:
         self._history, self._shares = history, shares
         self._timelines: dict[int, Timeline] = {}
         self._always_zero: set[int] = set()
-        self._caches: list[EngineCache] = []
-        self.reasons: dict[str, None] = {}
-        self.made = False  # whether the model of the cache has predicted any request
+        self._caches: dict[int, EngineCache] = {}
+        self.prediction = Prediction()
         self._admitted_s = history.first_s
         for number, part in enumerate(history.parts):
             server = part.start.server
-            if server["prefix_caching"] is False:
+            if server.prefix_caching is False:
                 self._always_zero.add(number)
-            elif not server["block_size"] or (server["num_blocks"] or 0) < 2:
+            elif not server.block_size or not server.num_blocks or server.num_blocks < 2:
                 self._give_up("the server does not publish the size of one cache in /metrics")
             elif not part.start.cache_known:
                 self._give_up(
@@ -37,15 +37,10 @@ class Predictor:
                     else "with --shared-cache the server may hold prefixes from before the run"
                 )
             else:
-                self._caches.append(EngineCache(server["block_size"], server["num_blocks"]))
-                self._timelines[number] = Timeline(self._caches[-1])
+                self._caches[number] = EngineCache(server.block_size, server.num_blocks)
+                self._timelines[number] = Timeline(self._caches[number])
                 rows = history.part == number
                 self._admitted_s[rows] = admission_times(history.first_s[rows])
-
-    @property
-    def pool_was_full(self) -> bool:
-        """The engine then queued or preempted requests, which the model only approximates."""
-        return any(cache.overdrawn_blocks for cache in self._caches)
 
     def predict(self, row: int, result: Result | None, prompt: Callable[[], Tokens | None]) -> int | None:
         part = int(self._history.part[row]) if result else len(self._history.parts)
@@ -70,10 +65,13 @@ class Predictor:
         first_s = result.first_s or (result.end_s if result.timed else result.sent_s)
         output = result.completion_tokens or len(result.gaps_us) + 1
         observed = Observed(result.sent_s, first_s, result.end_s, output)
-        self.made = True
-        return self._timelines[part].admit(float(self._admitted_s[row]), observed, tokens)
+        cached = self._timelines[part].admit(float(self._admitted_s[row]), observed, tokens)
+        self.prediction.made = True
+        self.prediction.pool_was_full |= self._caches[part].overdrawn_blocks > 0
+        return cached
 
     def _give_up(self, reason: str, part: int | None = None) -> None:
-        self.reasons[reason] = None
+        if reason not in self.prediction.reasons:
+            self.prediction.reasons.append(reason)
         if part is not None:
             del self._timelines[part]

@@ -1,8 +1,4 @@
-"""Dispatch: start jobs on a clock or keep a number in flight, from synchronous code.
-
-Jobs come from lazy iterators, so whatever builds them runs just before they are needed. A handler that
-raises ends the whole loop with its exception, and the jobs in flight are cancelled.
-"""
+"""The send loop: start each job of a source when it is due, from synchronous code."""
 
 from __future__ import annotations
 
@@ -10,22 +6,21 @@ import asyncio
 import gc
 import math
 import sys
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
+from replay.sending.sources import Job, JobSource
 
-BUILT_AHEAD = 32  # jobs kept ready, so that a burst does not wait for its own prompts
+Value = TypeVar("Value")
+
 TURN_S = 0.001  # the longest that dispatch keeps the streams in flight from being read
 _CONNECT_S = 0.003
 
 
-def run_sync(coroutine: Coroutine[Any, Any, Result]) -> Result:
+def run_sync(coroutine: Coroutine[Any, Any, Value]) -> Value:
     """Run to the end, also where an event loop is already running, as in Jupyter.
 
     Ctrl-C cancels the coroutine, lets it clean up, and then raises KeyboardInterrupt.
@@ -35,7 +30,7 @@ def run_sync(coroutine: Coroutine[Any, Any, Result]) -> Result:
         with runner:
             return runner.run(coroutine)
 
-    async def until(interrupt: asyncio.Future[None]) -> Result:
+    async def until(interrupt: asyncio.Future[None]) -> Value:
         task = asyncio.ensure_future(coroutine)
         interrupt.add_done_callback(lambda _: task.cancel())
         return await task
@@ -50,62 +45,42 @@ def run_sync(coroutine: Coroutine[Any, Any, Result]) -> Result:
             thread.submit(runner.close)
 
 
-async def open_loop(
-    jobs: Iterable[tuple[float, Job]], handle: Callable[[Job, float], Coroutine[Any, Any, None]]
-) -> None:
-    """Start `handle(job, due)` for each `(seconds from the start, job)`, however many are in flight.
+async def dispatch(source: JobSource[Job], handle: Callable[[Job, float | None], Awaitable[None]]) -> None:
+    """Run `handle(job, due)` for each job. None starts early.
 
-    `due` is the `perf_counter()` reading at which the job should have started. None starts early.
+    `due` is the `perf_counter()` reading at which it should have started, or None where it had no time.
+    A handler that raises ends the whole loop with its exception, and the jobs in flight are cancelled.
     """
-    source = iter(jobs)
-    ready: deque[tuple[float, Job]] = deque()
 
-    def build() -> bool:
-        item = next(source, None)
-        if item is not None:
-            ready.append(item)
-        return item is not None
+    async def work(job: Job | None, due: float | None) -> None:
+        while job is not None:
+            await handle(job, due)
+            job, due = source.ended(job), None
 
-    # The clock starts once the opening burst is built.
-    while len(ready) < BUILT_AHEAD and build() and ready[-1][0] <= ready[0][0]:
-        pass
+    ready = source.ready
     with _steady_collector(), _first_error():
         async with asyncio.TaskGroup() as tasks:
             start = turn = perf_counter()
-            while ready or build():
-                now = perf_counter()
-                due = start + ready[0][0]
-                if now - turn > TURN_S:
-                    await asyncio.sleep(0)
-                    turn = perf_counter()
-                elif now >= due:
-                    tasks.create_task(handle(ready.popleft()[1], due))
-                    if ready and (slack_s := start + ready[0][0] - now) > 0:
-                        # Send before building more. A new connection takes several turns of the loop.
-                        await asyncio.sleep(_CONNECT_S if slack_s > 4 * _CONNECT_S else 0)
-                        turn = perf_counter()
-                elif len(ready) >= BUILT_AHEAD or not build():
+            while ready or source.build():
+                now, due_s = perf_counter(), ready[0][0]
+                if due_s is None:
+                    tasks.create_task(work(ready.popleft()[1], None))
+                    pause_s = 0.0
+                elif now - turn > TURN_S:
+                    pause_s = 0.0
+                elif now >= start + due_s:
+                    tasks.create_task(work(ready.popleft()[1], start + due_s))
+                    if not ready or (slack_s := start + (ready[0][0] or 0) - now) <= 0:
+                        continue
+                    # Send before building more. A new connection takes several turns of the loop.
+                    pause_s = _CONNECT_S if slack_s > 4 * _CONNECT_S else 0
+                elif source.build():
+                    continue
+                else:
                     # Timers count whole milliseconds, and rounding down would spin.
-                    await asyncio.sleep(math.ceil((due - now) * 1000) / 1000)
-                    turn = perf_counter()
-
-
-async def closed_loop(
-    jobs: Iterable[Job], handle: Callable[[Job], Awaitable[None]], concurrency: int
-) -> None:
-    """Run `handle(job)` for each job in order, `concurrency` at a time."""
-    source = iter(jobs)
-
-    async def work(first: Job) -> None:
-        await handle(first)
-        for job in source:
-            await handle(job)
-
-    with _steady_collector(), _first_error():
-        async with asyncio.TaskGroup() as tasks:
-            for _, job in zip(range(concurrency), source, strict=False):
-                tasks.create_task(work(job))
-                await asyncio.sleep(0)
+                    pause_s = math.ceil((start + due_s - now) * 1000) / 1000
+                await asyncio.sleep(pause_s)
+                turn = perf_counter()
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -64,11 +64,11 @@ class Backlog:
 
 
 class Watch:
-    """`speed` is None where there is no clock to fall behind."""
+    """`speed` is None where there is no clock to fall behind. Unless `timed`, an engine has our thread."""
 
-    def __init__(self, total: int, speed: float | None) -> None:
+    def __init__(self, total: int, speed: float | None, timed: bool) -> None:
         self.started = self.done = self.failed = 0
-        self._total = total
+        self._total, self._timed = total, timed
         self._backlog = Backlog(speed) if speed else None
         self._began = perf_counter()
         self._longest_stall_s = self._cpu_share = 0.0
@@ -102,12 +102,12 @@ class Watch:
                 asleep = perf_counter()
                 await asyncio.sleep(_TICK_S)
                 self._longest_stall_s = max(self._longest_stall_s, perf_counter() - asleep - _TICK_S)
-                self.show()
+                self._show()
         finally:
             if (elapsed := perf_counter() - began) > 1:
                 self._cpu_share = (thread_time() - began_cpu) / elapsed
 
-    def show(self) -> None:
+    def _show(self) -> None:
         """A plain line, as drawing a progress bar would hold up the streams for milliseconds."""
         if (now := perf_counter()) < self._next_line:
             return
@@ -116,17 +116,14 @@ class Watch:
             f"{self.done:,} of {self._total:,} done, {self.started - self.done:,} in flight, "
             f"{self.failed:,} failed, {duration(round(now - self._began))}"
         )
-        print(
-            f"\r{line}\x1b[K" if self._live else line,
-            end="" if self._live else "\n",
-            file=sys.stderr,
-            flush=True,
-        )
+        print(f"\r{line}\x1b[K" if self._live else f"{line}\n", end="", file=sys.stderr, flush=True)
 
-    def end(self) -> End:
+    def end(self, stopped: str | None, gone: bool, counters: dict[str, int]) -> End:
         self._clear()
+        if not self._timed:
+            return End(stopped, gone, counters)
         speed = self._backlog.sustainable_speed if self._backlog else None
-        return End(longest_stall_s=self._longest_stall_s, cpu_share=self._cpu_share, sustainable_speed=speed)
+        return End(stopped, gone, counters, self._longest_stall_s, self._cpu_share, speed)
 
     def _say_once(self, key: str, text: str) -> None:
         if key not in self._said:

@@ -12,9 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import polars as pl
 
 from replay.store.journal import check_version, read_header
+from replay.store.summary import Summary
 from traceio.common.atomic import replacing
 from traceio.common.errors import TraceError
 
@@ -58,9 +60,21 @@ def load(path: str | os.PathLike[str]) -> Run:
     return Run(folder, summary)
 
 
-def save_summary(folder: Path, summary: dict[str, Any]) -> Run:
+def summary_of(run: Run) -> Summary:
+    try:
+        return msgspec.convert(run.summary, Summary)
+    except msgspec.ValidationError as error:
+        raise TraceError(f"{run.path} is not a whole run folder ({SUMMARY}: {error}).") from None
+
+
+def scan(run: Run) -> pl.LazyFrame:
+    return pl.scan_parquet(run.path / REQUESTS, glob=False)
+
+
+def save_summary(folder: Path, summary: Summary) -> Run:
+    text = json.dumps(msgspec.to_builtins(summary), indent=2, allow_nan=False)
     with replacing(folder / SUMMARY) as temporary:
-        temporary.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        temporary.write_text(text + "\n", encoding="utf-8")
     return load(folder)
 
 

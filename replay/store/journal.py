@@ -184,7 +184,8 @@ def read_at(path: Path, offsets: Iterable[int], kind: Any = Any) -> Iterator[Any
     decode = msgspec.json.Decoder(kind).decode
     with path.open("rb") as file:
         for offset in offsets:
-            yield decode(file.readline()) if offset and file.seek(offset) else None
+            file.seek(offset)
+            yield decode(file.readline()) if offset else None
 
 
 def _end_of_last_line(file: BinaryIO) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.store.journal import read_at, read_records
+from replay.store.summary import ServerFacts
 from replay.wire.reply import Fault, Reply
 from traceio.common.errors import TraceError
 
@@ -23,7 +24,7 @@ _DYING_S = 2.0
 
 class Start(msgspec.Struct, tag="start"):
     started_at: str
-    server: dict[str, Any]
+    server: ServerFacts
     cache_known: bool  # the server held none of this run's prefixes
 
 
@@ -54,7 +55,7 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True, gc=False):
         return self.fault not in (None, "refused", "client") and self.http_status != 429
 
     @staticmethod
-    def of(row: int, reply: Reply, origin: float, due: float | None = None) -> Result:
+    def of(row: int, reply: Reply, origin: float, due: float | None, timed: bool) -> Result:
         """`origin` and `due` are `perf_counter()` readings, as the reply's times are."""
         first, last = reply.first_token_at, reply.last_token_at
         return Result(
@@ -65,7 +66,7 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True, gc=False):
             None if first is None else first - origin,
             None if last is None else last - origin,
             [int(gap * 1e6 + 0.5) for gap in reply.gaps_s],
-            True,
+            timed,
             reply.error,
             reply.fault,
             reply.http_status,

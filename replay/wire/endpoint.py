@@ -44,9 +44,7 @@ class Address(NamedTuple):
         text = url.strip()
         if "@" in text or "?" in text:
             # The value is not shown, since these are the parts that hold secrets.
-            raise TraceError(
-                f"--url must not hold a user, password or query; put a key in {KEY_VARIABLES[1]}"
-            )
+            raise TraceError("--url must not hold a user, password or query; put a key in VLLM_API_KEY")
         try:
             parts = urlsplit(text if "://" in text else f"http://{text}")
             host, port = (parts.hostname or "").encode("idna").decode(), parts.port
@@ -76,6 +74,12 @@ class ServerInfo:
     prefix_caching: bool | None = None
     root: str | None = None  # the name or path that the model was loaded from: a likely tokenizer
     vocab_size: int | None = None
+
+
+class _Unserved(TraceError):
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(f"{reason}; {remedy}")
+        self.reason = reason
 
 
 def api_key() -> str | None:
@@ -146,8 +150,8 @@ def why_unhealthy(url: str, api_key: str | None = None) -> str | None:
     try:
         _model_cards(address, api_key)
         status, _ = _get(address, "/health", api_key)
-    except TraceError as error:
-        return str(error).rpartition(";")[0]
+    except _Unserved as error:
+        return error.reason
     except (OSError, http.client.HTTPException):
         return None  # not every server has /health
     # vLLM's API server can outlive its engine. 501 only says that there is no such page.
@@ -159,16 +163,16 @@ def _model_cards(address: Address, api_key: str | None) -> dict[str, dict[str, A
         status, body = _get(address, "/v1/models", api_key)
     except (OSError, http.client.HTTPException) as error:
         reason = one_line(getattr(error, "strerror", None) or str(error), api_key)
-        raise TraceError(f"cannot reach {address.url}: {reason}; start the server or check --url") from None
+        raise _Unserved(f"cannot reach {address.url}: {reason}", "start the server or check --url") from None
     if status in (401, 403):
         state = "refused the API key" if api_key else "needs an API key"
-        raise TraceError(f"{address.url} {state} (HTTP {status}); set {' or '.join(KEY_VARIABLES)}")
+        raise _Unserved(f"{address.url} {state} (HTTP {status})", f"set {' or '.join(KEY_VARIABLES)}")
     cards = _object(body).get("data")
     if status != 200 or not isinstance(cards, list):
         words = one_line(error_message(body), api_key)[:120]
         words = "redirects are not followed" if 300 <= status < 400 else words
-        raise TraceError(
-            f"{address.url}/v1/models gave no list of models (HTTP {status}: {words}); check --url"
+        raise _Unserved(
+            f"{address.url}/v1/models gave no list of models (HTTP {status}: {words})", "check --url"
         )
     return {card["id"]: card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)}
 

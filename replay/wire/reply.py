@@ -33,3 +33,4 @@ class Reply(msgspec.Struct, gc=False):
     finish_reason: str | None = None
     text: str | None = None
     reasoning: str | None = None
+    too_long: bool = False  # we refused it ourselves, as past the context length

@@ -86,22 +86,6 @@ def _text_of(content: object) -> str | None:
 class StreamParser:
     """Fills `reply` from server-sent events. The result does not depend on where the bytes are cut."""
 
-    __slots__ = (
-        "_blanks",
-        "_data",
-        "_ended",
-        "_events",
-        "_is_error",
-        "_last_blank",
-        "_line",
-        "_reasoning",
-        "_skip_lf",
-        "_text",
-        "_times",
-        "done",
-        "reply",
-    )
-
     def __init__(self, reply: Reply, keep_text: bool = False) -> None:
         self.reply = reply
         self.done = False  # [DONE] has arrived
@@ -116,6 +100,7 @@ class StreamParser:
         self._data: list[bytes] = []
         self._skip_lf = False
         self._is_error = False
+        self._flushing = False
 
     @property
     def begun(self) -> bool:
@@ -226,11 +211,8 @@ class StreamParser:
 
     def _flush(self, now: float) -> None:
         """Take a last event that lacks its blank line. Half an event means that the stream was cut."""
-        failed = self.reply.error is not None
+        self._flushing = True
         self._feed_lines(b"\n\n\n", now)
-        if not failed and (self.reply.error or "").startswith("unreadable"):
-            self.reply.error = self.reply.fault = None
-            self._ended = False
 
     def _read_payload(self, payload: bytes, now: float) -> None:
         try:
@@ -241,7 +223,10 @@ class StreamParser:
                 loose = json.loads(payload.decode(errors="replace"), parse_constant=lambda _: None)
                 event = _decode(json.dumps(loose, ensure_ascii=False).encode(errors="replace"))
         except (ValueError, msgspec.DecodeError, RecursionError):
-            self._fail("server", f"unreadable response: {payload.decode(errors='replace')}")
+            if self._flushing:
+                self._ended = False
+            else:
+                self._fail("server", f"unreadable response: {payload.decode(errors='replace')}")
         else:
             self._take([event], now)
 

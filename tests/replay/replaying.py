@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import msgspec
 import polars as pl
 
 import replay
@@ -73,4 +74,4 @@ def plan_of(trace, **settings):
     engine = replay.Engine(model="any", tokenizer=NO_TOKENIZER, max_model_len=settings.pop("context", None))
     text = []
     facts = Replay(trace, Settings(**settings), engine, None, text.append).dry_run()
-    return facts, " ".join(text[0].split())
+    return msgspec.to_builtins(facts), " ".join(text[0].split())

@@ -81,12 +81,12 @@ def test_an_unknown_setting_is_a_type_error():
 
 def test_nothing_heavy_is_imported_before_the_first_request(loopback, tmp_path):
     code = """
-import os, sys, replay.cli, replay.client
+import os, sys, replay.cli, replay.wire.client
 async def send(*arguments):
     heavy = {"transformers", "matplotlib", "numba", "pandas", "datasets"}
     print(sorted(heavy & set(sys.modules)), flush=True)
     os._exit(0)
-replay.client.Client.send = send
+replay.wire.client.Client.send = send
 replay.cli.main([*sys.argv[1:], "--json", "--tokenizer", "/none"])
 """
     arguments = [mooncake(tmp_path / "trace.jsonl", 1), "--url", loopback().url]

@@ -85,6 +85,12 @@ def test_a_refused_block_size_is_dropped(command, tmp_path, capsys):
     assert "refuses blocks of 16" in capsys.readouterr().err
 
 
+def test_only_vllms_own_words_can_refuse_a_block_size(command, tmp_path):
+    with pytest.raises(TraceError, match="No memory"), serve("broken", command, tmp_path / "block-size-16"):
+        pass
+    assert (tmp_path / "block-size-16/vllm.log").read_text().count("$ ") == 1
+
+
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_us(command, tmp_path, sent):
     program = f"""

@@ -22,7 +22,7 @@ from replay.generate import answers, generate, output
 from replay.generate.card import command_line
 from replay.generate.command import main
 from replay.generate.json_rows import json_rows
-from replay.generate.settings import Settings
+from replay.generate.settings import GenerationSettings
 from tests.replay.text_support import (
     NO_NETWORK,
     ROOT,
@@ -476,7 +476,7 @@ def test_the_cards_command_holds_the_engines_settings(monkeypatch, out):
     engine = Engine(
         model="m", kind="offline", eager=False, seed=0, dummy_weights=True, vllm_args=("--a", "1")
     )
-    wanted = Settings(prompt_column="p", seed=0, max_samples=3)
+    wanted = GenerationSettings(prompt_column="p", seed=0, max_samples=3)
     seen = {}
 
     def record(**options):

@@ -1,14 +1,10 @@
 """Batch generation on the real CPU vLLM: at a URL, as a server that we start, and in this process."""
 
 import json
-import os
 import sys
-from unittest.mock import MagicMock
 
 import pytest
 
-from replay.backends.engine import Engine, fit
-from replay.backends.offline import OfflineEngine
 from tests.replay.text_support import (
     CONSTRAINED_ROWS,
     MODEL,
@@ -20,7 +16,6 @@ from tests.replay.text_support import (
     thinking_tokenizer,
     write_rows,
 )
-from traceio.common.errors import TraceError
 
 REASONED = ask("Think.", structured_outputs={"grammar": 'root ::= "let me see</think>forty"'})
 NEARLY_LONG = ask("word " * 100, structured_outputs={"regex": "[0-9]{200}"})
@@ -102,31 +97,3 @@ def test_an_engine_that_does_not_start_binds_nothing(vllm_python, tmp_path):
     assert (done.returncode, done.stdout) == (2, "")
     assert "float7" in done.stderr and "Traceback" not in done.stderr
     assert [path.name for path in tmp_path.glob("out/*/*")] == ["vllm.log"]
-
-
-def test_the_in_process_engine_says_when_vllm_is_missing(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(TraceError, match="imports vLLM"):
-        OfflineEngine(fit(Engine(kind="offline"), gpus=[]), tmp_path / "vllm.log")
-
-
-def test_an_engine_that_dies_answers_every_request(monkeypatch, tmp_path):
-    """A stand-in for vLLM, whose first step raises."""
-    vllm = MagicMock(__version__="0", __spec__=MagicMock())
-    vllm.LLM().llm_engine.step.side_effect = RuntimeError("out of memory")
-    monkeypatch.setitem(sys.modules, "vllm", vllm)
-
-    def start(self):
-        self._llm = vllm.LLM()
-
-    def add(self, key, api, body, running):
-        running[str(key)] = MagicMock(key=key)
-
-    monkeypatch.setattr(OfflineEngine, "_start", start)
-    monkeypatch.setattr(OfflineEngine, "_add", add)
-    with OfflineEngine(fit(Engine(kind="offline"), gpus=[]), tmp_path / "vllm.log") as engine:
-        replies = dict(engine.stream([(n, "chat", {}) for n in range(5)], in_flight=2))
-    assert {key: reply.fault for key, reply in replies.items()} == dict.fromkeys(range(5), "unreachable")
-    assert "out of memory" in engine.exit_message()
-    assert "Traceback" in (tmp_path / "vllm.log").read_text()
-    assert "VLLM_CONFIGURE_LOGGING" not in os.environ

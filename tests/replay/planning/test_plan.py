@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from replay.planning.settings import Settings, without_secrets
+from replay.backends.engine import without_secrets
+from replay.planning.settings import Settings
 from tests.replay.replaying import blocks, plan_of, trace_of
 from traceio.common.errors import TraceError
 

@@ -61,14 +61,34 @@ def test_block_ids_that_do_not_fit_the_length_are_an_error(tmp_path, length, cou
         assert all(str(part) in message for part in (place, length, count, size, fits)), message
 
 
-@pytest.mark.parametrize("ids_for", [lambda n: -(-n // 16), lambda n: n // 16], ids=["tail id", "no tail id"])
-def test_the_partial_last_block_is_not_lost(play, loopback, ids_for):
-    rows = [blocks(n, range(10 * n, 10 * n + ids_for(n))) for n in (15, 16, 17, 32, 17)]
-    run = play(trace_of(*rows), loopback(cached="prefix"), concurrency=1)
+def test_the_partial_last_block_is_sent(play, loopback, tmp_path):
+    rows = [
+        {
+            "timestamp": 0,
+            "input_length": n,
+            "output_length": 1,
+            "hash_ids": [10 * n, 10 * n + 1][: -(-n // 16)],
+        }
+        for n in (15, 16, 17, 32, 17)
+    ]
+    trace = traceio.read(write_lines(tmp_path / "trace.jsonl", rows), block_size=16)
+    run = play(trace, loopback(cached="prefix"), concurrency=1)
     assert run.requests["real_input"].to_list() == [15, 16, 17, 32, 17]
     assert (
         run.requests["predicted_cached"].to_list() == run.requests["real_cached"].to_list() == [0] * 4 + [16]
     )
+
+
+def test_a_tail_with_no_id_is_refused_in_a_file_and_unshared_in_a_trace_made_by_hand(
+    play, loopback, tmp_path
+):
+    row = {"timestamp": 0, "input_length": 40, "output_length": 1, "hash_ids": [1, 2]}
+    with pytest.raises(TraceError, match="line 1"):
+        traceio.read(write_lines(tmp_path / "trace.jsonl", [row]), block_size=16)
+    server = loopback()
+    play(trace_of(*[blocks(40, [1, 2])] * 2), server, concurrency=1)
+    first, second = (body["prompt"] for body in server.bodies())
+    assert (len(first), first[:32]) == (40, second[:32]) and first[32:] != second[32:]
 
 
 def test_history_is_not_added_twice(play, loopback, tmp_path):

@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 def in_a_new_process(code, monkeypatch, **env):
     for name, value in env.items():
         monkeypatch.setenv(name, str(value))
-    code = f"import sys; from replay.tokenizer import load_tokenizer; {code}"
+    code = f"import sys; from replay.prompts.tokenizer import load_tokenizer; {code}"
     return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
 
 

@@ -13,8 +13,8 @@ import replay
 from fakeserver.loopback import Loopback
 from replay.compare import compare_runs
 from replay.report import plots
-from replay.report.facts import scan
 from replay.report.page import write_report
+from replay.store.folder import scan
 from traceio.common.errors import TraceError
 
 MARKUP = "<script>alert(1)</script>"

@@ -9,6 +9,7 @@ from analysis.cache.engine_cache import EngineCache
 from replay.report.page import write_report
 from replay.report.terminal import result_lines
 from replay.sending.watch import Backlog, Wait
+from replay.store.folder import summary_of
 from tests.replay.replaying import blocks, trace_of
 from traceio.common.errors import TraceError
 
@@ -160,7 +161,7 @@ def test_the_real_hit_rate_covers_the_requests_that_have_no_prediction(play, loo
     cache = run.summary["cache"]
     assert (cache["real_hit_rate"], cache["predicted_hit_rate"]) == (9 * 32 / 330, None)
     assert (cache["compared"], cache["matched"], cache["gap_points"]) == (2, 2, 0)
-    assert dict(result_lines(run.summary))["Cache"].startswith("hit rate real 87.27%; only 2 requests")
+    assert dict(result_lines(summary_of(run)))["Cache"].startswith("hit rate real 87.27%; only 2 requests")
     assert noted(run, "not predicted for some requests")
     assert "Only the real total is known" in write_report(run).read_text()
 
@@ -217,7 +218,7 @@ def test_the_results_say_how_the_work_differs_from_the_traces(play, loopback):
     assert noted(run, "1 row skipped as past the context length, 1 row capped by --max-output.")
     assert noted(run, "--max-gap shortened 1 idle gap")
     assert noted(run, "leave out 1 failed request. Those that timed out were the slowest.")
-    assert dict(result_lines(run.summary))["Rows"] == "4 chosen: the whole trace"
+    assert dict(result_lines(summary_of(run)))["Rows"] == "4 chosen: the whole trace"
     free = play(trace_of({}), loopback(), free_output=True, max_output=2)
     assert noted(free, "1 row not forced, but limited by --max-output")
     plain = play(trace_of({}), loopback())

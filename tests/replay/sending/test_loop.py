@@ -5,10 +5,11 @@ from time import perf_counter
 
 import pytest
 
-from replay.sending.loop import BUILT_AHEAD, closed_loop, open_loop, run_sync
+from replay.sending.loop import dispatch, run_sync
+from replay.sending.sources import Clock, ClosedLoop
 
 
-def test_open_loop_never_starts_early_or_waits_for_replies():
+def test_the_clock_never_starts_early_or_waits_for_replies():
     started = []
     everyone = asyncio.Event()
 
@@ -18,33 +19,55 @@ def test_open_loop_never_starts_early_or_waits_for_replies():
             everyone.set()
         await everyone.wait()
 
-    run_sync(open_loop(((n // 2 * 0.001, n) for n in range(100)), handle))
+    run_sync(dispatch(Clock((n // 2 * 0.001, n) for n in range(100)), handle))
     assert [job for job, _, _ in started] == list(range(100))
     assert all(now >= due for _, due, now in started)
     assert started[-1][1] - started[0][1] == pytest.approx(0.049)
 
 
-def test_jobs_are_built_shortly_before_they_start():
-    built, ahead = [], []
+@pytest.mark.parametrize("gap_s", [0, 0.002], ids=["one burst", "spread out"])
+def test_jobs_are_built_shortly_before_they_start(gap_s):
+    ahead, started = [], []
+
+    class Watched(Clock):
+        def build(self):
+            made = super().build()
+            ahead.append(len(self.ready))
+            return made
 
     async def handle(job, due):
-        ahead.append(len(built) - job)
+        started.append(job)
 
-    run_sync(open_loop(((n * 0.01, built.append(n) or n) for n in range(60)), handle))
-    assert ahead[0] <= BUILT_AHEAD + 1
+    run_sync(dispatch(Watched((0.2 + n * gap_s, n) for n in range(100)), handle))
+    assert (max(ahead), started) == (32, list(range(100)))
+
+
+def test_a_source_hears_of_each_completion_and_may_answer_with_a_job():
+    class Turns(Clock):
+        def ended(self, job):
+            events.append(f"heard {job}")
+            return "reply" if job == "question" else None
+
+    async def handle(job, due):
+        await asyncio.sleep(0)
+        events.append(f"{job}, {'timed' if due else 'at once'}")
+
+    events = []
+    run_sync(dispatch(Turns([(0, "question")]), handle))
+    assert events == ["question, timed", "heard question", "reply, at once", "heard reply"]
 
 
 def test_closed_loop_holds_its_concurrency():
     running, peaks, order = set(), [], []
 
-    async def handle(job):
+    async def handle(job, due):
         running.add(job)
         order.append(job)
         peaks.append(len(running))
         await asyncio.sleep(0.02)
         running.remove(job)
 
-    run_sync(closed_loop(range(20), handle, 4))
+    run_sync(dispatch(ClosedLoop(range(20), 4), handle))
     assert (max(peaks), order) == (4, list(range(20)))
 
 
@@ -53,7 +76,7 @@ def test_a_failing_handler_ends_the_loop_with_its_own_error():
         raise KeyError(job)
 
     with pytest.raises(KeyError):
-        run_sync(open_loop([(0, "first"), (500, "never")], handle))
+        run_sync(dispatch(Clock([(0, "first"), (500, "never")]), handle))
 
 
 def test_inside_a_running_loop_results_and_interrupts_come_through():

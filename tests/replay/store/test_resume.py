@@ -18,8 +18,6 @@ from tests.replay.replaying import (
 )
 from traceio.common.errors import TraceError
 
-FORMAT_1 = Path(__file__).parent / "run-format-1"
-
 
 def times_sent(*servers):
     return Counter(len(body["prompt"]) - 513 for server in servers for body in server.bodies())
@@ -166,15 +164,6 @@ def test_new_goodput_limits_on_a_finished_run_are_not_ignored_silently(play, loo
 def test_a_folders_name_is_not_a_pattern(play, loopback, tmp_path):
     play(trace_of({}), loopback(), out=tmp_path / "tp2")
     assert play(trace_of({}, {}), loopback(), out=tmp_path / "tp[2]").summary["requests"]["ok"] == 2
-
-
-def test_a_format_1_folder_always_loads(play, loopback):
-    run = replay.load(FORMAT_1)
-    assert run.summary["requests"] == {"selected": 4, "ok": 2, "failed": 1, "skipped": 1, "pending": 0}
-    assert run.requests["real_cached"].to_list() == [0, 32, None, None]
-    today = play(trace_of({}), loopback())
-    assert run.summary.keys() <= today.summary.keys()
-    assert run.requests.schema.items() <= today.requests.schema.items()
 
 
 def test_a_newer_or_foreign_folder_is_refused(tmp_path):

@@ -218,7 +218,7 @@ def test_a_dead_engine_behind_a_live_server_is_unhealthy(loopback):
     assert why_unhealthy(server.url) == f"{server.url}/health gives HTTP 503"
 
 
-def test_no_server(dead_url):
+def test_a_missing_server_is_named_by_every_call(dead_url):
     assert why_unhealthy(dead_url) == f"cannot reach {dead_url}: Connection refused"
     assert send(dead_url)[0].error == f"cannot connect to {dead_url}: Connection refused"
     assert read_counters(dead_url) == {}

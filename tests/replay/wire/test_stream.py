@@ -85,8 +85,8 @@ def test_a_capture_cut_at_every_byte(name):
     assert (chunks, *counts, reply.finish_reason, reply.fault) == CAPTURES[name]
 
 
-def test_every_other_capture_cut_at_every_byte(shared):
-    paths = [p for p in shared.glob("wire/*/*.sse") if f"{p.parent.name}/{p.name}" not in CAPTURES]
+def test_every_other_capture_cut_at_every_byte():
+    paths = [p for p in WIRE.glob("*/*.sse") if f"{p.parent.name}/{p.name}" not in CAPTURES]
     assert paths
     for path in paths:
         check_every_cut(path.read_bytes())

@@ -54,20 +54,20 @@ def with_file_limit(trace, server, out, soft, hard=None):
     return command(trace, "--url", server.url, "--out", out, "--timeout", 30, preexec_fn=limit)
 
 
-def test_a_pool_caps_concurrency_at_100(loopback, trace, play):
+def test_no_pool_caps_the_requests_in_flight(loopback, trace, play):
     server = loopback(hold_until=300)
     result = play(trace(300), server, timeout=30)
     assert result.summary["requests"]["ok"] == server.stats()["peak_open"] == 300
 
 
-def test_file_descriptors_run_out_under_the_soft_limit(loopback, trace, tmp_path):
+def test_the_soft_limit_on_open_files_is_lifted(loopback, trace, tmp_path):
     server = loopback(hold_until=300)
     done = with_file_limit(trace(300), server, tmp_path / "run", soft=128)
     assert done.returncode == 0, done.stderr
     assert replay.load(tmp_path / "run").summary["requests"]["ok"] == 300
 
 
-def test_file_descriptors_run_out_under_the_hard_limit(loopback, trace, tmp_path):
+def test_requests_past_the_hard_limit_on_open_files_fail_as_the_clients_fault(loopback, trace, tmp_path):
     server = loopback(ttft_s=2)
     done = with_file_limit(trace(300), server, tmp_path / "run", soft=128, hard=128)
     assert done.returncode == 1, done.stderr
@@ -79,18 +79,18 @@ def test_file_descriptors_run_out_under_the_hard_limit(loopback, trace, tmp_path
     assert "failed in the client, not the server" in done.stdout
 
 
-def test_client_delay_looks_like_server_delay_with_long_prompts(loopback, trace, play):
+def test_building_long_prompts_is_no_part_of_ttft(loopback, trace, play):
     rows = play(trace(64, prompt=50_000), loopback(ttft_s=0.5, keep_bodies=False)).requests
     assert (rows["real_input"] == 50_000).all()
     assert 498 < rows["ttft_ms"].min() <= rows["ttft_ms"].median() < 750
 
 
-def test_client_delay_looks_like_server_delay_with_a_large_event(loopback, trace, play):
+def test_an_event_of_a_megabyte_is_read_whole(loopback, trace, play):
     server = loopback(events=[(0, event(choices=[{"text": "🦒" * 250_000}]) + usage() + DONE)])
     assert play(trace(2), server).requests.select("status", "real_output").rows() == [("ok", 4)] * 2
 
 
-def test_client_delay_looks_like_server_delay_when_the_client_stalls(loopback, trace, play, monkeypatch):
+def test_a_stall_of_the_client_is_lag_and_not_ttft(loopback, trace, play, monkeypatch):
     send, stalls = Client.send, iter([0, 0.2, 0])
 
     async def stalling(*arguments, **options):
@@ -104,7 +104,7 @@ def test_client_delay_looks_like_server_delay_when_the_client_stalls(loopback, t
     assert any("client was a bottleneck" in note for note in result.summary["notes"])
 
 
-def test_results_depend_on_packet_boundaries(loopback, trace, play):
+def test_results_are_the_same_wherever_packets_are_cut(loopback, trace, play):
     texts = [" a ", "🦒", "\u2028 b"]
     stream = ": ping\n\n" + "".join(event(choices=[{"text": text}]) for text in texts) + usage() + DONE
     stream = stream.replace("data: ", "data:").replace("\n", "\r\n")
@@ -121,7 +121,7 @@ def test_results_depend_on_packet_boundaries(loopback, trace, play):
     assert rows.select("status", "text", "real_output").unique().rows() == [("ok", "".join(texts), 4)]
 
 
-def test_the_wrong_chunk_sets_ttft(loopback, trace, play):
+def test_the_first_generated_chunk_sets_ttft(loopback, trace, play):
     role, content, end = (0, delta(role="assistant", content="")), (0.5, delta(content="a")), (0.5, DONE)
     streams = [
         [role, (0.1, delta(reasoning="hm")), content, end],
@@ -135,7 +135,7 @@ def test_the_wrong_chunk_sets_ttft(loopback, trace, play):
     assert rows.select("status", "ttft_ms", "tpot_ms").row(3) == ("ok", None, None)
 
 
-def test_an_error_inside_http_200_counts_as_success(loopback, trace, play):
+def test_an_error_inside_http_200_is_a_failure(loopback, trace, play):
     fault = {"fault": "error", "message": "the engine died"}
     server = loopback(script={0: fault | {"after": 2}, 1: fault | {"after": 0}})
     result = play(trace(3), server, concurrency=1, goodput={"latency_ms": 60_000})
@@ -146,7 +146,7 @@ def test_an_error_inside_http_200_counts_as_success(loopback, trace, play):
     assert result.summary["goodput"]["share"] == pytest.approx(1 / 3)
 
 
-def test_a_short_or_cut_stream_counts_as_success(loopback, trace, play):
+def test_a_cut_stream_fails_and_a_short_one_shows_in_the_counts(loopback, trace, play):
     script = [{"fault": fault, "after": 10} for fault in ("short", "cut", "close")] + [{"usage": False}]
     server = loopback(script=dict(enumerate(script)))
     result = play(trace(4, output=64), server, concurrency=1)
@@ -158,7 +158,7 @@ def test_a_short_or_cut_stream_counts_as_success(loopback, trace, play):
     assert (output["difference"], output["matched"], output["unknown"]) == (-54, 0, 1)
 
 
-def test_cached_token_counts_are_missing(loopback, trace, play):
+def test_missing_cached_counts_are_unknown_and_not_zero(loopback, trace, play):
     script = {number: {"cached": cached} for number, cached in enumerate(["absent", "null", 0, 16])}
     result = play(trace(4), loopback(script=script), concurrency=1)
     assert result.requests["real_cached"].to_list() == [None, None, 0, 16]

@@ -1,0 +1,69 @@
+"""What a replay and a generation ask of whatever answers them, and its form for a server."""
+
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Protocol
+
+import msgspec
+
+from replay.backends.launch import Server
+from replay.wire.client import Client
+from replay.wire.endpoint import ServerInfo, api_key, read_counters, why_unhealthy
+from replay.wire.reply import Api, Reply
+
+
+class Gone(Exception):
+    """Nothing answers any more, so the sending ends. The message says how we know."""
+
+
+class Backend(Protocol):
+    info: ServerInfo
+    in_process: bool  # its replies then have no token times, and no fault of theirs passes by itself
+
+    def connected(self, timeout_s: float, spare: int = 0) -> AbstractAsyncContextManager[object]:
+        """`send` works inside this block. The first `spare` requests will not wait for a connection."""
+
+    def prepare(self, body: dict[str, Any]) -> Any:
+        """Do the work on a body that need not wait until it is due. `send` takes it in either form."""
+
+    def send(self, api: Api, body: Any, keep_text: bool) -> Awaitable[Reply]:
+        """A request's fault is a `Reply`, never an exception."""
+
+    def counters(self) -> dict[str, int]:
+        """Its own running totals, where it has any. This blocks."""
+
+    def exit_message(self) -> str | None:
+        """Why an engine that we started has ended. This is certain, and quick."""
+
+    def why_unhealthy(self) -> str | None:
+        """Why it seems unable to serve, which may pass. This blocks."""
+
+
+class HttpBackend:
+    """A server at a URL. `ours` is its process, where we started it."""
+
+    in_process = False
+
+    def __init__(self, url: str, info: ServerInfo, ours: Server | None = None) -> None:
+        self.info, self._url, self._ours, self._key = info, url, ours, api_key()
+
+    @asynccontextmanager
+    async def connected(self, timeout_s: float, spare: int = 0) -> AsyncIterator[None]:
+        async with Client(self._url, self._key, timeout_s) as self._client:
+            await self._client.connect(spare)
+            yield
+
+    def prepare(self, body: dict[str, Any]) -> bytes:
+        return msgspec.json.encode(body)
+
+    def send(self, api: Api, body: dict[str, Any] | bytes, keep_text: bool) -> Awaitable[Reply]:
+        return self._client.send(api, body, keep_text)
+
+    def counters(self) -> dict[str, int]:
+        return read_counters(self._url, self._key)
+
+    def exit_message(self) -> str | None:
+        return self._ours.exit_message() if self._ours else None
+
+    def why_unhealthy(self) -> str | None:
+        return why_unhealthy(self._url, self._key)

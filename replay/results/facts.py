@@ -1,0 +1,43 @@
+"""What a run's requests table cannot say, from whoever made the run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from replay.backends.engine import Engine
+from replay.planning.settings import Settings
+from replay.store.records import End
+from replay.store.summary import PlanFacts, ServerFacts, TraceFacts
+from traceio.trace import Trace
+
+
+@dataclass
+class Prediction:
+    """How far `predicted_cached` holds. It is read after the table's last batch, so it may grow with them."""
+
+    made: bool = False  # the model of the cache has predicted some request
+    pool_was_full: bool = False  # the engine then queued or preempted, which the model only approximates
+    reasons: list[str] = field(default_factory=list)  # why predictions are missing
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    trace: TraceFacts
+    plan: PlanFacts
+    server: ServerFacts
+    started_at: str
+    duration_s: float
+    settings: Settings = field(default_factory=Settings)
+    engine: Engine = field(default_factory=Engine)
+    cache_salt: str | None = None
+    trace_offset: int = 0  # see `Plan.trace_offset`
+    stopped: str | None = None  # why the run is unfinished
+    ends: Sequence[End] = ()  # one for each part of a run that was really sent
+    prediction: Prediction = field(default_factory=Prediction)
+    notes: Sequence[str] = ()  # the maker's own, which follow the others
+
+
+def trace_facts(trace: Trace) -> TraceFacts:
+    selection = list(trace.selection)
+    return TraceFacts(
+        trace.name, trace.format, trace.synthetic, trace.block_size, selection, trace.fingerprint
+    )

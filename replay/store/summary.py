@@ -1,0 +1,183 @@
+"""summary.json as typed records. The fields are its keys, in its order, and the docs define each.
+
+Unknown keys are passed over on reading. A field that is added needs a default, for runs stored without it.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class TraceFacts(Struct):
+    name: str
+    format: str
+    synthetic: bool = False
+    block_size: int | None = None
+    selection: list[str] = []
+    fingerprint: str = ""
+
+
+class ServerFacts(Struct, kw_only=True):
+    url: str | None = None
+    model: str
+    version: str | None = None
+    max_model_len: int | None = None
+    block_size: int | None = None
+    num_blocks: int | None = None
+    prefix_caching: bool | None = None
+    tokenizer: str | None = None
+    dummy_weights: bool = False
+    hardware: str | None = None
+    flags: list[str] | None = None
+
+
+class PlanFacts(Struct, kw_only=True):
+    rows: int
+    rule: str
+    skipped: dict[str, int] = {}
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    forced: int
+    capped: int = 0
+    clipped: int = 0
+    own_prompts: int = 0
+    uncounted: int = 0
+    without_block_ids: int = 0
+    traced_s: float = 0.0
+    duration_s: float | None = None
+    capped_gaps: int = 0
+    dropped_parameters: dict[str, int] = {}
+    context: int | None = None
+    speed: float | None = None
+    concurrency: int | None = None
+
+
+class Statuses(Struct):
+    selected: int
+    ok: int
+    failed: int
+    skipped: int
+    pending: int
+
+
+class Throughput(Struct):
+    requests_per_s: float | None
+    input_tokens_per_s: float | None
+    output_tokens_per_s: float | None
+
+
+class Goodput(Struct):
+    limits: dict[str, float]
+    requests: int | None
+    unmeasured: int
+    share: float | None
+    requests_per_s: float | None
+
+
+class Spread(Struct):
+    count: int = 0
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+class Cause(Struct):
+    cause: str
+    requests: int = 0
+    difference: int | None = None
+    min: int | None = None
+    max: int | None = None
+
+
+class Agreement(Struct):
+    """Of two token counts, over the successful requests."""
+
+    compared: int = 0
+    matched: int = 0
+    unknown: int = 0
+    difference: int = 0
+    causes: list[Cause] = []
+
+    def requests_with(self, cause: str) -> int:
+        return sum(found.requests for found in self.causes if found.cause == cause)
+
+
+class Side(Struct):
+    real_vs_sent: Agreement
+    sent_vs_reported: Agreement
+
+
+class Counts(Struct):
+    input: Side
+    output: Side
+
+    def sides(self) -> dict[str, Side]:
+        return {"input": self.input, "output": self.output}
+
+
+class CacheTotals(Struct):
+    compared: int
+    matched: int
+    known_share: float | None
+    prompt_tokens: int
+    predicted_tokens: int | None
+    real_tokens: int | None
+    predicted_hit_rate: float | None
+    real_hit_rate: float | None
+    gap_points: float | None
+
+
+class Constrained(Struct):
+    requests: int
+    complete: int
+    valid: int
+    unchecked: int
+
+
+class Counted(Struct):
+    """One total, by the server's own counter and by the sum of its responses."""
+
+    server: int | None
+    responses: int | None
+
+    @property
+    def agrees(self) -> bool | None:
+        return None if self.server is None or self.responses is None else self.server == self.responses
+
+
+class CrossCheck(Struct):
+    agrees: bool | None
+    input_tokens: Counted
+    output_tokens: Counted
+    cached_tokens: Counted
+    preemptions: int | None
+
+
+class Summary(Struct):
+    format_version: int
+    finished: bool
+    stopped: str | None
+    started_at: str
+    trace: TraceFacts
+    settings: dict[str, Any]  # the options as they were given; they are shown, and nothing is read from them
+    server: ServerFacts
+    plan: PlanFacts
+    requests: Statuses
+    failures: dict[str, int]
+    duration_s: float
+    throughput: Throughput
+    goodput: Goodput | None
+    lag_ms: Spread
+    ttft_ms: Spread
+    tpot_ms: Spread
+    gap_ms: Spread
+    latency_ms: Spread
+    traced_latency_ms: Spread
+    counts: Counts
+    cache: CacheTotals
+    constraints: Constrained | None
+    metrics: CrossCheck | None
+    notes: list[str] = []
