@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,11 @@ import datasets
 import pyarrow as pa
 
 import _datasys_trace_hook
+from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
 from traceio.swissai import dataset_files, published
-from traceio.swissai import rows as swissai
 from traceio.swissai.locate import CONFIGS
+from traceio.swissai.rows import read_batches
 
 __all__ = ["DataSysTrace", "DataSysTraceConfig"]
 
@@ -85,8 +85,11 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
         return super().as_streaming_dataset(*args, **kwargs)
 
     def _announce(self) -> None:
-        warning = "SYNTHETIC rows, in the layout of the real trace. " * self._files.announce_synthetic()
-        self.info.description = warning + self._info().description
+        self.info.description = self._info().description
+        if self._files.announce_synthetic():
+            self.info.description = (
+                "SYNTHETIC rows, in the layout of the real trace. " + self.info.description
+            )
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         return [
@@ -100,8 +103,8 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
 
     def _generate_tables(self, files: list[str]) -> Iterator[tuple[int, pa.Table]]:
         schema = published.SCHEMAS[self._kind]
-        tables = (table.cast(schema) for file in files for table in swissai.batches(file, self._kind))
-        yield from enumerate(_read_ahead(tables))
+        tables = (table.cast(schema) for file in files for table in read_batches(file, self._kind))
+        yield from enumerate(read_ahead(tables))  # writing gigabytes keeps the kernel busy for seconds
 
     def _prepare_split_single(
         self,
@@ -121,12 +124,3 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
             if isinstance(error.__cause__, TraceError):
                 raise error.__cause__ from None  # the wrapper's message has no file or line
             raise
-
-
-def _read_ahead(tables: Generator[pa.Table, None, None]) -> Iterator[pa.Table]:
-    """Parse the next table while this one is written. Writing gigabytes keeps the kernel busy for seconds."""
-    with closing(tables), ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, tables, None)
-        while (table := coming.result()) is not None:
-            coming = pool.submit(next, tables, None)
-            yield table

@@ -10,7 +10,7 @@ import polars as pl
 
 from benchmarks.harness import measure
 from replay.backends.launch import vllm_command
-from traceio.formats.layout import MOONCAKE_BLOCK_SIZE
+from traceio.formats.mooncake import MOONCAKE_BLOCK_SIZE
 
 _TIMINGS = [(timing, point) for timing in ("ttft", "tpot") for point in ("mean", "p50", "p99")]
 

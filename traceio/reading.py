@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from traceio import stored
-from traceio.common import cache as copies
+from traceio.common import cache
 from traceio.common.display import note
 from traceio.common.errors import TraceError
-from traceio.formats.layout import Options
+from traceio.formats.known import Options
 from traceio.ingest import sources
 from traceio.trace import Trace
 
@@ -94,17 +94,17 @@ def _read_files(named: Sequence[Any], options: Options, use_cache: bool) -> Trac
             return _build([path if path.is_file() else _spool(path) for path in paths], name, options, None)
         if len(paths) == 1 and sources.is_parquet(paths[0]) and (facts := stored.read_facts(paths[0])):
             return _converted(paths[0], facts, options)
-        stamps = [copies.stamp(path) for path in paths]
+        stamps = [cache.stamp(path) for path in paths]
     except OSError as error:
         raise TraceError(f"Cannot read {error.filename or named[0]}: {error.strerror}.") from error
     if not use_cache:
         return _build(paths, name, options, None)
-    source = copies.digest([(str(path.resolve()), path.name) for path in paths], options.key())
-    state = copies.digest(stamps, _READER_VERSION, stored.FORMAT_VERSION)
-    copy = copies.cache_dir() / "traces" / f"{source}-{state}.parquet"
+    source = cache.digest([(str(path.resolve()), path.name) for path in paths], options.key())
+    state = cache.digest(stamps, _READER_VERSION, stored.FORMAT_VERSION)
+    copy = cache.cache_dir() / "traces" / f"{source}-{state}.parquet"
     with suppress(OSError, TraceError, KeyError, TypeError, pl.exceptions.PolarsError):
         return _open(copy)  # a missing or damaged copy is made again
-    copies.remove_unheld(path for path in copy.parent.glob(f"{source}-*.parquet") if path != copy)
+    cache.remove_unheld(path for path in copy.parent.glob(f"{source}-*.parquet") if path != copy)
     return _build(paths, name, options, copy)
 
 
@@ -128,7 +128,7 @@ def _keep(build: Build, folder: Path, path: Path) -> Trace:
 
 def _open(path: Path) -> Trace:
     if not stored.is_small(path):
-        copies.hold(path)
+        cache.hold(path)
     if path.stat().st_mtime != _UNTOUCHED_S:
         raise OSError("the copy has changed since it was written")
     return stored.restore(stored.scan(path), stored.read_facts(path) or {})
@@ -138,7 +138,7 @@ def _open(path: Path) -> Trace:
 def _temporary_folder() -> Path:
     """A folder that lasts as long as this process."""
     stack, owner = ExitStack(), os.getpid()
-    folder = stack.enter_context(copies.scratch(Path(tempfile.gettempdir())))
+    folder = stack.enter_context(cache.scratch(Path(tempfile.gettempdir())))
     atexit.register(lambda: stack.close() if os.getpid() == owner else None)
     return folder
 
@@ -159,7 +159,7 @@ def _build(parts: Sequence[Any], name: str, options: Options, copy: Path | None)
 
     if copy is not None:
         try:
-            with copies.scratch(copy.parent) as folder:
+            with cache.scratch(copy.parent) as folder:
                 build = Build(name, options, lambda: folder)
                 build.load(parts)
                 return _keep(build, folder, copy)
@@ -169,7 +169,7 @@ def _build(parts: Sequence[Any], name: str, options: Options, copy: Path | None)
                 "each time. DATASYS_TRACE_CACHE moves the cache."
             )
     with suppress(OSError), ExitStack() as stack:
-        spill_folder = functools.cache(lambda: stack.enter_context(copies.scratch(_temporary_folder())))
+        spill_folder = functools.cache(lambda: stack.enter_context(cache.scratch(_temporary_folder())))
         build = Build(name, options, spill_folder)
         build.load(parts)
         if not build.sorter.spilled:

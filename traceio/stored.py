@@ -6,14 +6,16 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from traceio.common.ahead import read_ahead
 from traceio.common.atomic import replacing
 from traceio.common.display import progress
-from traceio.common.errors import TraceError
+from traceio.common.errors import TraceError, damaged_parquet
 from traceio.selection import Condition
 from traceio.trace import SCHEMA, Quality, Trace, with_all_columns
 
@@ -48,16 +50,16 @@ def write(
     path: Path, frames: Iterable[pl.DataFrame], facts: Callable[[], dict[str, Any]], codec: str
 ) -> None:
     """Write the frames in turn. `facts` is asked last, when all rows have been seen."""
-    from concurrent.futures import ThreadPoolExecutor
-
     import pyarrow.parquet as pq
 
-    tables = (frame.to_arrow() for frame in frames)
+    tables = read_ahead(frame.to_arrow() for frame in frames)
     table, version = next(tables), 1
-    # Packed ids take half the room and twice the time, both to write and to read.
-    steps = ["source_row", "arrival", *["block_ids.list.element"] * (codec != "none")]
+    steps = ["source_row", "arrival"]
+    if codec != "none":  # packed ids take half the room and twice the time, both to write and to read
+        steps.append("block_ids.list.element")
     repetitive = [name for name in table.column_names if name not in (*steps, "id", "latency_s", "body")]
     with (
+        closing(tables),
         path.open("wb") as file,
         pq.ParquetWriter(
             file,
@@ -67,14 +69,12 @@ def write(
             column_encoding=dict.fromkeys(steps, "DELTA_BINARY_PACKED"),
             write_statistics=["source_row", "arrival"],
         ) as writer,
-        ThreadPoolExecutor(1) as pool,
     ):
         while table is not None:
             if table["id_scope"].null_count < len(table):
                 version = 2
-            written = pool.submit(writer.write_table, table, _GROUP_ROWS)
+            writer.write_table(table, _GROUP_ROWS)
             table = next(tables, None)
-            written.result()
         writer.add_key_value_metadata({_KEY: json.dumps({"format_version": version, **facts()})})
 
 
@@ -86,9 +86,7 @@ def read_facts(path: Path) -> dict[str, Any] | None:
         facts = json.loads(text) if text else None
         version = facts and int(facts["format_version"])
     except (pl.exceptions.PolarsError, ValueError, KeyError, TypeError) as error:
-        raise TraceError(
-            f"{path.name} is a cut-off or damaged Parquet file. Copy or write it again."
-        ) from error
+        raise damaged_parquet(path) from error
     if version and version > FORMAT_VERSION:
         raise TraceError(
             f"{path.name} has format version {version}, and this datasys-trace reads up to {FORMAT_VERSION}. "

@@ -49,10 +49,10 @@ SCHEMA = pl.Schema(
 )
 
 
-def with_all_columns(rows: pl.LazyFrame) -> pl.LazyFrame:
+def with_all_columns(rows: pl.LazyFrame, schema: pl.Schema = SCHEMA) -> pl.LazyFrame:
     """The rows, with nulls for each column that they lack."""
     present = rows.collect_schema()
-    missing = {name: pl.lit(None, dtype) for name, dtype in SCHEMA.items() if name not in present}
+    missing = {name: pl.lit(None, dtype) for name, dtype in schema.items() if name not in present}
     return rows.with_columns(**missing) if missing else rows
 
 

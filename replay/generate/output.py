@@ -7,21 +7,20 @@ import shutil
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
 import msgspec
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from replay.generate.answers import Answer
 from replay.generate.source import BATCH_ROWS, Source
 from replay.store.journal import read_at, read_records
+from traceio.common.shards import write_shards
 
 SHARD_BYTES = 500_000_000
-_SHARD_GROUPS = 500  # a writer holds every row group's metadata until its file closes
 _DTYPES = {"prompt_tokens": "int64", "completion_tokens": "int64", "complete": "bool", "valid": "bool"}
 _FIELDS = Answer.__struct_fields__[1:]
 _OUTPUTS = {name: datasets.Value(_DTYPES.get(name, "string")) for name in _FIELDS}
@@ -39,7 +38,6 @@ def write_dataset(source: Source, rows: int, journal: Path, out: Path, column: s
     answers = _in_source_order(journal, rows)
     draft = journal.with_name("data")
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
 
     def joined() -> Iterator[pa.Table]:
         nonlocal first_error
@@ -52,7 +50,7 @@ def write_dataset(source: Source, rows: int, journal: Path, out: Path, column: s
             outputs = pa.array(map(msgspec.structs.asdict, batch), schema.field(column).type)
             yield pa.Table.from_arrays([*table.columns, outputs], schema=schema)
 
-    shards = _write_shards(joined(), schema, draft)
+    shards = write_shards(joined(), draft, SHARD_BYTES)
     # `load_dataset` caches a folder by its name and its card's file pattern. Without the digest in that
     # pattern, it would go on giving the old answers after a resume, or for another folder of the same name.
     digest = _digest(shards)
@@ -75,24 +73,8 @@ def _tally(answer: Answer, totals: Counter[str]) -> None:
     totals["invalid"] += answer.valid is False
     totals["prompt"] += answer.prompt_tokens or 0
     totals["completion"] += answer.completion_tokens or 0
-    totals["unreported_rows"] += answer.status == "ok" and None in (
-        answer.prompt_tokens,
-        answer.completion_tokens,
-    )
-
-
-def _write_shards(tables: Iterator[pa.Table], schema: pa.Schema, folder: Path) -> list[Path]:
-    shards: list[Path] = []
-    for first in tables:
-        shards.append(folder / f"{len(shards)}.part")
-        with pq.ParquetWriter(shards[-1], schema, compression="zstd") as writer:
-            size = 0
-            for table in chain([first], islice(tables, _SHARD_GROUPS - 1)):
-                writer.write_table(table)
-                pa.default_memory_pool().release_unused()
-                if (size := size + table.nbytes) >= SHARD_BYTES:
-                    break
-    return shards
+    unreported = answer.prompt_tokens is None or answer.completion_tokens is None
+    totals["unreported_rows"] += answer.status == "ok" and unreported
 
 
 def _digest(paths: list[Path]) -> str:

@@ -93,8 +93,8 @@ def test_a_seed_always_gives_these_rows(trace):
     assert rows_of(conversations([0], count=20, turns=2).select(sample=4, seed=1)) == [6, 17, 31, 34]
 
 
-def test_the_sample_of_mooncake_has_the_asked_share(shared):
-    trace = traceio.read(shared / "traces/mooncake/conversation_trace.jsonl")
+def test_the_sample_of_mooncake_has_the_asked_share(real_traces):
+    trace = traceio.read(real_traces / "mooncake/conversation_trace.jsonl")
     assert trace.select(sample=0.1).num_requests == pytest.approx(1203, rel=0.05)
 
 

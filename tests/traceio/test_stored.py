@@ -14,9 +14,9 @@ from polars.testing import assert_frame_equal
 import traceio
 from tests.traceio.reader_rows import lines, mooncake, refusal, swiss, table, write
 from traceio import stored
-from traceio.cli import commandline
-from traceio.cli import commands as cli
+from traceio.cli import commandline, commands
 from traceio.ingest import building
+from traceio.trace import SCHEMA
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1.parquet"
 
@@ -37,7 +37,7 @@ def source(tmp_path):
 def command(capsys):
     def run(*arguments):
         with pytest.raises(SystemExit) as caught:
-            commandline.run_command(cli.main, list(map(str, arguments)))
+            commandline.run_command(commands.main, list(map(str, arguments)))
         return caught.value.code, *capsys.readouterr()
 
     return run
@@ -195,3 +195,23 @@ def test_convert_never_overwrites_its_source(source, command):
     before = source.read_bytes()
     assert command("convert", source, "-o", source)[0] == 2
     assert source.read_bytes() == before
+
+
+def test_columns_that_a_file_or_a_frame_lacks_are_null():
+    assert "id_scope" not in pl.read_parquet_schema(FORMAT_1)
+    hand_made = traceio.Trace(pl.LazyFrame({"id": ["a", "b"]}), traceio.Quality(2, 2))
+    for trace in (traceio.read(FORMAT_1), hand_made):
+        rows = trace.requests.collect()
+        assert (rows.schema, rows["id_scope"].to_list()) == (SCHEMA, [None, None])
+
+
+@pytest.mark.parametrize("phrases_only", [False, True])
+def test_the_kinds_of_a_selection_survive_converting(source, tmp_path, phrases_only):
+    out = tmp_path / "out.parquet"
+    traceio.convert(traceio.read(source).select(model="sample 1", until="2030-01-01"), out)
+    facts = stored.read_facts(out)
+    assert facts["format_version"] == 1
+    if phrases_only:
+        del facts["selected_by"]
+        pl.read_parquet(out.read_bytes()).write_parquet(out, metadata={"datasys_trace": json.dumps(facts)})
+    assert traceio.read(out).select(status="ok").selected_by == {"model", "until", "status"}

@@ -16,7 +16,7 @@ import click
 
 from traceio.common.display import mask_model, note
 from traceio.common.errors import TraceError
-from traceio.formats.layout import FORMATS
+from traceio.formats.known import FORMATS
 from traceio.values.coerce import NS_PER_UNIT
 
 if TYPE_CHECKING:
@@ -36,7 +36,10 @@ def _mapping(context: click.Context, parameter: click.Parameter, values: tuple[s
 
 # Keyed by the argument of `read` or `select`. Click gets longer names, which no command's own can meet.
 _READ: dict[str, tuple[str, dict[str, Any]]] = {
-    "format": ("--format", {"type": click.Choice(FORMATS), "help": "The format, if not told by content."}),
+    "format": (
+        "--format",
+        {"type": click.Choice(list(FORMATS)), "help": "The format, if not told by content."},
+    ),
     "columns": (
         "--column",
         {

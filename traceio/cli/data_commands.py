@@ -73,15 +73,15 @@ def _span(context: click.Context, parameter: click.Parameter, value: str | None)
 )
 def synth(folder: Path, config: str | None, rows: int | None, seed: int, span: float | None) -> None:
     """Write synthetic files of the SwissAI shape into FOLDER."""
-    from traceio.swissai import rows as swissai
     from traceio.swissai.published import is_synthetic
+    from traceio.swissai.rows import read_rows
     from traceio.synth.files import SAMPLE_ROWS, synth
 
     if folder.suffix == ".jsonl":
         raise TraceError(f"Give a folder, not {folder}. The files get the names of the real ones.")
     paths = {name: folder / CONFIGS[name].file for name in ([config] if config else _MAIN_CONFIGS)}
     for name, path in paths.items():
-        if path.exists() and not is_synthetic(swissai.rows(path, CONFIGS[name].kind)):
+        if path.exists() and not is_synthetic(read_rows(path, CONFIGS[name].kind)):
             raise TraceError(f"{path} exists and is not synthetic, so it stays. Choose another folder.")
     for name, path in paths.items():
         count = rows or SAMPLE_ROWS[name]

@@ -32,7 +32,8 @@ def cell(value: Any) -> str:
     if isinstance(value, timedelta):
         whole, milliseconds = divmod(abs(value) // timedelta(milliseconds=1), 1000)
         decimals = f".{milliseconds:03d}".rstrip("0").rstrip(".")
-        return f"{'-' * (value < timedelta(0))}{timedelta(seconds=whole)}{decimals}"
+        sign = "-" if value < timedelta(0) else ""
+        return f"{sign}{timedelta(seconds=whole)}{decimals}"
     return shorten(format_cell(value), 500)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,13 +15,14 @@ from traceio.common import cache
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_filled
+from traceio.common.shards import write_shards
 from traceio.ingest import sources
 from traceio.swissai import published
-from traceio.swissai import rows as swissai
 from traceio.swissai.locate import CONFIGS
+from traceio.swissai.rows import read_batches, read_rows
 
 _FORMAT_VERSION = 1
-_SHARD_BYTES = 1 << 30  # before compression
+_SHARD_BYTES = 1 << 30
 
 
 def export_hub(named: Sequence[str], out: Path, selection: Mapping[str, Any]) -> dict[str, int]:
@@ -38,12 +38,13 @@ def export_hub(named: Sequence[str], out: Path, selection: Mapping[str, Any]) ->
             rows, lines = {}, []
             for (config, kind), paths in configs.items():
                 chosen = _select(paths, selection)
-                count = _write(_tables(paths, kind, chosen), folder / config)
+                shards = write_shards(_tables(paths, kind, chosen), folder / config, _SHARD_BYTES)
+                count = sum(pq.read_metadata(shard).num_rows for shard in shards)
                 if not count:
                     note(f"The selection leaves no row of {config}, so the export lacks that config.")
                     continue
                 remarks = [published.DESCRIPTIONS[kind]]
-                if any(published.is_synthetic(swissai.rows(path, kind)) for path in paths):
+                if any(published.is_synthetic(read_rows(path, kind)) for path in paths):
                     note(f"{config} {published.SYNTHETIC}")
                     remarks = [f"**This config {published.SYNTHETIC}**"]
                 if chosen is not None:
@@ -69,9 +70,9 @@ def _config_of(path: Path) -> tuple[str, str]:
         if path.name.startswith(config.file):
             return name, config.kind
     with suppress(TraceError):
-        next(swissai.rows(path, "reuse"))
+        next(read_rows(path, "reuse"))
         return "bucket-reuse", "reuse"
-    first = next(swissai.rows(path, "buckets"))
+    first = next(read_rows(path, "buckets"))
     has_buckets = first["bucket_ids"] or first["token_count"] is not None
     return ("qwen3-32b-buckets", "buckets") if has_buckets else ("trace", "trace")
 
@@ -92,7 +93,7 @@ def _tables(paths: list[Path], kind: str, chosen: np.ndarray | None) -> Iterator
     start = 0
     for path in paths:
         with progress(f"Exporting {path.name}") as advance:
-            for table in swissai.batches(path, kind):
+            for table in read_batches(path, kind):
                 end = start + len(table)
                 part = table if chosen is None else table.filter(chosen[start:end])
                 if len(part):
@@ -101,26 +102,11 @@ def _tables(paths: list[Path], kind: str, chosen: np.ndarray | None) -> Iterator
                 start = end
 
 
-def _write(tables: Iterator[pa.Table], folder: Path) -> int:
-    folder.mkdir()
-    rows = 0
-    for shard, first in enumerate(tables):
-        size = 0
-        path = folder / f"train-{shard:05}.parquet"
-        with path.open("wb") as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
-            for table in itertools.chain([first], tables):
-                writer.write_table(table)
-                rows += len(table)
-                if (size := size + table.nbytes) >= _SHARD_BYTES:
-                    break
-    return rows
-
-
 def _card(configs: list[str], lines: list[str]) -> str:
     default = "trace" if "trace" in configs else configs[0]
     entries = "".join(
         f"- config_name: {config}\n"
-        + "  default: true\n" * (config == default)
+        + ("  default: true\n" if config == default else "")
         + f"  data_files:\n  - split: train\n    path: {config}/train-*.parquet\n"
         for config in configs
     )

@@ -15,7 +15,7 @@ from traceio.common.atomic import replacing
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.export.chain import Chain
-from traceio.formats.layout import MOONCAKE_BLOCK_SIZE
+from traceio.formats.mooncake import MOONCAKE_BLOCK_SIZE
 from traceio.trace import Trace
 from traceio.values import blockcounts
 

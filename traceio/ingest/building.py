@@ -18,13 +18,14 @@ from traceio import stored
 from traceio.common import cache
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
-from traceio.formats.layout import Layout, Options
+from traceio.formats.known import Options
+from traceio.formats.layout import Layout
 from traceio.ingest.normalise import Normaliser, Tally
 from traceio.ingest.ordering import Sorter
 from traceio.ingest.sources import is_parquet
 from traceio.parse import csvbatches, framebatches, jsonbatches, jsonlines, textfile
 from traceio.parse.batch import Batch, gather
-from traceio.trace import Quality, Trace
+from traceio.trace import Quality, Trace, with_all_columns
 from traceio.values import coerce
 
 _RELATIVE_BEFORE_NS = 315_532_800 * 10**9  # 1980: no calendar of LLM requests starts earlier
@@ -62,7 +63,7 @@ class Build:
                         normalise = Normaliser(
                             name, index, layout, self._options.skip_bad, self._tally, place
                         )
-                        for batch in gather(pieces, eager_faults=not self._options.skip_bad):
+                        for batch in gather(pieces, stop_at_fault=not self._options.skip_bad):
                             refused = bool(batch.faults) and not self._options.skip_bad
                             pending.result()
                             pending = pool.submit(self._take, normalise, batch)
@@ -75,9 +76,8 @@ class Build:
         if not self.sorter.rows:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._tally.skipped.items())
             first = f" The first: {self._tally.bad_rows[0]}." if self._tally.bad_rows else ""
-            raise TraceError(
-                f"{self._name} holds no {f'usable rows ({reasons})' if reasons else 'rows'}.{first}"
-            )
+            rows = f"usable rows ({reasons})" if reasons else "rows"
+            raise TraceError(f"{self._name} holds no {rows}.{first}")
         self.sorter.find_copies(self._layouts[0][1].timed)
 
     def _take(self, normalise: Normaliser, batch: Batch) -> None:
@@ -138,13 +138,14 @@ class Build:
                     self._first_arrival = window["arrival"].to_physical()[0]
                 self._known.update({name: window[name].count() for name in _MAY_BE_UNKNOWN if name in window})
                 self._failed |= not window["ok"].all()
-                columns = {
-                    name: pl.col(name) if name in window else pl.lit(None, dtype)
-                    for name, dtype in stored.CACHE_SCHEMA.items()
-                }
-                if "id" not in window or window["id"].has_nulls():
-                    columns["id"] = columns["id"].fill_null(pl.col("source_row").cast(pl.String))
-                yield window.select(**columns)
+                window = (
+                    with_all_columns(window.lazy(), stored.CACHE_SCHEMA)
+                    .select(stored.CACHE_SCHEMA.names())
+                    .collect()
+                )
+                if window["id"].has_nulls():
+                    window = window.with_columns(pl.col("id").fill_null(pl.col("source_row").cast(pl.String)))
+                yield window
                 advance(len(window))
 
     def facts(self) -> dict[str, Any]:
@@ -166,12 +167,12 @@ class Build:
             pl.LazyFrame(),
             quality,
             name=self._name,
-            format=layout.format,
+            format=layout.format.name,
             block_size=layout.block_size if tally.has_block_ids else None,
             relative_clock=(self._first_arrival or 0) < _RELATIVE_BEFORE_NS,
             timed=layout.timed,
             synthetic=tally.synthetic,
-            records_failures="ok" in layout.present or layout.format == "burstgpt" or self._failed,
+            records_failures="ok" in layout.present or layout.format.fails_without_output or self._failed,
             fingerprint=cache.digest(self._content.hexdigest(), self._options.key()),
         )
         return stored.describe(trace)
@@ -179,7 +180,7 @@ class Build:
 
 def _kind(layout: Layout) -> str:
     blocks = f" with blocks of {layout.block_size}" if "block_ids" in layout.present else ""
-    return f"{layout.format}{blocks}{'' if layout.timed else ', no times'}"
+    return f"{layout.format.name}{blocks}{'' if layout.timed else ', no times'}"
 
 
 def _nest(counts: Counter[tuple[str, str]]) -> dict[str, dict[str, int]]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from traceio.common.errors import TraceError
-from traceio.formats.layout import COUNTS, DURATIONS, Layout
+from traceio.formats.layout import Layout
+from traceio.formats.record import COUNTS, DURATIONS
 from traceio.parse.batch import Batch
 from traceio.parse.jsonlines import BadRow
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
@@ -61,7 +62,9 @@ class Normaliser:
             if role in raw
         )
         self._check_blocks(frame)
-        if layout.format == "chat":
+        if layout.format.id_scope == "trace":
+            frame = frame.with_columns(id_scope=pl.lit(0, pl.Int64))
+        if layout.format.rows_are_prompts:
             missing = raw["body"].is_null().arg_true() if "body" in raw else range(len(batch))
             for row in missing:
                 batch.faults.setdefault(row, BadRow("no prompt", "the row has no `messages` or `prompt`"))
@@ -122,38 +125,24 @@ class Normaliser:
 
     def _check_unit(self, arrival: pl.Series) -> None:
         """Refuse times that suggest another unit. No row can be trusted then, so none is just skipped."""
-        unit, name = self._layout.time_unit or "", self._layout.spelled("arrival")
-        scale = coerce.NS_PER_UNIT[unit]
-        at_start = self._batch.line(0) < 100
-        doubts = {}
-        if unit == "ms":
-            doubts["has a fraction, as seconds would"] = arrival % scale != 0
-            # Milliseconds from the start do get this large, but not in a file's first batch.
-            if at_start and (arrival >= 10**9 * scale).all():
-                doubts["looks like a Unix time in seconds"] = arrival < 10**11 * scale
-        elif self._layout.format == "bailian" and at_start and (arrival % scale == 0).all():
-            # Its files last two hours, with several requests a second and times to the millisecond.
-            late = (arrival > max(7200, 20 * len(arrival)) * scale) & (len(arrival) >= 10)
-            doubts["is large, and no time has a fraction, as with milliseconds"] = late
-        for doubt, rows in doubts.items():
+        format, unit, name = self._layout.format, self._layout.time_unit, self._layout.spelled("arrival")
+        if format.doubt_time_unit is None:
+            return
+        for doubt, rows in format.doubt_time_unit(arrival, self._batch.line(0) < 100).items():
             if rows.any():
                 row = rows.arg_true()[0]
                 raise TraceError(
                     f"{self._where(row)}: {name} {self._batch.columns['arrival'][row]} {doubt}, but "
-                    f"{self._layout.format} counts in {unit}. "
+                    f"{format.name} counts in {unit}. "
                     f"Give --time-unit {'ms' if unit == 's' else 's'}, or --time-unit {unit} to confirm."
                 )
 
     def _identity(self) -> dict[str, pl.Series]:
         raw = self._batch.columns
         columns: dict[str, pl.Series] = {}
-        for role in ("id", "model"):
+        for role, unknown in (("id", coerce.NULL_WORDS), ("model", self._layout.format.unknown_models)):
             if role in raw:
-                # In SwissAI's files a model is whatever a user typed, and only \N marks none.
-                typed = role == "model" and self._layout.format == "swissai"
-                columns[role] = _nulled(
-                    raw[role].cast(pl.String), {"", "\\n"} if typed else coerce.NULL_WORDS
-                )
+                columns[role] = _nulled(raw[role].cast(pl.String), unknown)
         if "id" in columns and not self._tally.synthetic:
             self._tally.synthetic = columns["id"].str.ends_with(SYNTHETIC_SUFFIX).any()
         if self._layout.model:
@@ -168,7 +157,7 @@ class Normaliser:
             if missing := set(ok.is_null().arg_true()) - self._batch.faults.keys():
                 self._tally.coerced["ok", "missing: taken as ok"] += len(missing)
             return pl.lit(ok.fill_null(True)).alias("ok")
-        if self._layout.format == "burstgpt" and "output_tokens" in frame:
+        if self._layout.format.fails_without_output and "output_tokens" in frame:
             return pl.col("output_tokens").ne_missing(0).alias("ok")
         return pl.lit(True).alias("ok")
 
@@ -203,15 +192,14 @@ class Normaliser:
                     faults.setdefault(
                         row, BadRow(f"bad {role}", f"{role} is {stated}, but the row {what} {found}")
                     )
-        # SwissAI's reported input includes a chat header that its buckets leave out.
-        roles = ("token_count",) if self._layout.format == "swissai" else ("token_count", "input_tokens")
+        roles = self._layout.format.covered_by_ids
         lengths = [pl.col(role) for role in roles if role in frame] or [pl.lit(None, pl.Int64)]
         sized = (
             counted.select("row", "ids", tokens=pl.coalesce(lengths)).drop_nulls().filter(pl.col("ids") > 0)
         )
         if size is None:
             if counted["ids"].sum():
-                raise TraceError(f"{self._name} has block ids but no block size. {_fitting_size(sized)}.")
+                raise TraceError(f"{self._name} has block ids but no block size. {_advice(sized)}.")
             return
         misfits = sized.filter(~blockcounts.fits(pl.col("tokens"), pl.col("ids"), size))
         # Short prompts fit any size and empty ones none, so only the others speak for or against this one.
@@ -219,15 +207,16 @@ class Normaliser:
         wrong_size = not self._block_size_confirmed and against > (sized["ids"] > 1).sum() / 2
         if wrong_size:
             misfits = misfits.filter(pl.col("tokens") > 0)
-        advice = _fitting_size(sized if wrong_size else misfits.head(1)) if len(misfits) else ""
+        # Advice that fits one row only is worth giving once.
+        other_size = _fitting_size(misfits.head(1))
+        hint = f" (--block-size {other_size} fits this row, but not the others)" if other_size else ""
         for row, ids, tokens in misfits.iter_rows():
             needed = blockcounts.needed(tokens, size)
             problem = f"{ids:,} block ids for {tokens:,} tokens, where blocks of {size} need {needed:,}"
             if wrong_size:
-                raise TraceError(f"{self._where(row)}: {problem}. {advice}.")
-            others = f" ({advice} this row, but not the others)" if advice.endswith("fits") else ""
-            faults.setdefault(row, BadRow("block ids do not fit the length", problem + others))
-            advice = ""
+                raise TraceError(f"{self._where(row)}: {problem}. {_advice(sized)}.")
+            faults.setdefault(row, BadRow("block ids do not fit the length", problem + hint))
+            hint = ""
         self._block_size_confirmed |= len(sized) > 0
 
     def _used(self, frame: pl.DataFrame) -> pl.DataFrame:
@@ -268,11 +257,14 @@ def _json_value(column: pl.Series) -> pl.Series:
     return vectors.complete(column, whole, spell, pl.String).values
 
 
-def _fitting_size(sized: pl.DataFrame) -> str:
-    """Advice on the block size under which every row's ids cover its tokens, the last block partly."""
+def _fitting_size(sized: pl.DataFrame) -> int | None:
     sized = sized.filter(pl.col("tokens") > 0)
-    if sized.is_empty():
-        return "Give --block-size"
-    if size := blockcounts.fitting_size(sized["tokens"], sized["ids"]):
+    return blockcounts.fitting_size(sized["tokens"], sized["ids"]) if len(sized) else None
+
+
+def _advice(sized: pl.DataFrame) -> str:
+    if size := _fitting_size(sized):
         return f"--block-size {size} fits"
-    return "No block size fits: every block needs an id, the last partial one too"
+    if (sized["tokens"] > 0).any():
+        return "No block size fits: every block needs an id, the last partial one too"
+    return "Give --block-size"

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from traceio.common.errors import TraceError
-from traceio.swissai.locate import CONFIGS, locate
+from traceio.swissai.download import fetch
+from traceio.swissai.locate import CONFIGS, find_local
 
 _TRACE_FILE = re.compile(r"[^._].*\.(?:jsonl|ndjson|json|csv|tsv|parquet)(?:\.(?:gz|zst|zstd|bz2|xz))?", re.I)
 
@@ -36,7 +37,7 @@ def _expand(source: str) -> list[Path]:
         raise TraceError("The trace's name is empty.")
     path = Path(source).expanduser()
     if source in CONFIGS and not path.is_file() and not (path.is_dir() and _in_folder(path)):
-        return [locate(source)]
+        return [find_local(source) or fetch(source)]
     if path.is_dir():
         if inside := _in_folder(path):
             return inside

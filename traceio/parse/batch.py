@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
 
-from traceio.formats.layout import PROMPTS, REQUEST_KEYS, Layout, flatten
+from traceio.formats.layout import Layout, flatten
+from traceio.formats.record import PROMPTS, REQUEST_KEYS
 from traceio.parse.jsonlines import BadRow
 from traceio.values import coerce
 
@@ -83,7 +84,7 @@ def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) ->
     """The row's request as JSON text: its `body` if it has one, as in a batch file, else the row itself."""
     body = coerce.structure(next(map(flat.get, layout.names("body")), None))
     source = body if isinstance(body, dict) else row
-    request = {(name if (name := coerce.fold(k)) in REQUEST_KEYS else k): v for k, v in source.items()}
+    request = {coerce.fold(k) if coerce.fold(k) in REQUEST_KEYS else k: v for k, v in source.items()}
     for role in PROMPTS:
         for name in layout.names(role):
             if name not in REQUEST_KEYS and flat.get(name) is not None:
@@ -99,14 +100,16 @@ def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) ->
     return text
 
 
-def gather(pieces: Iterable[Batch], eager_faults: bool) -> Iterator[Batch]:
+def gather(pieces: Iterable[Batch], stop_at_fault: bool) -> Generator[Batch, None, None]:
     """Join small batches into ones large enough for work on columns to pay."""
     held: list[Batch] = []
     size = 0
     for piece in pieces:
         held.append(piece)
         size += piece.size
-        if size >= BATCH_BYTES or (eager_faults and piece.faults):
+        if stop_at_fault and piece.faults:
+            break
+        if size >= BATCH_BYTES:
             yield _join(held)
             held, size = [], 0
     if held:

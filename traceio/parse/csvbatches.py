@@ -11,24 +11,22 @@ from typing import Any
 import polars as pl
 
 from traceio.common.errors import TraceError
-from traceio.formats.layout import Layout, Options, choose_layout, recognise
-from traceio.parse import textfile
+from traceio.formats.choice import choose_layout
+from traceio.formats.known import Options, recognise
+from traceio.formats.layout import Layout
+from traceio.parse import csvlines, textfile
 from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
 from traceio.parse.jsonlines import BadRow
 from traceio.parse.textfile import Block
 from traceio.values import coerce
 
-_DELIMITERS = ",;\t|"
-_TITLE_LINES = 50
-
 
 def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, Iterator[Batch]]:
-    csv.field_size_limit(max(csv.field_size_limit(), textfile.MAX_LINE_BYTES))
     blocks = textfile.line_blocks(text)
     lines: list[bytes] = []
     for block in blocks:
         lines += block.lines
-        if len(lines) > _TITLE_LINES + HEAD_ROWS or textfile.TOO_LONG in block.lines:
+        if len(lines) > csvlines.TITLE_LINES + HEAD_ROWS or textfile.TOO_LONG in block.lines:
             break
     at, delimiter, header = _find_header(lines, name, options)
     table = _Table(name, delimiter, header)
@@ -46,27 +44,15 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     return layout, table.batches(itertools.chain([first], blocks), layout)
 
 
-def _decode(line: bytes) -> str:
-    try:
-        return line.decode().removeprefix("\ufeff")
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")  # what Excel writes on Windows
-
-
 def _find_header(lines: list[bytes], name: str, options: Options) -> tuple[int, str, list[str]]:
     """The first line that names a known format's columns, else the first of the widest."""
-    candidates: list[tuple[int, str, list[str]]] = []
-    for at, line in enumerate(lines[:_TITLE_LINES]):
-        if line == textfile.TOO_LONG and not candidates:
-            raise TraceError(f"{name}, line {at + 1}: {textfile.TOO_LONG_MESSAGE}.")
-        text = _decode(line[:100_000]).replace("\r", "").rstrip("\n").lstrip("#")
-        for delimiter in sorted(_DELIMITERS, key=lambda mark: -text.count(mark)):
-            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if recognise([coerce.fold(cell) for cell in cells], options):
-                return at, delimiter, cells
-            candidates.append((at, delimiter, cells))
+    if lines[0] == textfile.TOO_LONG:
+        raise TraceError(f"{name}, line 1: {textfile.TOO_LONG_MESSAGE}.")
+    candidates = []
+    for at, delimiter, cells in csvlines.headers(lines):
+        if recognise(map(coerce.fold, cells), options):
+            return at, delimiter, cells
+        candidates.append((at, delimiter, cells))
     widest = max(candidates, key=lambda candidate: len(candidate[2]))
     if len(widest[2]) < 2:
         raise TraceError(f"{name}, line 1: this is not JSONL, Parquet, or a table with a header line.")
@@ -128,31 +114,18 @@ class _Table:
         self, blocks: Iterable[Block], whole: bool = True
     ) -> Iterator[tuple[int, dict[str, Any] | BadRow, int]]:
         """Each row's first line, cells and size. Empty rows, comments and repeated headers are no rows."""
-        start, size, last, ended = 0, 0, b"", False
-
-        def lines() -> Iterator[str]:
-            nonlocal start, size, last, ended
-            for block in blocks:
-                for number, last in zip(*block, strict=True):
-                    start, size = start if size else number, size + len(last)
-                    yield _decode(last)
-            ended = True
-
         # With a tab as the delimiter, only spaces are skipped, so empty cells keep their places.
-        reader = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True)
-        while True:
-            size = 0
-            try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                yield start, BadRow("not CSV", f"the row is not CSV ({str(error).split(' - ')[0]})"), size
-                continue
-            if cells is None:
-                return
-            if ended and last.endswith(b"\n") and whole:
-                raise TraceError(f"{self._file}, line {start}: a quote opens here and never closes.")
-            if (row := self._row(cells, last, ended)) is not None:
-                yield start, row, size
+        records = csvlines.Records(
+            textfile.numbered(blocks), delimiter=self._delimiter, skipinitialspace=True
+        )
+        for cells in records:
+            if isinstance(cells, csv.Error):
+                cause = str(cells).split(" - ")[0]  # the rest is Python's advice to programmers
+                yield records.line, BadRow("not CSV", f"the row is not CSV ({cause})"), records.size
+            elif records.unclosed and records.last_line.endswith(b"\n") and whole:
+                raise TraceError(f"{self._file}, line {records.line}: a quote opens here and never closes.")
+            elif (row := self._row(cells, records.last_line, records.unclosed)) is not None:
+                yield records.line, row, records.size
 
     def _row(self, cells: list[str], line: bytes, unclosed: bool) -> dict[str, Any] | BadRow | None:
         width = len(self.names)

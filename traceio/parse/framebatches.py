@@ -10,8 +10,11 @@ from typing import Any
 
 import polars as pl
 
-from traceio.common.errors import TraceError
-from traceio.formats.layout import DURATIONS, Layout, Options, choose_layout, flatten, named_unit
+from traceio.common.errors import TraceError, damaged_parquet
+from traceio.formats.choice import choose_layout, named_unit
+from traceio.formats.known import Options
+from traceio.formats.layout import Layout, flatten
+from traceio.formats.record import DURATIONS
 from traceio.parse.batch import HEAD_ROWS, Batch, as_text, first_known, from_rows
 from traceio.values import coerce, vectors
 
@@ -71,9 +74,7 @@ def parquet_slices(path: Path) -> Iterator[pl.DataFrame]:
             for part in file.iter_batches(_SLICE_ROWS):
                 yield pl.DataFrame(part)
     except (pa.ArrowException, OSError) as error:
-        raise TraceError(
-            f"{path.name} is a cut-off or damaged Parquet file. Copy or write it again."
-        ) from error
+        raise damaged_parquet(path) from error
 
 
 def read(frames: Iterator[pl.DataFrame], name: str, options: Options) -> tuple[Layout, Iterator[Batch]]:
@@ -117,9 +118,8 @@ def _batches(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Batch]:
         }
         if any(column.null_count() < len(column) for column in sources):
             rows = frame.with_columns(pl.selectors.temporal().cast(pl.Int64)).to_dicts()
-            columns["body"] = from_rows(list(map(_without_nulls, rows)), numbers, size, layout).columns[
-                "body"
-            ]
+            plain = from_rows(list(map(_without_nulls, rows)), numbers, size, layout)
+            columns["body"] = plain.columns["body"]
         yield Batch(columns, [numbers], size)
 
 

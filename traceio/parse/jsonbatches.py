@@ -6,7 +6,6 @@ nothing and rejects anything else, and a block that it rejects goes the plain wa
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,11 +16,14 @@ import polars as pl
 import pyarrow as pa
 
 from traceio.common.errors import TraceError
-from traceio.formats.layout import COUNTS, DURATIONS, PROMPTS, TIMES, Layout, Options, choose_layout
+from traceio.formats.choice import choose_layout
+from traceio.formats.known import Options
+from traceio.formats.layout import Layout
+from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, TIMES
 from traceio.parse import jsonlines
 from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
 from traceio.parse.jsonlines import BadRow
-from traceio.parse.textfile import Block, is_blank
+from traceio.parse.textfile import Block, is_blank, numbered
 from traceio.values import coerce
 
 _NESTED_ROLES = ("parameters", "block_ids")
@@ -42,7 +44,7 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     if not head:
         raise TraceError(f"{name}, line 1: the file holds no rows.")
     if not rows:
-        line = next(n for block in taken for n, line in zip(*block, strict=True) if not is_blank(line))
+        line = next(number for number, line in numbered(taken) if not is_blank(line))
         raise TraceError(f"{name}, line {line}: {head[0]}.")
     layout = choose_layout(name, rows, options, keys_vary=True)
     return layout, _awaiting(batches(itertools.chain(taken, blocks), layout, rows), layout)
@@ -83,17 +85,11 @@ def _parse(line: bytes) -> dict[str, Any] | BadRow:
         return BadRow(fault.reason, str(fault))  # without the traceback, which holds the line
 
 
-@functools.cache
-def _getter(field: str) -> Callable[[list[Any]], list[Any]]:
-    # A comprehension with the name written out is twice as fast as `attrgetter`. The names are our own.
-    return eval(f"lambda rows: [row.{field} for row in rows]")
-
-
 class _Decoder:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._seen: dict[str, bool] = {}  # key -> whether it has held a list or an object
-        self._fields: list[tuple[str, str | None, bool]] = []  # field, role, whether it stays JSON text
+        self._fields: list[tuple[str | None, bool]] = []  # each field's role, and whether it stays JSON text
         self._decode: Callable[[bytes], Any] | None = None
 
     def learn(self, rows: Sequence[dict[str, Any]]) -> None:
@@ -123,7 +119,7 @@ class _Decoder:
             kind = int | float | str | None if role not in (None, "ok") else bool | int | float | str | None
             fields.append((field, msgspec.Raw, _NULL) if raw else (field, kind, None))
             keys[field] = key
-            self._fields.append((field, role, raw))
+            self._fields.append((role, raw))
         record = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
         self._decode = msgspec.json.Decoder(record).decode
 
@@ -132,14 +128,17 @@ class _Decoder:
             return None
         columns: dict[str, list[pl.Series]] = {}
         try:
-            rows = list(map(self._decode, block.lines))
-            for field, role, raw in self._fields:
+            # Slicing one list of all cells is over twice as fast as asking each row for each field.
+            cells: list[Any] = []
+            for row in map(msgspec.structs.astuple, map(self._decode, block.lines)):
+                cells += row
+            for at, (role, raw) in enumerate(self._fields):
                 if raw:
-                    texts = _json_texts(_getter(field)(rows), role)
+                    texts = _json_texts(cells[at :: len(self._fields)], role)
                     if role:
                         columns[role] = [texts]
                 elif role:
-                    columns.setdefault(role, []).append(_scalars(_getter(field)(rows), role))
+                    columns.setdefault(role, []).append(_scalars(cells[at :: len(self._fields)], role))
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
         merged = {role: first_known(found) for role, found in columns.items()}

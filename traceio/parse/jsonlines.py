@@ -126,7 +126,7 @@ def _spread_rows(text: Iterable[bytes], name: str) -> Iterator[Block]:
                         f"line {line}: the JSON is broken ({error.msg.lower()}), so no later row can be found"
                     )
                 elif len(buffer) - at > textfile.MAX_LINE_BYTES:
-                    problem = f"line {number}: {textfile.TOO_LONG_MESSAGE.replace('line', 'row')}"
+                    problem = f"line {number}: the row is {textfile.PAST_THE_LIMIT}"
                 if unclosed <= MAX_DEPTH:
                     break
             except RecursionError:

@@ -15,7 +15,8 @@ from traceio.common.errors import TraceError
 MAX_LINE_BYTES = 64 << 20
 CHUNK_BYTES = 1 << 20
 TOO_LONG = b"\0too long\n"  # stands in for a line past the limit
-TOO_LONG_MESSAGE = f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
+PAST_THE_LIMIT = f"longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
+TOO_LONG_MESSAGE = f"the line is {PAST_THE_LIMIT}"
 
 _BLANK = re.compile(rb"[\s\x1a]*|```[a-z]*\s*")
 _NOT_A_TRACE = {
@@ -28,6 +29,10 @@ _NOT_A_TRACE = {
     rb"PAR1": "is Parquet, which is read only as it is. Decompress it, or pass it to traceio.read",
     rb"(?s).{250,257}ustar[\x00 ]": "is a tar archive. Unpack it",
 }
+
+
+class EmptyFile(TraceError):
+    pass
 
 
 class Block(NamedTuple):
@@ -109,7 +114,7 @@ def chunks(file: IO[bytes], name: str, watch: Callable[[bytes], object] | None =
         head += more
     text = head.lstrip()
     if not text:
-        raise TraceError(f"{name}, line 1: the file is empty. Check the download or export that wrote it.")
+        raise EmptyFile(f"{name}, line 1: the file is empty. Check the download or export that wrote it.")
     line = head.count(b"\n", 0, len(head) - len(text)) + 1
     for pattern, problem in _NOT_A_TRACE.items():
         if re.match(pattern, text):
@@ -159,6 +164,10 @@ def line_blocks(text: Iterable[bytes]) -> Iterator[Block]:
             number += len(lines)
     if unfinished:
         yield Block([number], [b"".join(unfinished)])
+
+
+def numbered(blocks: Iterable[Block]) -> Iterator[tuple[int, bytes]]:
+    return itertools.chain.from_iterable(zip(*block, strict=True) for block in blocks)
 
 
 def is_blank(line: bytes) -> bool:

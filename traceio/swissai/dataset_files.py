@@ -16,8 +16,8 @@ from huggingface_hub import HfFileSystem
 from traceio.common import cache
 from traceio.common.display import note
 from traceio.swissai import download, published
-from traceio.swissai import rows as swissai
 from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, find_local
+from traceio.swissai.rows import read_rows
 
 # Raise this when a change to the coercions changes some row, so that older prepared copies go unused.
 _ROWS_VERSION = 1
@@ -72,9 +72,8 @@ class Files:
 
     def _remote_stamp(self, url: str) -> object:
         if url.startswith("hf://"):  # `datasets` would go by the branch's name
-            return HfFileSystem(token=self._access.token).info(url, refresh=True).get(
-                "blob_id"
-            ) or os.urandom(8)
+            facts = HfFileSystem(token=self._access.token).info(url, refresh=True)
+            return facts.get("blob_id") or os.urandom(8)
         known = DataFilesDict.from_patterns({"train": [url]}, download_config=self._access)
         # A server that gives no version or time leaves no way to tell, so its file is always read again.
         return known["train"].origin_metadata[0] or os.urandom(8)
@@ -86,7 +85,7 @@ class Files:
         remedy = "`python -m traceio download` fetches the real files."
         if (real := download.download_folder() / CONFIGS[self._config].file).is_file():
             remedy = f"For the real file, set DATASYS_TRACE_DIR={real.parent}"
-        others = f" (like {len(synthetic) - 1} more of the files)" * (len(synthetic) > 1)
+        others = f" (like {len(synthetic) - 1} more of the files)" if len(synthetic) > 1 else ""
         note(f"{synthetic[0].partition('?')[0]}{others} {published.SYNTHETIC} {remedy}")
         return True
 
@@ -112,11 +111,11 @@ class Files:
 
     def rows(self, file: str) -> Iterator[dict[str, Any]]:
         if not _is_url(file):
-            yield from swissai.rows(file, self._kind)
+            yield from read_rows(file, self._kind)
             return
         # Without a block size, fsspec wants byte ranges, which a plain web server may not offer.
         whole = (
             {"block_size": 0} if file.startswith("http") and file != download.hub_url(self._config) else {}
         )
         with xopen(file, "rb", download_config=self._access, **whole) as opened:
-            yield from swissai.rows(opened, self._kind, file.partition("?")[0].rpartition("/")[2])
+            yield from read_rows(opened, self._kind, file.partition("?")[0].rpartition("/")[2])

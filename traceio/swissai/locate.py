@@ -73,15 +73,6 @@ def find_local(config: str, data_dir: str | os.PathLike[str] | None = None) -> P
     return None
 
 
-def locate(config: str, data_dir: str | os.PathLike[str] | None = None) -> Path:
-    """The config's local file, else the Hub's, which is downloaded once."""
-    if path := find_local(config, data_dir):
-        return path
-    from traceio.swissai.download import fetch
-
-    return fetch(config)
-
-
 def not_found(config: str, why: str) -> TraceError:
     synth = "" if CONFIGS[config].kind == "reuse" else " `python -m traceio synth data` makes synthetic rows."
     return TraceError(

@@ -1,6 +1,6 @@
 """The SwissAI files as `load_dataset` gives them: every row, in file order, with times and -1 as written.
 
-`rows` is the plain definition, and uses no polars, as data loaders fork. `batches` gives the same, fast.
+`read_rows` is the plain definition, and uses no polars, as data loaders fork. `read_batches` is the fast one.
 """
 
 from __future__ import annotations
@@ -8,13 +8,15 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
-from traceio.formats.layout import Layout, Options, flatten, recognise
+from traceio.formats.known import Options, recognise
+from traceio.formats.layout import Layout, flatten
+from traceio.formats.swissai import REUSE, SWISSAI
 from traceio.parse import jsonlines, textfile
 from traceio.parse.jsonlines import BadRow
 from traceio.parse.textfile import Block
@@ -76,35 +78,27 @@ def row(record: Mapping[str, Any], kind: str) -> dict[str, Any]:
     return {key: _KEYS[key][0](named.get(key)) for key in _KINDS[kind]}
 
 
-def rows(source: Source, kind: str, name: str | None = None) -> Iterator[dict[str, Any]]:
+def read_rows(source: Source, kind: str, name: str | None = None) -> Iterator[dict[str, Any]]:
     """The rows of a path or of an open binary file, which messages call `name`."""
     with _blocks(source, kind, name) as (name, blocks):
-        for block in blocks:
-            for number, line in zip(*block, strict=True):
-                try:
-                    if not textfile.is_blank(line):
-                        yield row(jsonlines.parse(line), kind)
-                except ValueError as error:
-                    field = "" if isinstance(error, BadRow) else "bucket_ids "
-                    raise TraceError(f"{name}, line {number}: {field}{error}.") from None
+        for number, line in textfile.numbered(blocks):
+            try:
+                if not textfile.is_blank(line):
+                    yield row(jsonlines.parse(line), kind)
+            except ValueError as error:
+                field = "" if isinstance(error, BadRow) else "bucket_ids "
+                raise TraceError(f"{name}, line {number}: {field}{error}.") from None
 
 
-def batches(source: Source, kind: str, name: str | None = None) -> Iterator[pa.Table]:
+def read_batches(source: Source, kind: str, name: str | None = None) -> Iterator[pa.Table]:
     """The same rows as Arrow tables of some tens of megabytes, with large string and list types."""
     from traceio.parse import jsonbatches
     from traceio.parse.batch import gather
 
-    layout = Layout("swissai", {_KEYS[key][1]: [key] for key in _KINDS[kind]})
-    with _blocks(source, kind, name) as (name, blocks), ThreadPoolExecutor(1) as pool:
-        pending = None
-        for batch in gather(jsonbatches.batches(blocks, layout), eager_faults=True):
-            earlier, pending = pending, pool.submit(_table, batch, kind, name)
-            if earlier:
-                yield earlier.result()
-            if batch.faults:
-                break
-        if pending:
-            yield pending.result()
+    layout = Layout(SWISSAI, {_KEYS[key][1]: [key] for key in _KINDS[kind]})
+    with _blocks(source, kind, name) as (name, blocks):
+        for batch in read_ahead(gather(jsonbatches.batches(blocks, layout), stop_at_fault=True)):
+            yield _table(batch, kind, name)
 
 
 @contextmanager
@@ -123,11 +117,12 @@ def _blocks(source: Source, kind: str, name: str | None) -> Iterator[tuple[str, 
                 keys |= flatten(jsonlines.parse(line), 0)
             except BadRow:
                 continue
-        found = recognise(list(keys), Options())
-        if keys and ("created_at" not in keys or (found == "swissai-reuse") != (kind == "reuse")):
+        found = recognise(keys, Options())
+        if keys and ("created_at" not in keys or (found is REUSE) != (kind == "reuse")):
+            format = f"the {found.name} format" if found else "no known format"
             raise TraceError(
-                f"{name} is {f'in the {found} format' if found else 'in no known format'}, not a SwissAI "
-                f"{kind} file. Choose its own config, or use traceio.read, which takes every format."
+                f"{name} is in {format}, not a SwissAI {kind} file. Choose its own config, or use "
+                "traceio.read, which takes every format."
             )
         yield name, itertools.chain([first], blocks)
 

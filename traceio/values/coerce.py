@@ -175,7 +175,7 @@ def instant_ns(value: Any, date_order: str | None = None) -> int | None:
     if hour > (12 if parts["half"] else 23) or zone_hour > 23 or max(minute, second, zone_minute) > 59:
         raise BadValue("is not a time of day")
     if parts["half"]:
-        hour = hour % 12 + 12 * (parts["half"] == "PM")
+        hour = hour % 12 + (12 if parts["half"] == "PM" else 0)
     offset = (zone_hour * 60 + zone_minute) * (-1 if parts["sign"] == "-" else 1)
     days = (_date(parts["date"], date_order) - date(1970, 1, 1)).days
     seconds = ((days * 24 + hour) * 60 + minute - offset) * 60 + second
@@ -188,7 +188,9 @@ def instant_ns(value: Any, date_order: str | None = None) -> int | None:
 def proven_date_order(value: str) -> str | None:
     """The order "dmy" or "mdy", where a date such as 31/01/2025 can be read only so."""
     parts = re.match(r"\s*([0-9]{1,2})[-/]([0-9]{1,2})[-/][0-9]{4}", value)
-    return parts and ("dmy" if int(parts[1]) > 12 else "mdy" if int(parts[2]) > 12 else None)
+    if parts and int(parts[1]) > 12:
+        return "dmy"
+    return "mdy" if parts and int(parts[2]) > 12 else None
 
 
 def _date(spelled: str, order: str | None) -> date:
@@ -249,7 +251,7 @@ def block_ids(value: Any) -> list[int] | None:
         exact = item if type(item) is int else _exact(item)
         if exact is None or exact != int(exact) or not -(2**63) <= exact < 2**64:
             raise BadValue("holds an id that is not a whole number of 64 bits")
-        ids.append(int(exact) - 2**64 * (exact >= 2**63))
+        ids.append(int(exact) - 2**64 if exact >= 2**63 else int(exact))
     return ids
 
 

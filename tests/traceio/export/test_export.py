@@ -13,7 +13,7 @@ import traceio
 from tests.traceio.processes import python
 from traceio.cli.commandline import run_command
 from traceio.cli.commands import main
-from traceio.export import hub as export_hub
+from traceio.export import hub
 from traceio.export.chain import Chain
 
 BUCKETS = "qwen3-32b-buckets"
@@ -97,8 +97,8 @@ def test_rows_without_ids_share_nothing(command, samples, tmp_path):
     assert len(set(ids)) == len(ids)
 
 
-def test_the_real_mooncake_trace_keeps_its_hits(command, shared, tmp_path):
-    command("export", "mooncake", shared / "traces/mooncake/conversation_trace.jsonl", "-o", "m.jsonl")
+def test_the_real_mooncake_trace_keeps_its_hits(command, real_traces, tmp_path):
+    command("export", "mooncake", real_traces / "mooncake/conversation_trace.jsonl", "-o", "m.jsonl")
     ids = [i for row in rows_of(tmp_path / "m.jsonl") for i in row["hash_ids"]]
     assert (len(ids), len(ids) - len(set(ids))) == (288_500, 105_710)
 
@@ -127,7 +127,7 @@ print(json.dumps([[one.features.to_dict(), one.to_list()] for one in loaded]))
 
 
 def test_hub_takes_the_same_selection_as_every_command(command, samples, monkeypatch, tmp_path):
-    monkeypatch.setattr(export_hub, "_SHARD_BYTES", 1)
+    monkeypatch.setattr(hub, "_SHARD_BYTES", 1)
     lines = (samples / "trace.jsonl").read_text().splitlines()
     (tmp_path / "a.jsonl").write_text("\n\n".join(lines[:900]))
     (tmp_path / "b.jsonl").write_text("\n".join(lines[900:]))

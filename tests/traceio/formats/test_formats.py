@@ -268,17 +268,17 @@ def test_prompts_in_a_csv_column(tmp_path):
         ("azure/AzureLLMInferenceTrace_conv.csv", 19_366, 22_361_870, 4_088_665),
     ],
 )
-def test_real_totals(shared, file, rows, inputs, outputs):
-    frame = table(shared / "traces" / file)
+def test_real_totals(real_traces, file, rows, inputs, outputs):
+    frame = table(real_traces / file)
     assert (len(frame), frame["input_tokens"].sum(), frame["output_tokens"].sum()) == (rows, inputs, outputs)
 
 
-def test_every_real_file_is_recognised(shared):
-    files = [path for path in (shared / "traces").glob("*/*") if path.suffix in (".csv", ".jsonl")]
+@pytest.mark.parametrize("format", ["azure", "bailian", "burstgpt", "mooncake"])
+def test_real_files_are_recognised(real_traces, format):
+    files = [path for path in (real_traces / format).iterdir() if path.suffix in (".csv", ".jsonl")]
     assert files
-    for path in files:
-        trace = traceio.read(path)
-        assert (trace.format, trace.quality.skipped) == (path.parent.name, 0)
+    for trace in map(traceio.read, files):
+        assert (trace.format, trace.quality.skipped) == (format, 0)
 
 
 def test_bailian_in_milliseconds_is_refused(tmp_path):

@@ -16,7 +16,7 @@ import traceio
 from tests.traceio.reader_rows import lines, mooncake, swiss, write
 from traceio.ingest import ordering
 from traceio.parse import batch, csvbatches, jsonbatches, textfile
-from traceio.swissai import rows as swissai
+from traceio.swissai.rows import read_batches, read_rows
 from traceio.values import coerce, idlists, vectors
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -170,15 +170,13 @@ def test_builder_batches_equal_its_rows(rows):
         # The same rows again and again, so that the fast decoder meets each once it knows the keys.
         patch.setattr(textfile, "CHUNK_BYTES", 300)
         data *= 4096 // len(data) + 2
-        fast = outcome(
-            lambda: [r for t in swissai.batches(io.BytesIO(data), "buckets") for r in t.to_pylist()]
-        )
-        assert fast == outcome(lambda: list(swissai.rows(io.BytesIO(data), "buckets")))
+        fast = outcome(lambda: [r for t in read_batches(io.BytesIO(data), "buckets") for r in t.to_pylist()])
+        assert fast == outcome(lambda: list(read_rows(io.BytesIO(data), "buckets")))
 
 
 def test_builder_refuses_another_format():
     with pytest.raises(traceio.TraceError, match="mooncake format"):
-        next(swissai.rows(io.BytesIO(lines([mooncake(0)]).encode()), "trace"))
+        next(read_rows(io.BytesIO(lines([mooncake(0)]).encode()), "trace"))
 
 
 def read_both_ways(path, owner, method):

@@ -1,0 +1,186 @@
+"""From a file's first rows to its layout: the format, the column behind each role, and the units."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from traceio.common.display import mask_model
+from traceio.common.errors import TraceError
+from traceio.formats import own
+from traceio.formats.known import FORMATS, Options, recognise
+from traceio.formats.layout import Layout, flatten
+from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, REQUEST_KEYS, TIMES, Format
+from traceio.values import coerce
+
+_ONE_NAME = ("arrival", *PROMPTS, "body")  # the first rows settle these: a name may carry the time unit
+
+
+class _Head:
+    """A file's first rows, by folded name."""
+
+    def __init__(self, file: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        self.file, self.rows = file, [flatten(row) for row in rows]
+        self.names = dict.fromkeys(name for row in self.rows for name in row)
+        self.spellings = {coerce.fold(key): key.strip() for row in rows for key in row}
+
+    def first_of(self, names: Sequence[str]) -> str:
+        return next((name for name in names if name in self.names), names[0])
+
+    def values(self, *names: str | None) -> list[Any]:
+        cells = (row.get(name) for name in names if name for row in self.rows)
+        return [cell for cell in cells if not coerce.is_missing(cell)]
+
+    def proven(self, proof: Callable[[str], str | None], *names: str | None) -> str | None:
+        """What the columns' text shows, unless it shows two things."""
+        found = {proof(value) for value in self.values(*names) if isinstance(value, str)} - {None}
+        return found.pop() if len(found) == 1 else None
+
+    def listed(self) -> str:
+        shown = [mask_model(self.spellings.get(name, name))[:40] for name in list(self.names)[:20]]
+        return ", ".join(shown) + (", ..." if len(self.names) > 20 else "")
+
+
+def choose_layout(
+    name: str, rows: Sequence[Mapping[str, Any]], options: Options, keys_vary: bool = False
+) -> Layout:
+    """Decide from a file's first rows how to read all of it. With `keys_vary`, later rows may have more."""
+    head = _Head(name, rows)
+    format = _format(head, options)
+    synonyms = _names(format, head, options)
+    columns = {role: head.first_of(names) for role, names in synonyms.items()}
+    present = frozenset(role for role, column in columns.items() if column in head.names)
+    if format.with_prompts and present.intersection(PROMPTS) and not options.format:
+        format = format.with_prompts
+    awaited = _awaited(format, head, columns, present, options, keys_vary)
+    # A format's unit holds for its own time column, not for one that the user maps.
+    usual_unit = None if "arrival" in options.columns and not options.format else format.time_unit
+    unit, end_unit = _time_units(head, columns, options.time_unit, usual_unit)
+    file_name = coerce.fold(Path(name).name)
+    return Layout(
+        format,
+        synonyms,
+        present,
+        time_unit=unit,
+        end_unit=end_unit,
+        unit_assumed=bool(unit and usual_unit and not options.time_unit and not options.format),
+        block_size=options.block_size or _stated_block_size(head, columns) or format.block_size,
+        decimal=options.decimal
+        or head.proven(coerce.decimal_mark, *map(columns.get, (*COUNTS, *TIMES, *DURATIONS))),
+        date_order=options.date_order or head.proven(coerce.proven_date_order, *map(columns.get, TIMES)),
+        spellings=head.spellings,
+        awaited=awaited,
+        model=next(
+            (model for start, model in format.models_by_file.items() if file_name.startswith(start)), None
+        ),
+        timed="arrival" in format.needs or bool(head.values(columns.get("arrival"))),
+    )
+
+
+def _format(head: _Head, options: Options) -> Format:
+    format = FORMATS[options.format] if options.format else recognise(head.names, options)
+    if format is None and not options.columns:
+        raise TraceError(
+            f"{head.file}: no known format has the columns {head.listed()}. Map your own with "
+            "--column arrival=NAME --column input_tokens=NAME --column output_tokens=NAME."
+        )
+    return format or own.TABLE
+
+
+def _names(format: Format, head: _Head, options: Options) -> dict[str, list[str]]:
+    """Each role's names: the format's, then those of a user's log, which may only look like the format."""
+    mapped = {role: coerce.fold(column) for role, column in options.columns.items()}
+    batch_file = "custom_id" in head.names and "body" in head.names
+    columns = {}
+    for role in {**format.columns, **own.COLUMNS}:
+        spellings = format.columns.get(role, "")
+        if role != "arrival":
+            spellings += " " + own.COLUMNS.get(role, "")
+        choices = list(dict.fromkeys(spellings.split()))
+        if batch_file and role in ("model", *coerce.PARAMETERS):
+            choices += [f"body.{choice}" for choice in choices]
+        if role in _ONE_NAME:
+            choices = [head.first_of(choices)]
+        columns[role] = [choice for choice in choices if choice not in mapped.values()]
+    # A log's own `body` may be anything, so it counts only where it looks like a request.
+    bodies = map(coerce.structure, head.values("body"))
+    if not (batch_file or any(isinstance(body, dict) and body.keys() & REQUEST_KEYS for body in bodies)):
+        columns.pop("body", None)
+    if head.names.keys() & columns["parameters"]:
+        columns = {role: found for role, found in columns.items() if role not in coerce.PARAMETERS}
+    if not mapped.keys().isdisjoint(("end", *DURATIONS)):
+        columns = {role: found for role, found in columns.items() if role not in ("end", *DURATIONS)}
+    columns |= {role: [column] if column else [] for role, column in mapped.items()}
+    return {role: found for role, found in columns.items() if found}
+
+
+def _awaited(
+    format: Format,
+    head: _Head,
+    columns: dict[str, str],
+    present: frozenset[str],
+    options: Options,
+    keys_vary: bool,
+) -> dict[str, str]:
+    """The error for each mapped role that only later rows can have. Any other missing role is refused."""
+    needed = [roles[0] for roles in map(str.split, format.needs) if present.isdisjoint(roles)]
+    mapped = [role for role, column in options.columns.items() if column and role not in present]
+    awaited = {}
+    for role in mapped + needed:
+        wanted = options.columns.get(role) or columns.get(role, role)
+        awaited[role] = (
+            f"{head.file} has no column {wanted!r}, only {head.listed()}. Give --column {role}=NAME."
+        )
+        if not keys_vary or role in (*needed, *_ONE_NAME):
+            raise TraceError(awaited[role])
+    return awaited
+
+
+def _time_units(
+    head: _Head, columns: dict[str, str], given: str | None, usual: str | None
+) -> tuple[str | None, str | None]:
+    """The units of the arrival and of the end. None where times are dates."""
+    arrival, end = columns.get("arrival", ""), columns.get("end", "")
+    times = head.values(arrival)
+    numbers = _numeric_times(times)
+    if times and not numbers:
+        return None, None
+    unit = given or (named_unit(arrival) if numbers else None) or usual
+    if numbers and unit is None:
+        guess = coerce.epoch_unit(numbers[0])
+        remedy = (
+            f"As a Unix time, --time-unit {guess} fits." if guess else "Give --time-unit s, ms, us or ns."
+        )
+        raise TraceError(
+            f"{head.file}: {head.spellings.get(arrival, arrival)} holds numbers such as {numbers[0]:.15g}, "
+            f"in no stated unit. {remedy}"
+        )
+    if unit and named_unit(end) not in (None, named_unit(arrival)):
+        return unit, named_unit(end)
+    return unit, unit
+
+
+def _stated_block_size(head: _Head, columns: dict[str, str]) -> int | None:
+    sizes = Counter(
+        size for size in map(coerce.integer, head.values(columns.get("block_size"))) if size and size > 0
+    )
+    return sizes.most_common(1)[0][0] if sizes else None
+
+
+def named_unit(column: str) -> str | None:
+    suffix = re.search(r"_(s|ms|us|ns)$", column)
+    return suffix[1] if suffix else None
+
+
+def _numeric_times(times: Sequence[Any]) -> list[float]:
+    """The times as numbers, if most of them are. One odd value must not decide for the file."""
+    numbers = []
+    for value in times:
+        try:
+            numbers.append(float(coerce.quantity(value, ".") or 0))
+        except ValueError:
+            continue
+    return numbers if 2 * len(numbers) >= len(times) else []

@@ -1,0 +1,74 @@
+"""The list of formats, and the options by which a user overrides what they say."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from traceio.common.errors import TraceError
+from traceio.formats import lengths, mooncake, own, swissai
+from traceio.formats.record import Format
+from traceio.values import coerce
+
+# The first that matches is taken: Bailian has all of Mooncake's keys.
+FORMATS = {
+    format.name: format
+    for format in (
+        swissai.REUSE,
+        swissai.SWISSAI,
+        mooncake.BAILIAN,
+        mooncake.MOONCAKE,
+        lengths.AZURE,
+        lengths.BURSTGPT,
+        lengths.VIDUR,
+        own.CHAT,
+        own.TABLE,
+    )
+}
+ROLES = tuple(role for role in own.COLUMNS if role not in ("block_size", "reused_buckets"))
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `read` that change its result."""
+
+    format: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    time_unit: str | None = None
+    block_size: int | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    skip_bad: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {
+            "format": FORMATS,
+            "time_unit": tuple(coerce.NS_PER_UNIT),
+            "decimal": (".", ","),
+            "date_order": ("dmy", "mdy"),
+        }
+        for name, known in choices.items():
+            if (value := getattr(self, name)) not in (None, *known):
+                raise TraceError(f"Unknown {name} {value!r}. Choose from: {' '.join(known)}")
+        size = self.block_size
+        if size is not None and (type(size) is not int or not 1 <= size <= coerce.MAX_COUNT):
+            raise TraceError(f"The block size is {size!r}. Give a whole number of tokens, 1 or more.")
+        for role in self.columns:
+            if role not in ROLES:
+                raise TraceError(f"Unknown column role {role!r}. The roles are: {', '.join(ROLES)}.")
+
+    def key(self) -> list[tuple[str, Any]]:
+        """The options that are set, in a form that adding an option later does not change."""
+        values = vars(self) | {"columns": sorted(self.columns.items())}
+        return sorted((name, value) for name, value in values.items() if value)
+
+
+def recognise(names: Iterable[str], options: Options) -> Format | None:
+    """The format that has these folded column names."""
+    found = set(names)
+    for format in FORMATS.values():
+        if any(found.issuperset(mark.split()) for mark in format.marks):
+            return format
+    mapped = {coerce.fold(name) for name in options.columns.values() if name}
+    return own.TABLE if mapped & found else None

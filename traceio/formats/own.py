@@ -1,0 +1,45 @@
+"""A user's own log or file of prompts. Its column names count in every other format too."""
+
+from traceio.formats.record import Format
+from traceio.values import coerce
+
+COLUMNS = {
+    "id": "id custom_id request_id",
+    "arrival": "arrival timestamp created_at arrival_s arrival_ms timestamp_s timestamp_ms",
+    "end": "end finished_at",
+    "latency_s": "latency_s",
+    "latency_ms": "latency_ms",
+    "model": "model",
+    "ok": "ok status",
+    "input_tokens": "input_tokens prompt_tokens input_length reported_token_input usage.prompt_tokens",
+    "output_tokens": (
+        "output_tokens completion_tokens output_length reported_token_output usage.completion_tokens"
+    ),
+    "token_count": "token_count",
+    "block_ids": "block_ids",
+    "block_size": "block_size",
+    "reused_buckets": "reused_buckets",
+    "parameters": "model_parameters",
+    "messages": "messages",
+    "prompt": "prompt prompt_token_ids",
+    "body": "body",
+    **{name: name for name in coerce.PARAMETERS},
+    "max_tokens": "max_completion_tokens max_tokens",  # vLLM prefers the first too
+}
+
+_INPUTS = ("input_tokens", "prompt_tokens", "usage.prompt_tokens")
+
+CHAT = Format(
+    "chat",
+    marks=("messages", "prompt", "prompt_token_ids", "custom_id body", "body.messages", "body.prompt"),
+    columns=COLUMNS,
+    needs=(),
+    rows_are_prompts=True,
+)
+TABLE = Format(
+    "table",
+    marks=("arrival", *(f"{time} {tokens}" for time in COLUMNS["arrival"].split() for tokens in _INPUTS)),
+    columns=COLUMNS,
+    needs=("arrival",),
+    with_prompts=CHAT,
+)
