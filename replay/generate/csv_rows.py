@@ -7,47 +7,71 @@ stray quote swallow the next rows.
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import datasets
 
-from replay.generate.text_rows import Rows, TextRows, opener, suffix
+from replay.generate.text_rows import Rows, TextRows, chunks, suffix
 from traceio.common.errors import TraceError
-from traceio.parse.textfile import MAX_LINE_BYTES
+from traceio.parse import csvlines, textfile
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
-def separator(path: Path) -> str | None:
-    return SEPARATORS.get(suffix(path))
-
-
-def csv_rows(paths: Sequence[Path], limit: int | None) -> TextRows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    quoting = {path: _has_quoting(path) for path in paths}
-    rows = TextRows(paths, lambda path: _read(path, quoting[path]), limit)
-    rows.features = datasets.Features(dict.fromkeys(rows.features, datasets.Value("string")))
-    return rows
+class _Shape(NamedTuple):
+    separator: str
+    title_lines: int = 0
+    quoting: int = csv.QUOTE_MINIMAL
 
 
 class _StrayQuote(TraceError):
     pass
 
 
-def _has_quoting(path: Path) -> bool:
+def csv_rows(paths: Sequence[Path], limit: int | None, column: str) -> TextRows:
+    """`column` is a name by which the header can be told from the lines above it."""
+    shapes = {path: _with_quoting(path, _find_header(path, column)) for path in paths}
+    rows = TextRows(paths, lambda path: _read(path, shapes[path]), limit)
+    rows.features = datasets.Features(dict.fromkeys(rows.features, datasets.Value("string")))
+    return rows
+
+
+def _find_header(path: Path, column: str) -> _Shape:
+    """Prompts are full of commas and semicolons, so the file's name decides unless the lines prove more."""
+    usual = _Shape(SEPARATORS[suffix(path)])
+    lines = [line for _, line in islice(_lines(path), csvlines.TITLE_LINES)]
+    if lines and (stated := re.fullmatch(rb'"?sep=([,;\t|])"?[,;\s]*', lines[0])):
+        usual = _Shape(stated[1].decode(), title_lines=1)
+    with suppress(_StrayQuote):
+        if column in next(_records(path, usual), (1, []))[1]:
+            return usual
+    widths: dict[str, int] = {}
+    for at, separator, cells in csvlines.headers(lines):
+        # A title is narrower than the header. Below a line as wide, a cell with the column's name is data.
+        if column in cells and len(cells) > widths.get(separator, 1):
+            return _Shape(separator, at)
+        widths[separator] = max(widths.get(separator, 1), len(cells))
+    return usual
+
+
+def _with_quoting(path: Path, shape: _Shape) -> _Shape:
     """Some programs quote the cells of a TSV file as in CSV, and others write them bare."""
-    if separator(path) == "\t":
+    if shape.separator == "\t":
         try:
-            for _ in _records(path, quoting=True):
+            for _ in _records(path, shape):
                 pass
         except _StrayQuote:
-            return False
-    return True
+            return shape._replace(quoting=csv.QUOTE_NONE)
+    return shape
 
 
-def _read(path: Path, quoting: bool) -> Rows:
-    records = _records(path, quoting)
+def _read(path: Path, shape: _Shape) -> Rows:
+    records = _records(path, shape)
     line, header = next(records, (1, []))
     names = [name or f"Unnamed: {at}" for at, name in enumerate(header)]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -62,27 +86,25 @@ def _read(path: Path, quoting: bool) -> Rows:
             yield dict.fromkeys(names) | {n: cell for n, cell in zip(names, cells, strict=False) if cell}
 
 
-def _records(path: Path, quoting: bool) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, shape: _Shape) -> Iterator[tuple[int, list[str]]]:
     """Each row's first line and cells."""
-    line = 1
-    try:
-        with opener(path)(path, "rt", encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(
-                file,
-                delimiter=separator(path) or ",",
-                quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-                strict=True,
+    lines = islice(_lines(path), shape.title_lines, None)
+    records = csvlines.Records(lines, delimiter=shape.separator, quoting=shape.quoting, strict=True)
+    for cells in records:
+        if isinstance(cells, csv.Error):
+            raise _StrayQuote(
+                f"{path.name}, line {records.line}: the row is not CSV ({cells}). Put quotes around a cell "
+                "that starts with one, and double those inside it."
             )
-            for cells in reader:
-                if len(cells) > 1 or "".join(cells).strip():
-                    yield line, cells
-                line = reader.line_num + 1
-    except csv.Error as error:
-        raise _StrayQuote(
-            f"{path.name}, line {line}: the row is not CSV ({error}). Put quotes around a cell that starts "
-            "with one, and double those inside it."
-        ) from None
-    except UnicodeDecodeError:
-        raise TraceError(f"{path.name} is not UTF-8. Save it as UTF-8.") from None
-    except (OSError, EOFError) as error:
-        raise TraceError(f"{path}: cannot be read ({getattr(error, 'strerror', None) or error}).") from None
+        if len(cells) > 1 or "".join(cells).strip():
+            yield records.line, cells
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Numbered lines. As in a spreadsheet, a lone carriage return ends one too."""
+    blocks = textfile.line_blocks(chunks(path))
+    lines = (part for block in blocks for line in block.lines for part in line.splitlines(keepends=True))
+    for number, line in enumerate(lines, start=1):
+        if line == textfile.TOO_LONG:
+            raise TraceError(f"{path.name}, line {number}: {textfile.TOO_LONG_MESSAGE}.")
+        yield number, line

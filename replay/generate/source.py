@@ -17,7 +17,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.generate.csv_rows import SEPARATORS, csv_rows, separator
+from replay.generate.csv_rows import SEPARATORS, csv_rows
 from replay.generate.json_rows import is_json, json_rows
 from replay.generate.text_rows import TextRows, suffix
 from traceio.common.errors import TraceError
@@ -63,7 +63,8 @@ class Source:
         return count, digest.hexdigest()[:32]
 
 
-def open_source(source: Any, split: str, config: str | None, limit: int | None) -> Source:
+def open_source(source: Any, split: str, config: str | None, limit: int | None, column: str = "") -> Source:
+    """`column` is the one that holds the input, by which a table's header is found."""
     if isinstance(source, datasets.DatasetDict | datasets.Dataset):
         return _from_dataset("a data set in memory", source, split, limit)
     if not isinstance(source, str | os.PathLike):
@@ -72,9 +73,9 @@ def open_source(source: Any, split: str, config: str | None, limit: int | None) 
     path = Path(name).expanduser()
     try:
         if path.is_dir():
-            return _from_folder(name, path, split, config, limit)
+            return _from_folder(name, path, split, config, limit, column)
         if path.exists():
-            return _from_file(name, path, split, limit)
+            return _from_file(name, path, split, limit, column)
         if is_json(path) or path.suffix.lower() in _SUFFIXES or not _HUB_NAME.fullmatch(name):
             raise TraceError(f"{name}: no such file or folder.")
         return _from_hub(name, split, config, limit)
@@ -85,12 +86,12 @@ def open_source(source: Any, split: str, config: str | None, limit: int | None) 
         raise TraceError(f"{name} cannot be loaded: {reason:.300}") from error
 
 
-def _from_file(name: str, path: Path, split: str, limit: int | None) -> Source:
+def _from_file(name: str, path: Path, split: str, limit: int | None, column: str) -> Source:
     if split != "train":
         raise TraceError(f"{name} is one file, which has no split {split!r}. Leave out --split.")
     if not path.is_file():
         raise TraceError(f"{name} is a pipe or a device, and the source is read more than once. Give a file.")
-    if source := _from_files(name, [path], limit):
+    if source := _from_files(name, [path], limit, column):
         return source
     if suffix(path) not in _BUILDERS:
         raise TraceError(f"{name}: the name must end in {', '.join(_SUFFIXES)}.")
@@ -98,20 +99,24 @@ def _from_file(name: str, path: Path, split: str, limit: int | None) -> Source:
     return _from_dataset(name, dataset, split, limit)
 
 
-def _from_folder(name: str, path: Path, split: str, config: str | None, limit: int | None) -> Source:
+def _from_folder(
+    name: str, path: Path, split: str, config: str | None, limit: int | None, column: str
+) -> Source:
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         return _from_dataset(name, datasets.load_from_disk(str(path)), split, limit)
     builder = datasets.load_dataset_builder(str(path.resolve()), config)
     files = [Path(file) for file in _pick(name, builder.config.data_files, split)]
-    described = (path / "README.md").exists() and any(map(separator, files))  # a card may set types or `sep`
-    if not described and (source := _from_files(name, files, limit)):
+    # A card may set a table's types or `sep`.
+    described = (path / "README.md").exists() and any(suffix(file) in SEPARATORS for file in files)
+    if not described and (source := _from_files(name, files, limit, column)):
         return source
     return _from_dataset(name, datasets.load_dataset(str(path.resolve()), config), split, limit)
 
 
-def _from_files(name: str, paths: list[Path], limit: int | None) -> Source | None:
-    if (json := all(map(is_json, paths))) or all(map(separator, paths)):
-        rows = json_rows(paths, limit) if json else csv_rows(paths, limit)
+def _from_files(name: str, paths: list[Path], limit: int | None, column: str) -> Source | None:
+    all_json = all(map(is_json, paths))
+    if all_json or all(suffix(path) in SEPARATORS for path in paths):
+        rows = json_rows(paths, limit) if all_json else csv_rows(paths, limit, column)
         return Source(name, rows.features, rows.tables, rows)
     if all(path.suffix.lower() == ".parquet" for path in paths):
         schema = pq.read_schema(paths[0])
@@ -126,8 +131,10 @@ def _parquet_tables(paths: list[Path], limit: int | None, columns: Sequence[str]
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             for batch in file.iter_batches(size, columns=list(columns)):
                 yield pa.Table.from_batches([batch.slice(0, limit)])
-                if limit is not None and (limit := limit - batch.num_rows) <= 0:
-                    return
+                if limit is not None:
+                    limit -= batch.num_rows
+                    if limit <= 0:
+                        return
 
 
 def _from_hub(name: str, split: str, config: str | None, limit: int | None) -> Source:

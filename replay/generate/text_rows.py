@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import gzip
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import msgspec
 import pyarrow as pa
 
 from traceio.common.errors import TraceError
+from traceio.parse import textfile
 
 _MIXED = "mixed"
 _EXACT_IN_A_FLOAT = 2**53
@@ -28,8 +29,13 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def opener(path: Path) -> Callable[..., Any]:
-    return gzip.open if path.suffix.lower() == ".gz" else open
+def chunks(path: Path) -> Iterator[bytes]:
+    """The file's text as UTF-8. An empty file has no rows, which is no fault in one file of many."""
+    try:
+        with path.open("rb") as file, suppress(textfile.EmptyFile):
+            yield from textfile.chunks(file, path.name)
+    except OSError as error:
+        raise TraceError(f"{path}: cannot be read ({error.strerror or error}).") from None
 
 
 class TextRows:
@@ -101,7 +107,9 @@ def _widen(shape: Shape, value: Any) -> Shape:
 
 def _scalar(value: Any) -> str:
     if type(value) is int:
-        return "int64" if abs(value) <= _EXACT_IN_A_FLOAT else "wide" if abs(value) < 2**63 else _MIXED
+        if abs(value) <= _EXACT_IN_A_FLOAT:
+            return "int64"
+        return "wide" if abs(value) < 2**63 else _MIXED
     return {str: "string", bool: "bool", float: "float64"}[type(value)]
 
 
