@@ -16,7 +16,8 @@ from analysis.cache.demand import Demand, share
 from analysis.cache.engine_cache import check_pool
 from analysis.cache.sharing import is_per_request, per_request
 from analysis.cache.sizes import Size, Units
-from analysis.core.rows import By, count, ratio
+from analysis.core.measures import count, ratio
+from analysis.core.rows import By
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
 from traceio.common.words import plural

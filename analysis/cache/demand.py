@@ -47,7 +47,7 @@ class Demand:
 
     @classmethod
     def of(cls, trace: Trace, warmup: int = 0) -> Demand:
-        Rows.of(trace)
+        Rows.of(trace)  # refuses what is not a Trace
         if trace.block_size is None:
             raise _no_ids(trace)
         length = pl.coalesce("token_count", "input_tokens").fill_null(-1).alias("length")
@@ -120,7 +120,7 @@ class Demand:
                 "bucket_hits": bucket,
                 "prefix_hits": tree.hits,
                 "tokens": self.tokens,
-                "bucket_hit_tokens": bucket * self.block_size - last * padding,
+                "bucket_hit_tokens": bucket * self.block_size - np.where(last, padding, 0),
                 "prefix_hit_tokens": self.tokens_in(tree.hits),
                 "repeat": tree.repeats,
             }

@@ -11,7 +11,8 @@ from analysis.cache import buckets
 from analysis.cache.demand import Demand, share
 from analysis.cache.tree import build_tree
 from analysis.core.distribution import log_bins
-from analysis.core.rows import By, count, listed, ratio
+from analysis.core.measures import count, ratio
+from analysis.core.rows import By, listed
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
 
@@ -143,11 +144,9 @@ def published(demand: Demand) -> Table:
 
     theirs = demand.rows["reused_buckets"]
     differing = (theirs != pl.Series(hits)).arg_true().to_numpy()
-    labels = (
-        demand.labels(differing)
-        if len(differing)
-        else demand.rows.select("source_row", id=pl.lit("")).clear()
-    )
+    labels = demand.rows.select("source_row", id=pl.lit("")).clear()
+    if len(differing):  # else the ids need not be read
+        labels = demand.labels(differing)
     frame = (
         labels.select("id", "source_row")
         .with_columns(reused_buckets=theirs[differing], prefix_hits=pl.Series(hits[differing]))

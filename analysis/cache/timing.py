@@ -13,8 +13,9 @@ from analysis.cache.blocks import Array
 from analysis.cache.curve import running
 from analysis.cache.demand import Demand, share
 from analysis.cache.sizes import Units
+from analysis.core.measures import NS, count
 from analysis.core.quantiles import weighted_quantiles
-from analysis.core.rows import NS, By, Kept, Rows, count
+from analysis.core.rows import By, Kept, Rows
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
 
@@ -79,10 +80,9 @@ def working_set(demand: Demand, units: Units, period: By) -> Table:
     rows = kept.frame.select("period", "blocks", "new", "seen").collect()
     periods = np.concatenate([np.full(demand.warmup, -1), rows["period"].rle_id().to_numpy()])
     runs = demand.runs if kept.used else demand.runs[:0]
-    within = periods[runs["request"]] == periods[runs["owner"]]
-    again = np.bincount(
-        periods[runs["request"]], runs["length"] * within, periods.max(initial=-1) + 1
-    ).astype(np.int64)
+    period_of = periods[runs["request"]]
+    lengths = np.where(period_of == periods[runs["owner"]], runs["length"], 0)
+    again = np.bincount(period_of, lengths, periods.max(initial=-1) + 1).astype(np.int64)
     sums = rows.group_by("period", maintain_order=True).agg(
         count(), pl.col("blocks").sum(), new_blocks=pl.col("new").sum(), distinct_so_far=pl.col("seen").last()
     )

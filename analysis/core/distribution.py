@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from analysis.core.rows import aggregate, count, over
+from analysis.core.measures import aggregate, count, over
 
 _CDF_STEPS = 400
 

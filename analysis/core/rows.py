@@ -9,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from analysis.core.measures import ARRIVAL, NS, aggregate, count, partition
 from analysis.core.table import Table
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
@@ -19,7 +20,6 @@ Groups = Mapping[str, str | Sequence[str]]
 Needs = Mapping[str, pl.Expr]  # the reason for leaving a row out -> the condition for keeping it
 Tables = Mapping[str, Callable[["Rows"], Table]]
 
-NS = 10**9
 # Name -> seconds. On a real clock, weeks start on Monday and months are calendar months.
 PERIODS = {
     "second": 1,
@@ -35,7 +35,6 @@ PERIODS = {
 BY_NAMES = ("model", "status", "period", *(name for name in PERIODS if " " not in name))
 _MOST_PERIODS = 200
 
-ARRIVAL = pl.col("arrival").cast(pl.Int64)
 SUCCEEDED: Needs = {"failed": pl.col("ok")}
 ENDED: Needs = {"no end time": pl.col("latency_s").is_not_null()}
 INPUT: Needs = {"no input count": pl.col("input_tokens").is_not_null()}
@@ -46,33 +45,6 @@ COUNTED: Needs = {"no token counts": pl.coalesce("input_tokens", "output_tokens"
 def if_trace(holds: bool) -> pl.Expr:
     """A fact about the whole trace as a condition on each row, so that the rows can be counted."""
     return pl.col("arrival").is_not_null() & holds
-
-
-def total(values: pl.Expr) -> pl.Expr:
-    """A sum of counts. It is null where none is known, and where absurd ones would wrap around."""
-    return pl.when(values.count() > 0).then(values.cast(pl.Int128).sum().cast(pl.Int64, strict=False))
-
-
-def seconds(ns: pl.Expr) -> pl.Expr:
-    """Polars divides by multiplying with the reciprocal, which alone makes a minute 60.00000000000001 s."""
-    return (ns / NS).round(9)
-
-
-def ratio(top: pl.Expr, bottom: pl.Expr) -> pl.Expr:
-    return pl.when(bottom > 0).then(top / bottom)
-
-
-def percentiles(values: pl.Expr, suffix: str = "") -> list[pl.Expr]:
-    return [
-        values.count().cast(pl.Int64).alias("count"),
-        values.mean().alias(f"mean{suffix}"),
-        *(values.quantile(p / 100, "linear").alias(f"p{p}{suffix}") for p in (50, 90, 95, 99)),
-        values.max().cast(pl.Float64).alias(f"max{suffix}"),
-    ]
-
-
-def count(name: str = "requests") -> pl.Expr:
-    return pl.len().cast(pl.Int64).alias(name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -284,18 +256,6 @@ class Kept:
             return self.frame.select(keys).head(0).collect().hstack(values)
         owners = [index for index, (_, part) in enumerate(parts) for _ in range(part.height)]
         return pl.concat([key for key, _ in parts])[pl.Series(owners, dtype=pl.Int64)].hstack(values)
-
-
-def aggregate(frame: pl.LazyFrame, keys: Sequence[str | pl.Expr], *values: pl.Expr) -> pl.LazyFrame:
-    return frame.group_by(*keys).agg(*values) if keys else frame.select(*values)
-
-
-def over(value: pl.Expr, keys: Sequence[str]) -> pl.Expr:
-    return value.over(keys) if keys else value
-
-
-def partition(frame: pl.DataFrame, keys: Sequence[str]) -> dict[tuple[Any, ...], pl.DataFrame]:
-    return frame.partition_by(keys, as_dict=True) if keys else {(): frame}
 
 
 def refuse_stray(argument: str, given: bool, table: str, *tables: str) -> None:

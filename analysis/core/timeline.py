@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from analysis.core.rows import ARRIVAL, NS, PERIODS, Kept, Rows, aggregate
+from analysis.core.measures import ARRIVAL, NS, aggregate
+from analysis.core.rows import PERIODS, Kept, Rows
 from traceio.common.errors import TraceError
 from traceio.selection import Condition
 

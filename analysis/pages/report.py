@@ -41,7 +41,7 @@ def report(
 
     `groups` names the sets of models to compare. By default, reasoning models are guessed from their names.
     """
-    Rows.of(trace)
+    Rows.of(trace)  # refuses what is not a Trace
     if figure_format not in style.FORMATS:
         raise TraceError(f"Cannot save figures as {figure_format!r}. Choose from {', '.join(style.FORMATS)}.")
     with progress("Analysing", _STEPS, "tables") as advance:

@@ -9,7 +9,8 @@ import polars as pl
 from matplotlib.axes import Axes
 
 from analysis.core.distribution import cdf
-from analysis.core.rows import By, partition
+from analysis.core.measures import partition
+from analysis.core.rows import By
 from analysis.core.table import Table
 from analysis.plots import shapes, style
 from traceio.common import words

@@ -11,7 +11,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
-from analysis.core.rows import NS, PERIODS, partition
+from analysis.core.measures import NS, partition
+from analysis.core.rows import PERIODS
 from analysis.core.table import Table
 from analysis.plots import style
 from traceio.common.errors import TraceError
@@ -59,8 +60,10 @@ def _series(ax: Axes, table: Table, by: Sequence[str], columns: Columns) -> list
     ]
 
 
-def _scale(ax: Axes, axis: Literal["x", "y"], values: np.ndarray, kind: str) -> None:
+def _scale(ax: Axes, axis: Literal["x", "y"], kind: str, values: np.ndarray | None = None) -> None:
     """`kind` is "log", "count" (log, but with room for 0), "share" or "linear"."""
+    if values is None:  # those of the lines drawn
+        values = np.concatenate([line.get_xdata() if axis == "x" else line.get_ydata() for line in ax.lines])
     limit = ax.set_xlim if axis == "x" else ax.set_ylim
     positive = values[values > 0]
     if kind in ("log", "count") and len(positive) and positive.max() > 3 * positive.min():
@@ -81,10 +84,6 @@ def _floats(frame: pl.DataFrame, column: str) -> np.ndarray:
     return frame[column].cast(pl.Float64).to_numpy()
 
 
-def _drawn(ax: Axes, which: str) -> np.ndarray:
-    return np.concatenate([np.asarray(line.get_data()["xy".index(which)], float) for line in ax.lines])
-
-
 def cdf_line(ax: Axes, index: int, label: str, points: pl.DataFrame, column: str) -> None:
     """`points` are as `distribution.cdf` gives them."""
     x, y = _floats(points, column), _floats(points, "share")
@@ -95,7 +94,7 @@ def cdf(table: Table, ax: Axes, column: str, label: str, scale: str = "log") -> 
     ax.set(xlabel=label, ylabel="Share of requests (CDF)", ylim=(0, 1.02))
     for index, (name, part, _) in enumerate(_series(ax, table, keys(table), {"share": ""})):
         cdf_line(ax, index, name, part, column)
-    _scale(ax, "x", _drawn(ax, "x"), scale)
+    _scale(ax, "x", scale)
     style.percent_axis(ax)
     style.legend(ax)
 
@@ -110,8 +109,8 @@ def curves(
             xs = np.sqrt(xs * (_floats(part, x.replace("_from", "_below")) - 1))
         look = {**style.line(index), "marker": style.MARKERS[index], "markersize": 3.5}
         ax.plot(xs, _floats(part, column), label=name, **look)
-    _scale(ax, "x", _drawn(ax, "x"), "count" if x.endswith("_from") else "log")
-    _scale(ax, "y", _drawn(ax, "y"), scale)
+    _scale(ax, "x", "count" if x.endswith("_from") else "log")
+    _scale(ax, "y", scale)
     style.legend(ax)
 
 
@@ -150,7 +149,7 @@ def over_time(table: Table, ax: Axes, columns: Columns, label: str, scale: str =
     if (points := max(part.height for _, part, _ in lines)) > _MOST_POINTS:
         raise TraceError(f"{points:,} periods are too many for one line. Group by a longer period.")
     time_series(ax, table, lines, positive=scale == "log")
-    _scale(ax, "y", _drawn(ax, "y"), scale)
+    _scale(ax, "y", scale)
     style.legend(ax)
 
 
@@ -190,7 +189,7 @@ def bars(
     errors = np.nan_to_num(_floats(shown, error)) if error else None
     ax.barh(range(shown.height), values, 0.7, xerr=errors, color=style.COLOURS[0], error_kw={"linewidth": 1})
     ax.set_xlabel(f"{label} ± s.e." if error else label)
-    _scale(ax, "x", values if errors is None else np.r_[values, values + errors], scale)
+    _scale(ax, "x", scale, values if errors is None else np.r_[values, values + errors])
 
 
 def dots(
@@ -205,7 +204,7 @@ def dots(
         look: dict[str, Any] = {"color": style.COLOURS[index], "markersize": 4.5, "clip_on": False}
         ax.plot(_floats(shown, column), range(shown.height), style.MARKERS[index], label=name, **look)
     ax.set_xlabel(label)
-    _scale(ax, "x", _drawn(ax, "x"), "count")
+    _scale(ax, "x", "count")
     style.legend(ax)
 
 

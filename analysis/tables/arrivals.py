@@ -10,28 +10,30 @@ import polars as pl
 
 from analysis.core import timeline
 from analysis.core.distribution import cdf
-from analysis.core.rows import (
+from analysis.core.measures import (
     ARRIVAL,
+    NS,
+    aggregate,
+    count,
+    over,
+    partition,
+    percentiles,
+    ratio,
+    seconds,
+    total,
+)
+from analysis.core.rows import (
     COUNTED,
     ENDED,
-    NS,
     PERIODS,
     By,
     Groups,
     Kept,
     Rows,
     Tables,
-    aggregate,
     choose,
-    count,
     if_trace,
-    over,
-    partition,
-    percentiles,
-    ratio,
     refuse_stray,
-    seconds,
-    total,
 )
 from analysis.core.table import Table
 from analysis.core.timeline import END, Ints, beside, spans

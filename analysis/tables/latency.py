@@ -11,21 +11,8 @@ import numpy as np
 import polars as pl
 
 from analysis.core.distribution import cdf, log_bins
-from analysis.core.rows import (
-    ARRIVAL,
-    ENDED,
-    INPUT,
-    OUTPUT,
-    By,
-    Groups,
-    Rows,
-    Tables,
-    choose,
-    count,
-    percentiles,
-    ratio,
-    refuse_stray,
-)
+from analysis.core.measures import ARRIVAL, count, percentiles, ratio
+from analysis.core.rows import ENDED, INPUT, OUTPUT, By, Groups, Rows, Tables, choose, refuse_stray
 from analysis.core.table import Table
 from analysis.core.timeline import END, in_flight, partial_load
 from traceio.common.errors import TraceError

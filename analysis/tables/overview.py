@@ -6,7 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from analysis.core.rows import ARRIVAL, NS, By, Groups, Rows, aggregate, count, percentiles
+from analysis.core.measures import ARRIVAL, NS, aggregate, count, percentiles
+from analysis.core.rows import By, Groups, Rows
 from analysis.core.table import FORMAT_VERSION, Table, records
 from traceio.common import words
 from traceio.trace import Trace

@@ -7,21 +7,8 @@ from functools import partial
 import polars as pl
 
 from analysis.core.distribution import cdf, log_bins
-from analysis.core.rows import (
-    COUNTED,
-    INPUT,
-    OUTPUT,
-    By,
-    Groups,
-    Rows,
-    Tables,
-    aggregate,
-    choose,
-    count,
-    over,
-    ratio,
-    total,
-)
+from analysis.core.measures import aggregate, count, over, ratio, total
+from analysis.core.rows import COUNTED, INPUT, OUTPUT, By, Groups, Rows, Tables, choose
 from analysis.core.table import Table
 from analysis.tables.overview import describe
 from traceio.trace import Trace
@@ -124,9 +111,8 @@ def _parameters(rows: Rows) -> Table:
         parts.append(part.select(pl.lit(name).alias("parameter"), pl.all()).collect())
     result = pl.concat(parts)
     note = "" if result["set"].sum() else "The trace records no sampling parameter."
-    return kept.table(
-        result.clear() if note else result, "tokens.parameters", "Use of sampling parameters", note
-    )
+    title = "Use of sampling parameters"
+    return kept.table(result.clear() if note else result, "tokens.parameters", title, note)
 
 
 TABLES: Tables = {

@@ -9,7 +9,8 @@ from numbers import Integral, Real
 import numpy as np
 import polars as pl
 
-from analysis.core.rows import ARRIVAL, NS, PERIODS, Rows, over, seconds
+from analysis.core.measures import ARRIVAL, NS, over, seconds
+from analysis.core.rows import PERIODS, Rows
 from analysis.core.table import Table
 from analysis.core.timeline import Ints
 from traceio.common.display import mask_model
