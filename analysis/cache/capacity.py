@@ -42,7 +42,7 @@ def needed(demand: Demand, units: Units, shares: Sequence[float]) -> Table:
         if not isinstance(wanted, Real) or not 0 < wanted <= 1:
             raise TraceError(f"A share of the ceiling lies above 0 and up to 1, such as 0.9, not {wanted!r}.")
     ceiling = demand.total(demand.tree.hits)
-    # In floats 0.9 of 100 is a hair above 90, which would ask for one more hit.
+    # In floats 0.55 of 100 is a hair above 55, which would ask for one more hit.
     sizes = [demand.curve.reaching(math.ceil(Fraction(str(wanted)) * ceiling)) for wanted in shares]
     return demand.table(
         {"target": pl.Series(shares, dtype=pl.Float64), **_points(demand, units, np.array(sizes, np.int64))},

@@ -99,6 +99,11 @@ def test_curve_policies_and_needed_sizes(case):
     assert case.study.curve()["of_ceiling"][-1] == 1
 
 
+def test_a_needed_size_is_the_least_for_the_share_as_written():
+    study = Reuse(make_trace([list(range(100))] * 2))
+    assert study.needed([0.07, 0.55, 0.9])["capacity_blocks"].to_list() == [7, 55, 90]
+
+
 def test_time_to_reuse_and_time_to_live(case):
     gaps = twins.gaps(case.requests, case.seconds)
     flat = [gap for row in gaps[case.warmup :] for gap in row]

@@ -103,3 +103,19 @@ def test_the_overview_says_when_its_sizes_are_those_of_a_sample(run, sample):
 def test_a_size_may_repeat_the_options_unit(run, sample):
     curve = json.loads(run(sample, "--capacity-gib", "1,1GiB,512MiB", "--json")[1])["curve"]
     assert [point["capacity_blocks"] for point in curve] == [256, 256, 128]
+
+
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        ("--ttl 7,900", lambda study: study.ttl([7, 900])),
+        ("--top 2", lambda study: study.prefixes(2)),
+        ("--tiers 5,50", lambda study: study.tiers(5, 50)),
+        ("--table policies --capacity-blocks 50", lambda study: study.policies(50)),
+        ("--table working_set --by month", lambda study: study.working_set("month")),
+        ("--engine 90 --engine-block-size 8 --by day", lambda study: study.engine(90, "day", block_size=8)),
+    ],
+)
+def test_options_give_the_table_that_python_gives(run, sample, options, call):
+    expected = call(analysis.Reuse(traceio.read(sample))).to_json()
+    assert json.loads(run(sample, *options.split(), "--json")[1])["data"] == expected["data"]

@@ -10,7 +10,8 @@ import traceio
 from analysis.pages.page import Figure
 from analysis.pages.reuse_section import reuse_section
 from tests.analysis.cache.traces import make_trace
-from tests.analysis.odd_traces import KEY, MARKED, TRACES
+from tests.analysis.odd_traces import FULL, KEY, MARKED, TRACES
+from tests.analysis.traffic import NS, START, trace_of
 
 
 class Page(HTMLParser):
@@ -59,3 +60,15 @@ def test_the_section_on_reuse_states_the_ceiling_and_the_duplicates(sample):
 def test_a_trace_with_no_block_ids_has_no_section_on_reuse(samples):
     assert reuse_section(traceio.read(samples / "trace.jsonl")) is None
     assert reuse_section(make_trace([[]])) is None
+
+
+def test_the_findings_state_the_traces_own_figures(tmp_path):
+    rows = [
+        {**FULL, "at": START + n * NS, "latency_s": float(n), "output_tokens": 10 * n} for n in range(101)
+    ]
+    text = Page(analysis.report(trace_of(rows), tmp_path / "report.html")).text
+    assert "end within 50 s, 90% within 90 s and 99% within 99 s" in text
+    assert "median input is 9 tokens and the median output 500 (p99: 9 and 990)" in text
+    assert "909 input and 50,500 output tokens" in text
+    assert "100% of the variance in the latency, at 100 ms for each output token" in text
+    assert "in flight peaks at 50." in text

@@ -103,3 +103,15 @@ def test_a_model_seen_for_less_than_a_window_has_no_rate(by):
     trace = trace_of(steady(0, 99) + steady(100, 104, model="brief"))
     table = analysis.arrivals(trace, by, table="busiest", window_s=10, top=1)
     assert table.select("model", "requests", "requests_per_s").rows() == [("m", 10, 1), ("brief", 5, None)]
+
+
+def test_a_window_of_a_sample_says_that_its_options_select_more():
+    trace = trace_of(steady(0, 99))
+    assert "not the sample" in analysis.arrivals(trace.select(sample=10), table="busiest").note
+    assert "not the sample" not in analysis.arrivals(trace.select(status="ok"), table="busiest").note
+
+
+def test_a_groups_window_names_its_models_unless_one_is_masked():
+    trace = trace_of(steady(0, 4) + steady(5, 6, model=KEY))
+    named, masked = analysis.arrivals(trace, table="busiest", groups={"ours": "m"})["options"]
+    assert named.endswith(" --only-model m") and masked is None
