@@ -78,7 +78,10 @@ def _limits(context: click.Context, parameter: click.Parameter, values: tuple[st
 )
 @click.option("--strict", is_flag=True, help="Exit 1 when real and sent counts differ for no known reason.")
 @click.option("--json", "as_json", is_flag=True, help="Print summary.json, or with --dry-run the plan.")
-@thinking_option
+@thinking_option(
+    default=None,
+    help="Set enable_thinking in chat_template_kwargs. By default the row or the template decides.",
+)
 @constraint_options
 @engine_options
 @trace_options

@@ -168,13 +168,8 @@ class Replay:
         return stored
 
     def _prepare(self, target: Target, stack: ExitStack, keep: bool) -> tuple[Prompts, Workload]:
-        prompts = Prompts(
-            self._settings,
-            self._trace.block_size,
-            target.tokenizer,
-            trust_remote_code=self._engine.trust_remote_code,
-            vocab_size=target.info.vocab_size if target.info else None,
-        )
+        size, vocab_size = self._trace.block_size or 1, target.info.vocab_size if target.info else None
+        prompts = Prompts(self._settings, size, target.tokenizer, self._engine.trust_remote_code, vocab_size)
         choice = choose(self._trace, self._settings)
         return prompts, stack.enter_context(Workload(self._trace, choice, prompts.inspect, keep))
 
@@ -195,7 +190,7 @@ class Replay:
         if not wanted.any():
             return
         # Earlier totals would not be this journal's any more.
-        for name in (folder.SUMMARY, folder.REQUESTS, folder.REPORT):
+        for name in folder.RESULTS:
             journal.path.with_name(name).unlink(missing_ok=True)
         salt = journal.notes["cache_salt"]
         known = self._url is None or (first_part and salt is not None)

@@ -13,7 +13,7 @@ from replay.store.folder import REQUESTS, Run, save_summary
 
 
 def write_run(folder: Path, batches: Iterable[pl.DataFrame], facts: RunFacts) -> Run:
-    """Write requests.parquet, summary.json and report.html. `folder.claim` says where that is allowed.
+    """Write requests.parquet, summary.json and report.html. `store.folder.claim` says where that is allowed.
 
     `batches` are the table in one piece or more, with a row for each chosen request. Of `table.COLUMNS`,
     those that they lack are null, and `cause` and `max_gap_ms` are worked out. Other columns are kept.

@@ -1,7 +1,6 @@
 """Start `vllm serve` on loopback, watch it, and always stop its whole process group."""
 
 import contextlib
-import http.client
 import importlib.util
 import os
 import re
@@ -17,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replay.backends.engine import PRIVATE_ENVIRONMENT, FittedEngine, without_secrets
+from replay.wire.endpoint import is_ready
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
@@ -29,14 +29,10 @@ _FOLLOW_ON_ERROR = re.compile(r"See root cause above|Engine core initialization 
 
 @dataclass(frozen=True)
 class Server:
-    port: int
+    url: str
     process: subprocess.Popen[bytes]
     log: Path
     log_start: int  # where this server's lines begin; a resumed run appends to the log
-
-    @property
-    def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
 
     def exit_message(self) -> str | None:
         """Why the server is gone, or None while it runs."""
@@ -60,19 +56,10 @@ class Server:
             log.seek(max(self.log_start, self.log.stat().st_size - 200_000))
             return log.read().decode(errors="replace").splitlines()
 
-    def _healthy(self) -> bool:
-        # http.client, because urllib would send a loopback request to the user's proxy.
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=1)) as connection:
-            try:
-                connection.request("GET", "/health")
-                return connection.getresponse().status == 200
-            except (OSError, http.client.HTTPException):
-                return False
-
     def wait(self) -> str | None:
         """Wait until it is healthy, or return why it died. There is no limit: a download can take hours."""
         started = said = time.monotonic()
-        while not self._healthy():
+        while not is_ready(self.url):
             if message := self.exit_message():
                 return message
             if time.monotonic() - said >= _PROGRESS_EVERY_S:
@@ -155,7 +142,7 @@ def _started(engine: FittedEngine, log: Path) -> Iterator[Server]:
         start_new_session=True,
     )
     try:
-        yield Server(port, process, log, log_start)
+        yield Server(f"http://127.0.0.1:{port}", process, log, log_start)
     finally:
         try:
             with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):

@@ -112,7 +112,7 @@ class OfflineEngine:
         sent_at, answer = perf_counter(), asyncio.get_running_loop().create_future()
         self._offered += 1
         if self._death:
-            reply = Reply(self._death, "unreachable")
+            reply = Reply(error=self._death, fault="unreachable")
         else:
             reply = self._add(str(self._offered), api, body, answer) or await answer
         reply.sent_at, reply.ended_at = sent_at, perf_counter()
@@ -151,7 +151,7 @@ class OfflineEngine:
             logging.getLogger("vllm").exception("The engine died")
             self._death = f"vLLM died: {_reason(error).rstrip('.')}. Its log is {self._log_path}"
             while self._running:
-                ended.append((self._running.popitem()[1], Reply(self._death, "unreachable")))
+                ended.append((self._running.popitem()[1], Reply(error=self._death, fault="unreachable")))
         return ended
 
     def _start(self) -> list[str]:
@@ -226,7 +226,7 @@ class OfflineEngine:
                 sampling = request.to_sampling_params(limit, self._sampling_defaults)
                 self._llm.llm_engine.add_request(name, prompt, sampling)
         except Exception as error:  # pydantic, the template and each grammar backend raise their own
-            return Reply(_reason(error), "refused", too_long=isinstance(error, _PastTheContext))
+            return Reply(error=_reason(error), fault="refused", too_long=isinstance(error, _PastTheContext))
         self._running[name] = _Running(answer, request, parser)
         return None
 
@@ -292,7 +292,9 @@ class OfflineEngine:
 def _reply(output: Any, running: _Running) -> Reply:
     answer = output.outputs[0]
     if answer.finish_reason in ("error", "abort"):
-        return Reply(f"vLLM ended the request with {answer.finish_reason!r}; its log says why", "server")
+        return Reply(
+            error=f"vLLM ended the request with {answer.finish_reason!r}; its log says why", fault="server"
+        )
     reasoning, text = None, answer.text
     if parser := running.parser:
         try:
@@ -300,7 +302,7 @@ def _reply(output: Any, running: _Running) -> Reply:
                 parser.set_prompt_token_ids(output.prompt_token_ids)
             reasoning, text, _ = parser.parse(text, running.request, model_output_token_ids=answer.token_ids)
         except Exception as error:
-            return Reply(f"the reasoning parser failed: {_reason(error)}", "server")
+            return Reply(error=f"the reasoning parser failed: {_reason(error)}", fault="server")
     return Reply(
         prompt_tokens=len(output.prompt_token_ids),
         completion_tokens=len(answer.token_ids),

@@ -11,6 +11,7 @@ from replay.backends.engine_options import EngineCommand, engine_options
 from replay.generate.job import Generation, generate
 from replay.generate.settings import GenerationSettings, flag
 from replay.prompts.constraints import constraint_options
+from replay.prompts.text import thinking_option
 from traceio.cli.commandline import print_json
 from traceio.common.display import note, printable
 from traceio.common.words import plural
@@ -38,12 +39,7 @@ def _setting(name: str, kind: type, text: str) -> Callable[..., Any]:
 @_setting("repetition_penalty", float, "1 is none.")
 @_setting("max_tokens", int, "The longest answer, or what the context leaves.")
 @_setting("seed", int, "Row n is sampled with SEED + n.")
-@click.option(
-    "--enable-thinking/--no-enable-thinking",
-    "--thinking/--no-thinking",
-    "thinking",
-    help="enable_thinking in chat_template_kwargs.  [default: off]",
-)
+@thinking_option(help="enable_thinking in chat_template_kwargs.  [default: off]")
 @constraint_options
 @_setting("concurrency", int, "Requests in flight.")
 @_setting("retries", int, "Further tries after a timeout, a 429, a 5xx or a cut connection.")

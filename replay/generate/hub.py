@@ -8,6 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
+from replay.prompts.tokenizer import first_line
 from traceio.common.errors import TraceError
 
 _LOG_IN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
@@ -52,5 +53,4 @@ def _explained(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the Hub client passes on its HTTP library's errors
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise TraceError(f"{what} ({reason:.200}). {remedy}") from error
+        raise TraceError(f"{what} ({first_line(error)}). {remedy}") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,25 +28,22 @@ class Request(NamedTuple):
     constraint: Constraint | None = None
 
 
+@dataclass(eq=False)
 class Prompts:
     """The tokenizer loads on first use, so a plan of lengths alone never waits for it."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        block_size: int | None,
-        tokenizer: str,
-        *,
-        trust_remote_code: bool = False,
-        vocab_size: int | None = None,
-    ) -> None:
-        self._settings, self._block_size = settings, block_size or 1
-        self._name, self._trust_remote_code, self._vocab_size = tokenizer, trust_remote_code, vocab_size
-        self.as_chat = settings.api == "chat"
+    settings: Settings
+    block_size: int
+    tokenizer_name: str
+    trust_remote_code: bool = False
+    vocab_size: int | None = None
+
+    def __post_init__(self) -> None:
+        self.as_chat = self.settings.api == "chat"
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._name, trust_remote_code=self._trust_remote_code)
+        return load_tokenizer(self.tokenizer_name, trust_remote_code=self.trust_remote_code)
 
     @property
     def overhead(self) -> int:
@@ -66,7 +64,7 @@ class Prompts:
 
     def request(self, row: Row) -> Request:
         """Raises TraceError for a logged request that cannot be sent."""
-        constraint = self._settings.constraint
+        constraint = self.settings.constraint
         if row.body is None:
             api, body = self._made_up(self._tokens(row))
         else:
@@ -90,7 +88,7 @@ class Prompts:
 
     def constraint(self, row: Row) -> Constraint | None:
         own = None if row.body is None else Constraint.of(self._parse(row.body).fields)
-        return own or self._settings.constraint
+        return own or self.settings.constraint
 
     def count(self, row: Row) -> Count:
         """A made-up chat prompt as the engine gets it. This tokenises, so keep it out of the send loop."""
@@ -104,7 +102,7 @@ class Prompts:
         return self.count(row).ids if self.as_chat else self._tokens(row)
 
     def _parse(self, body: str) -> TextRow:
-        return TextRow.parse(body, self._settings.thinking, self._settings.api)
+        return TextRow.parse(body, self.settings.thinking, self.settings.api)
 
     def _made_up(self, tokens: NDArray[np.int64]) -> tuple[Api, dict[str, Any]]:
         if self.as_chat:
@@ -114,20 +112,18 @@ class Prompts:
     def _tokens(self, row: Row) -> NDArray[np.int64]:
         assert row.length is not None
         if row.block_ids:
-            return self._ids.traced(
-                row.namespace, row.block_ids, self._block_size, row.length, row.source_row
-            )
+            return self._ids.traced(row.namespace, row.block_ids, self.block_size, row.length, row.source_row)
         return self._ids.unshared("", row.source_row, row.length)
 
     @cached_property
     def _writer(self) -> ChatWriter:
-        return ChatWriter(self.tokenizer, self._settings.thinking)
+        return ChatWriter(self.tokenizer, self.settings.thinking)
 
     @cached_property
     def _pool(self) -> NDArray[np.int64]:
         if self.as_chat:
             return self._writer.word_ids
-        pool, size = self.tokenizer.safe_ids, self._vocab_size
+        pool, size = self.tokenizer.safe_ids, self.vocab_size
         if size is not None and pool[-1] >= size:
             pool = pool[pool < size]
             if len(pool) < 2:

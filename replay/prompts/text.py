@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
@@ -30,12 +31,8 @@ _ID_KEYS = ("prompt_token_ids", "input_ids", "token_ids")
 _MOST_WORDS = 16_384  # each is checked at the start, and this many already tell any blocks apart
 _FEWEST_WORDS = 16
 
-thinking_option = click.option(
-    "--enable-thinking/--no-enable-thinking",
-    "--thinking/--no-thinking",
-    "thinking",
-    default=None,
-    help="Set enable_thinking in chat_template_kwargs. By default the row or the template decides.",
+thinking_option = partial(
+    click.option, "--enable-thinking/--no-enable-thinking", "--thinking/--no-thinking", "thinking"
 )
 
 

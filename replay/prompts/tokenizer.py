@@ -93,7 +93,7 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: b
             raise ValueError(f"only {len(tokens)} of its tokens are plain letters")
     except Exception as error:  # the Hub client and transformers have no common error type
         problem = (
-            f"No tokenizer could be loaded for {name!r} ({_first_line(error)}). Made-up prompts use ids "
+            f"No tokenizer could be loaded for {name!r} ({first_line(error)}). Made-up prompts use ids "
             f"{FALLBACK_IDS.start:,} to {FALLBACK_IDS.stop - 1:,}; --tokenizer takes a Hub name or a folder."
         )
         return Tokenizer(name, np.arange(FALLBACK_IDS.start, FALLBACK_IDS.stop), problem)
@@ -161,8 +161,8 @@ def _from_pretrained(name: str, trust_remote_code: bool) -> Any:
         source = str(path.parent) if path.is_file() else name
         return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     except Exception as error:
-        raise TraceError(f"transformers cannot load the tokenizer {name!r}: {_first_line(error)}") from error
+        raise TraceError(f"transformers cannot load the tokenizer {name!r}: {first_line(error)}") from error
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

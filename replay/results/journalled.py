@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from msgspec.structs import asdict
 
 from replay.planning.bodies import Prompts
 from replay.planning.plan import Plan, Row, rows_of
@@ -55,23 +56,17 @@ class Journalled:
         if result is None:
             return {}
         part = int(self._history.part[row.number])
-        values: dict[str, Any] = {
-            "error": result.error,
-            "fault": result.fault,
-            "http_status": result.http_status,
+        values = asdict(result) | {  # those that are no column are passed over
             "real_input": result.prompt_tokens,
             "real_output": result.completion_tokens,
             "real_cached": result.cached_tokens,
-            "finish_reason": result.finish_reason,
-            "text": result.text,
-            "reasoning": result.reasoning,
             "predicted_cached": predicted,
             "template_overhead": count.template_overhead,
             "drift": count.drift,
             "part": part,
+            "sent_s": self._part_starts[part] + result.sent_s if result.timed else None,
+            **_timings_ms(result),
         }
-        if result.timed:
-            values |= {"sent_s": self._part_starts[part] + result.sent_s, **_timings_ms(result)}
         if result.error is None and (constraint := self._prompts.constraint(row)):
             values |= constraint.check(result.text, result.finish_reason)._asdict()
         return values
@@ -80,7 +75,7 @@ class Journalled:
 def _timings_ms(result: Result) -> dict[str, float]:
     """A failed request has a lag only."""
     times = {} if result.due_s is None else {"lag_ms": (result.sent_s - result.due_s) * 1000}
-    if result.error is not None:
+    if result.error is not None or not result.timed:
         return times
     times["latency_ms"] = (result.end_s - result.sent_s) * 1000
     if result.first_s is not None and result.last_s is not None:

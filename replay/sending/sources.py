@@ -1,31 +1,35 @@
 """What is due next. Jobs come from lazy iterators, so each is built just before it is needed."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
 
 BUILT_AHEAD = 32  # jobs kept ready, so that a burst does not wait for its own prompts
 
 
-class JobSource(Protocol[Job]):
-    # The built jobs in order, each with its seconds from the start, or with None to leave at once.
-    ready: deque[tuple[float | None, Job]]
+class JobSource(ABC, Generic[Job]):
+    def __init__(self) -> None:
+        # The built jobs in order, each with its seconds from the start, or with None to leave at once.
+        self.ready: deque[tuple[float | None, Job]] = deque()
 
+    @abstractmethod
     def build(self) -> bool:
         """Add a job to `ready`, if one is left and it is worth building yet."""
 
     def ended(self, job: Job) -> Job | None:
         """Hear of a completion, and give the job that leaves in its place, if any."""
+        return None
 
 
-class Clock(Generic[Job]):
+class Clock(JobSource[Job]):
     """Each `(seconds from the start, job)` leaves at its time, however many are in flight."""
 
     def __init__(self, jobs: Iterable[tuple[float, Job]]) -> None:
+        super().__init__()
         self._jobs = iter(jobs)
-        self.ready: deque[tuple[float | None, Job]] = deque()
         # The opening burst is built before the clock starts.
         while self.build() and self.ready[-1][0] == self.ready[0][0]:
             pass
@@ -36,16 +40,13 @@ class Clock(Generic[Job]):
         self.ready.append(timed)
         return True
 
-    def ended(self, job: Job) -> None:
-        return None
 
-
-class ClosedLoop(Generic[Job]):
+class ClosedLoop(JobSource[Job]):
     """The jobs leave in order, `concurrency` at a time."""
 
     def __init__(self, jobs: Iterable[Job], concurrency: int) -> None:
+        super().__init__()
         self._jobs, self._places = iter(jobs), concurrency
-        self.ready: deque[tuple[float | None, Job]] = deque()
 
     def build(self) -> bool:
         if not self._places or (job := next(self._jobs, None)) is None:

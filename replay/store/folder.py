@@ -25,6 +25,7 @@ REQUESTS = "requests.parquet"
 SUMMARY = "summary.json"
 REPORT = "report.html"
 LOG = "vllm.log"
+RESULTS = (SUMMARY, REQUESTS, REPORT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,11 +91,11 @@ def claim(out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, dict[
     if folder.exists() and not folder.is_dir():
         raise TraceError(f"--out {folder} is a file; give a folder.")
     header = read_header(folder / JOURNAL)
-    if header is not None and resume:
-        return folder, header
     if header is not None:
-        raise taken(folder)
-    for name in (SUMMARY, REQUESTS, REPORT):
+        if not resume:
+            raise taken(folder)
+        return folder, header
+    for name in RESULTS:
         if (folder / name).exists():
             raise TraceError(
                 f"{folder} already holds {name}, which is never overwritten. Choose another --out."

@@ -71,7 +71,7 @@ class Journal:
         except BaseException:
             self._file.close()
             raise
-        self.notes: dict[str, Any] = dict((stored or header)["notes"])  # type: ignore[arg-type]
+        self.notes: dict[str, Any] = stored["notes"] if stored else dict(notes or {})
         self._closing = threading.Event()
         self._syncer = threading.Thread(target=self._sync, name="journal-sync", daemon=True)
         self._syncer.start()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from replay.store.journal import read_at, read_records
 from replay.store.summary import ServerFacts
-from replay.wire.reply import Fault, Reply
+from replay.wire.reply import Fault, Outcome, Reply
 from traceio.common.errors import TraceError
 
 # A dying server still finishes some streams while it cuts others.
@@ -28,7 +28,7 @@ class Start(msgspec.Struct, tag="start"):
     cache_known: bool  # the server held none of this run's prefixes
 
 
-class Result(msgspec.Struct, tag="result", omit_defaults=True, gc=False):
+class Result(Outcome, tag="result", omit_defaults=True):
     """Times are seconds from the start of the part."""
 
     row: int
@@ -37,17 +37,8 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True, gc=False):
     due_s: float | None = None
     first_s: float | None = None
     last_s: float | None = None
-    gaps_us: list[int] = []
+    gaps_us: list[int] = msgspec.field(default_factory=list)
     timed: bool = True  # false in process, where the two times only order the requests
-    error: str | None = None
-    fault: Fault | None = None
-    http_status: int | None = None
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    cached_tokens: int | None = None
-    finish_reason: str | None = None
-    text: str | None = None
-    reasoning: str | None = None
 
     @property
     def blames_server(self) -> bool:
@@ -67,15 +58,7 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True, gc=False):
             None if last is None else last - origin,
             [int(gap * 1e6 + 0.5) for gap in reply.gaps_s],
             timed,
-            reply.error,
-            reply.fault,
-            reply.http_status,
-            reply.prompt_tokens,
-            reply.completion_tokens,
-            reply.cached_tokens,
-            reply.finish_reason,
-            reply.text,
-            reply.reasoning,
+            **{name: getattr(reply, name) for name in Outcome.__struct_fields__},
         )
 
 

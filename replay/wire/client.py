@@ -52,13 +52,13 @@ def raise_open_file_limit() -> int:
 class Client:
     """Opens as many connections as there are requests in flight, and reuses them.
 
-    `timeout_s` bounds a request from its sending to its last byte; None means no bound.
+    `timeout_s` bounds a request from its sending to its last byte.
     Redirects and proxy variables are not followed. Nothing is retried, except a request that crossed
     the server's closing of an idle connection.
     """
 
-    def __init__(self, url: str, api_key: str | None = None, timeout_s: float | None = DEFAULT_TIMEOUT_S):
-        if timeout_s is not None and not 0 < timeout_s < 1e9:
+    def __init__(self, url: str, api_key: str | None = None, timeout_s: float = DEFAULT_TIMEOUT_S):
+        if not 0 < timeout_s < 1e9:
             raise TraceError(f"--timeout must be a number of seconds above 0, not {timeout_s}")
         self._address = address = Address.parse(url)
         self._api_key, self._timeout_s = api_key, timeout_s
@@ -147,8 +147,7 @@ class Client:
             return True
         waiter: asyncio.Future[bool] = self._loop.create_future()
         connection.start(request, stream, waiter)
-        seconds = self._timeout_s
-        timer = self._loop.call_later(seconds, connection.time_out, seconds) if seconds else None
+        timer = self._loop.call_later(self._timeout_s, connection.time_out, self._timeout_s)
         try:
             return await waiter
         except asyncio.CancelledError:
@@ -156,8 +155,7 @@ class Client:
                 connection.drop()
             raise
         finally:
-            if timer is not None:
-                timer.cancel()
+            timer.cancel()
 
     async def _open(self, reply: Reply) -> Connection | None:
         """A new connection, or None with the reason written in `reply`."""
@@ -166,7 +164,7 @@ class Client:
         try:
             if len(self._connections) + self._connecting > self._max_connections:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-            async with asyncio.timeout(min(self._timeout_s or _CONNECT_TIMEOUT_S, _CONNECT_TIMEOUT_S)):
+            async with asyncio.timeout(min(self._timeout_s, _CONNECT_TIMEOUT_S)):
                 transport, connection = await self._loop.create_connection(
                     lambda: Connection(self._idle, self._connections),
                     self._peer or address.host,

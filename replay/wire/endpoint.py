@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
@@ -15,6 +16,7 @@ from traceio.common.errors import TraceError
 KEY_VARIABLES = ("DATASYS_TRACE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
 
 _TIMEOUT_S = 10.0
+_NO_ANSWER = (OSError, http.client.HTTPException)
 _MAX_BYTES = 32 << 20
 _SAMPLE = re.compile(r"^(vllm:\w+)(?:\{(.*)\})?[ \t]+(\S+)", re.MULTILINE)
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
@@ -144,6 +146,13 @@ def read_counters(url: str, api_key: str | None = None) -> dict[str, int]:
     return totals
 
 
+def is_ready(url: str) -> bool:
+    """One quick look at a vLLM that is starting."""
+    with suppress(*_NO_ANSWER):
+        return _get(Address.parse(url), "/health", None, timeout_s=1)[0] == 200
+    return False
+
+
 def why_unhealthy(url: str, api_key: str | None = None) -> str | None:
     """Why the server cannot serve, or None if it seems able to."""
     address = Address.parse(url)
@@ -152,7 +161,7 @@ def why_unhealthy(url: str, api_key: str | None = None) -> str | None:
         status, _ = _get(address, "/health", api_key)
     except _Unserved as error:
         return error.reason
-    except (OSError, http.client.HTTPException):
+    except _NO_ANSWER:
         return None  # not every server has /health
     # vLLM's API server can outlive its engine. 501 only says that there is no such page.
     return f"{address.url}/health gives HTTP {status}" if status >= 500 and status != 501 else None
@@ -161,7 +170,7 @@ def why_unhealthy(url: str, api_key: str | None = None) -> str | None:
 def _model_cards(address: Address, api_key: str | None) -> dict[str, dict[str, Any]]:
     try:
         status, body = _get(address, "/v1/models", api_key)
-    except (OSError, http.client.HTTPException) as error:
+    except _NO_ANSWER as error:
         reason = one_line(getattr(error, "strerror", None) or str(error), api_key)
         raise _Unserved(f"cannot reach {address.url}: {reason}", "start the server or check --url") from None
     if status in (401, 403):
@@ -177,21 +186,20 @@ def _model_cards(address: Address, api_key: str | None) -> dict[str, dict[str, A
     return {card["id"]: card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)}
 
 
-def _get(address: Address, path: str, api_key: str | None) -> tuple[int, bytes]:
+def _get(
+    address: Address, path: str, api_key: str | None, timeout_s: float = _TIMEOUT_S
+) -> tuple[int, bytes]:
     kind = http.client.HTTPSConnection if address.tls else http.client.HTTPConnection
-    connection = kind(address.host, address.port, timeout=_TIMEOUT_S)
-    try:
+    with closing(kind(address.host, address.port, timeout=timeout_s)) as connection:
         connection.request("GET", address.prefix + path, headers=request_headers(address, api_key))
         response = connection.getresponse()
         return response.status, response.read(_MAX_BYTES)
-    finally:
-        connection.close()
 
 
 def _optional(address: Address, path: str, api_key: str | None) -> bytes:
     try:
         status, body = _get(address, path, api_key)
-    except (OSError, http.client.HTTPException):
+    except _NO_ANSWER:
         return b""
     return body if status == 200 else b""
 

@@ -15,22 +15,27 @@ Fault = Literal[
 ]
 
 
-class Reply(msgspec.Struct, gc=False):
-    """Times are `time.perf_counter()` readings. What was not measured or not reported is None."""
+class Outcome(msgspec.Struct, kw_only=True, gc=False):
+    """The part of a reply that is journalled as it came. What was not reported is None."""
 
     error: str | None = None
     fault: Fault | None = None
     http_status: int | None = None
-    sent_at: float | None = None
-    queue_age_s: float | None = None  # at sending, how long some request had been awaiting a first token
-    first_token_at: float | None = None
-    last_token_at: float | None = None
-    ended_at: float | None = None
-    gaps_s: list[float] = []  # between the chunks that carried tokens
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
     finish_reason: str | None = None
     text: str | None = None
     reasoning: str | None = None
+
+
+class Reply(Outcome):
+    """Times are `time.perf_counter()` readings, or None where they were not measured."""
+
+    sent_at: float | None = None
+    queue_age_s: float | None = None  # at sending, how long some request had been awaiting a first token
+    first_token_at: float | None = None
+    last_token_at: float | None = None
+    ended_at: float | None = None
+    gaps_s: list[float] = []  # between the chunks that carried tokens
     too_long: bool = False  # we refused it ourselves, as past the context length
