@@ -78,7 +78,7 @@ class TableWriter:
 
     def _count_gaps(self, gaps_ms: pl.Series) -> None:
         # To the microsecond, which bounds the number of lengths.
-        gaps_us = np.rint(gaps_ms.to_arrow().flatten().to_numpy() * 1000)
+        gaps_us = np.rint(pl.Series(gaps_ms.to_arrow().flatten()).to_numpy() * 1000)
         lengths_us, counts = np.unique(gaps_us, return_counts=True)
         seen = pl.DataFrame({"ms": lengths_us / 1000, "count": counts}, self.gaps.schema)
         self.gaps = pl.concat([self.gaps, seen]).group_by("ms").sum()
