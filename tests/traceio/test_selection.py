@@ -151,3 +151,10 @@ def test_batches_give_every_row_once_in_order(tmp_path, monkeypatch):
     trace = traceio.read(write(tmp_path / "m.jsonl", [mooncake(n * 7 % 5) for n in range(23)]))
     assert pl.concat(trace.batches(["source_row"]))["source_row"].to_list() == rows_of(trace)
     assert list(trace.select(status="failed").batches()) == []
+
+
+def test_an_unclear_time_is_not_answered_with_a_read_option(trace):
+    with pytest.raises(
+        traceio.TraceError, match=r"^until '01/02/2025' may have the day or the month first\.$"
+    ):
+        trace.select(until="01/02/2025")

@@ -326,3 +326,15 @@ def test_ids_for_no_tokens_are_one_bad_row_and_no_sign_of_another_block_size(tmp
     assert refusal(path).endswith(
         "line 2: 3 block ids for 40 tokens, where blocks of 512 need 1. --block-size 16 fits."
     )
+
+
+def test_swissai_buckets_need_not_cover_the_reported_input(tmp_path):
+    path = write(tmp_path / "t.jsonl", [swiss(0, reported_token_input=35, bucket_ids=[1, 2])])
+    assert table(path)["block_ids"].to_list() == [[1, 2]]
+
+
+def test_a_block_size_that_fits_one_odd_row_is_named_once(tmp_path):
+    rows = [mooncake(n, input_length=1200 if n < 4 else 40) for n in range(6)]
+    first, second = traceio.read(write(tmp_path / "m.jsonl", rows), skip_bad=True).quality.bad_rows
+    assert first.endswith("need 1 (--block-size 16 fits this row, but not the others)")
+    assert second.endswith("need 1")

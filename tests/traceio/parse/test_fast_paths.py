@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 import traceio
-from tests.traceio.reader_rows import lines, mooncake, swiss, write
+from tests.traceio.reader_rows import lines, mooncake, refusal, swiss, table, write
 from traceio.ingest import ordering
 from traceio.parse import batch, csvbatches, jsonbatches, textfile
 from traceio.swissai.rows import read_batches, read_rows
@@ -258,3 +258,27 @@ def test_compiled_id_parser_takes_exactly_the_plain_lists():
             lists = idlists.plain_id_lists(pl.Series(["[7]", text]))
             plain = re.fullmatch(r"\[(1+(, ?1+)*)?\]", text)
             assert (lists is not None and lists.to_list()) == (bool(plain) and [[7], json.loads(text)]), text
+
+
+@pytest.mark.parametrize(
+    ("module", "content"),
+    [(jsonbatches, [swiss(0), swiss(1)]), (csvbatches, "arrival_s,input_tokens\n0,20\n1,21\n")],
+    ids=["json", "csv"],
+)
+def test_ordinary_rows_take_the_fast_path(tmp_path, monkeypatch, module, content):
+    """Without this, the comparisons above could be of the plain way with itself."""
+    monkeypatch.setattr(module, "from_rows", None)
+    assert table(write(tmp_path / "rows", content))["input_tokens"].to_list() == [20, 21]
+
+
+def test_parsing_stops_at_the_first_bad_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", 5000)
+    decode, blocks = jsonbatches._Decoder.decode, []
+
+    def counted(decoder, block):
+        blocks.append(block)
+        return decode(decoder, block)
+
+    monkeypatch.setattr(jsonbatches._Decoder, "decode", counted)
+    assert "line 2" in refusal(write(tmp_path / "t.jsonl", [swiss(0), "{", *map(swiss, range(300))]))
+    assert len(blocks) == 1
