@@ -1,11 +1,14 @@
 """What is public stays as it is, and imports run one way."""
 
 import ast
+import functools
+import graphlib
 import importlib
 import inspect
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -17,10 +20,11 @@ ROOT = Path(__file__).resolve().parent.parent
 PUBLIC = ["datasys_trace", "traceio", "analysis", "analysis.plots", "replay", "replay.generate"]
 MAY_IMPORT = {
     "traceio": set(),
-    "datasys_trace.py": {"traceio"},
+    "datasys_trace": {"traceio"},
     "analysis": {"traceio"},
     "replay": {"traceio", "analysis"},
 }
+NOT_INSTALLED = {"benchmarks", "fakeserver", "tests"}
 HEAVY = {"datasets", "matplotlib", "numba", "pandas", "torch", "transformers", "vllm"}
 
 
@@ -68,17 +72,50 @@ def test_the_public_surface_is_the_listed_one():
     assert list(surface()) == (ROOT / "tests/public.txt").read_text().splitlines()
 
 
+def modules():
+    """Our modules' files by dotted name. A folder's name stands for its `__init__.py`."""
+    files = [
+        file for part in MAY_IMPORT for file in [*ROOT.glob(f"{part}.py"), *ROOT.glob(f"{part}/**/*.py")]
+    ]
+    names = (".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files)
+    return {name.removesuffix(".__init__"): file for name, file in zip(names, files, strict=True)}
+
+
+@functools.cache
+def imports():
+    """(importer, imported) pairs, those inside functions and those for types alone too."""
+    files, pairs = modules(), set()
+    for name, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                pairs |= {(name, alias.name) for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{file} has a relative import"
+                inner = (f"{node.module}.{alias.name}" for alias in node.names)
+                pairs |= {(name, module if module in files else node.module) for module in inner}
+    return {pair for pair in pairs if pair[1].partition(".")[0] in {*MAY_IMPORT, *NOT_INSTALLED}}
+
+
 @pytest.mark.parametrize("part", MAY_IMPORT)
-def test_imports_run_one_way(part):
-    files = [ROOT / part] if part.endswith(".py") else (ROOT / part).rglob("*.py")
-    imported = set()
-    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
-        if isinstance(node, ast.Import):
-            imported |= {alias.name.partition(".")[0] for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            imported.add((node.module or "").partition(".")[0])
-    ours = {"traceio", "analysis", "replay", "datasys_trace", "benchmarks", "tests"}
-    assert (imported & ours) - {part} == MAY_IMPORT[part]
+def test_imports_run_one_way_between_packages(part):
+    tops = {tuple(name.partition(".")[0] for name in pair) for pair in imports()}
+    assert {imported for importer, imported in tops if importer == part} - {part} == MAY_IMPORT[part]
+
+
+@pytest.mark.parametrize("depth", [2, 3], ids=["folders", "modules"])
+def test_imports_run_one_way_inside_a_package(depth):
+    order = graphlib.TopologicalSorter()
+    for pair in imports():
+        importer, imported = (".".join(name.split(".")[:depth]) for name in pair)
+        if importer != imported:
+            order.add(importer, imported)
+    assert "traceio.trace" in list(order.static_order())  # a circle raises, and names its members
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(file.read_text()) for file in modules().values())
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
 def test_no_command_starts_with_a_heavy_import():
