@@ -66,7 +66,7 @@ def measure(
 
 def synthetic(config: str, rows: int, *, seed: int = 0, span_s: float | None = None) -> Path:
     """A synthetic file, made once for each version of the generator."""
-    sources = b"".join(path.read_bytes() for path in sorted((ROOT / "traceio").glob("synth*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted((ROOT / "traceio/synth").glob("*.py")))
     version = hashlib.sha256(sources + repr((seed, span_s)).encode()).hexdigest()[:8]
     path = WORK / f"{config}-{rows}-{version}" / f"{config}.jsonl"
     if not path.exists():
