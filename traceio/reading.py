@@ -8,10 +8,10 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import polars as pl
 
@@ -22,9 +22,6 @@ from traceio.common.errors import TraceError
 from traceio.formats.known import Options
 from traceio.ingest import sources
 from traceio.trace import Trace
-
-if TYPE_CHECKING:
-    from traceio.ingest.building import Build
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
 _READER_VERSION = 2
@@ -63,11 +60,12 @@ def read(
     """
     options = Options(format, dict(columns or {}), time_unit, block_size, decimal, date_order, skip_bad)
     if isinstance(source, Trace):
-        if options.key() != Options().key():
+        if options.key():
             raise TraceError("A Trace is already read. Give the options where it is read from its source.")
         trace = source
     else:
-        if _is_table(source):
+        libraries = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
+        if libraries & {"polars", "pandas", "pyarrow", "datasets"}:
             trace = _build([source], type(source).__name__, options, None)
         else:
             trace = _read_files(source if isinstance(source, list | tuple) else [source], options, cache)
@@ -79,11 +77,6 @@ def read(
             f"{trace.name} was converted without its duplicates. Read the original to keep them."
         )
     return whole
-
-
-def _is_table(source: object) -> bool:
-    libraries = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
-    return not libraries.isdisjoint({"polars", "pandas", "pyarrow", "datasets"})
 
 
 def _read_files(named: Sequence[Any], options: Options, use_cache: bool) -> Trace:
@@ -109,21 +102,13 @@ def _read_files(named: Sequence[Any], options: Options, use_cache: bool) -> Trac
 
 
 def _converted(path: Path, facts: dict[str, Any], options: Options) -> Trace:
-    if dataclasses.replace(options, skip_bad=False) not in (
-        Options(),
-        Options(block_size=facts["block_size"]),
-    ):
+    same_size = options.block_size in (None, facts["block_size"])
+    if not same_size or dataclasses.replace(options, skip_bad=False, block_size=None).key():
         raise TraceError(f"{path.name} is already converted. Give the read options with the original file.")
     try:
         return dataclasses.replace(stored.restore(stored.scan(path), facts), name=path.name)
     except (KeyError, TypeError, ValueError, pl.exceptions.PolarsError) as error:
         raise TraceError(f"{path.name} is damaged. Convert the original again.") from error
-
-
-def _keep(build: Build, folder: Path, path: Path) -> Trace:
-    stored.write(folder / "copy", build.windows(), build.facts, "none")
-    os.utime(folder / "copy", (_UNTOUCHED_S, _UNTOUCHED_S))
-    return _open((folder / "copy").replace(path))
 
 
 def _open(path: Path) -> Trace:
@@ -157,27 +142,26 @@ def _build(parts: Sequence[Any], name: str, options: Options, copy: Path | None)
     """Read into the cache; failing that, into memory with the temporary folder's help; else without it."""
     from traceio.ingest.building import Build
 
+    def attempt(folder: Callable[[], Path] | None, copy: Path | None) -> Trace:
+        build = Build(parts, name, options, folder)
+        if folder is None or not (copy or build.sorter.spilled):
+            return stored.restore(pl.concat(build.windows()).lazy(), build.facts())
+        stored.write(written := folder() / "copy", build.windows(), build.facts, "none")
+        os.utime(written, (_UNTOUCHED_S, _UNTOUCHED_S))
+        return _open(written.replace(copy or _temporary_file()))
+
     if copy is not None:
         try:
             with cache.scratch(copy.parent) as folder:
-                build = Build(name, options, lambda: folder)
-                build.load(parts)
-                return _keep(build, folder, copy)
+                return attempt(lambda: folder, copy)
         except OSError as error:
             note(
                 f"Cannot keep a copy in {copy.parent} ({error.strerror or error}), so {name} is read anew "
                 "each time. DATASYS_TRACE_CACHE moves the cache."
             )
     with suppress(OSError), ExitStack() as stack:
-        spill_folder = functools.cache(lambda: stack.enter_context(cache.scratch(_temporary_folder())))
-        build = Build(name, options, spill_folder)
-        build.load(parts)
-        if not build.sorter.spilled:
-            return stored.restore(pl.concat(build.windows()).lazy(), build.facts())
-        return _keep(build, spill_folder(), _temporary_file())
-    build = Build(name, options, None)
-    build.load(parts)
-    return stored.restore(pl.concat(build.windows()).lazy(), build.facts())
+        return attempt(functools.cache(lambda: stack.enter_context(cache.scratch(_temporary_folder()))), None)
+    return attempt(None, None)
 
 
 def _tell(trace: Trace) -> None:

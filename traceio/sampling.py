@@ -8,11 +8,15 @@ a seed gives the same rows under any version of any library.
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+
+from traceio.common.errors import TraceError
 
 Hashes = NDArray[np.uint64]
 IdLists = Callable[[], Iterator[pl.Series]]  # each call goes through all requests' block ids, in parts
@@ -22,15 +26,22 @@ _MAX_SURVEYED_IDS = 16_000_000
 
 
 def sampled_rows(
-    rows: NDArray[np.int64], id_lists: IdLists | None, wanted: float, seed: int
+    rows: NDArray[np.int64], id_lists: IdLists | None, sample: float, seed: int
 ) -> NDArray[np.int64]:
-    """About `wanted` of `rows`, which are the requests' `source_row`."""
+    """About that share or number of `rows`, which are the requests' `source_row`."""
+    if not isinstance(sample, numbers.Real) or not 0 < sample < math.inf or (sample > 1 and sample % 1):
+        raise TraceError(
+            f"The sample is {sample!r}. Give a share above 0 and up to 1, or a number of requests."
+        )
+    if not isinstance(seed, numbers.Integral):
+        raise TraceError(f"The seed is {seed!r}. Give a whole number.")
+    wanted = float(sample if sample > 1 else sample * len(rows))
     if wanted >= len(rows):
         return rows
     groups = _mix(~rows.view(np.uint64))
     if id_lists:
         _group_by_prefix(id_lists, groups, largest=max(wanted / 20, min(32, wanted / 2), 1))
-    draws = _mix(groups ^ _mix(np.array([seed % 2**64], np.uint64)))
+    draws = _mix(groups ^ _mix(np.array([int(seed) % 2**64], np.uint64)))
     order, sizes = np.unique(draws, return_counts=True)
     taken = max(1, int(np.count_nonzero(np.cumsum(sizes) - sizes / 2 <= wanted)))
     return rows[draws <= order[taken - 1]]

@@ -16,8 +16,7 @@ from traceio.common.ahead import read_ahead
 from traceio.common.atomic import replacing
 from traceio.common.display import progress
 from traceio.common.errors import TraceError, damaged_parquet
-from traceio.selection import Condition
-from traceio.trace import SCHEMA, Quality, Trace, with_all_columns
+from traceio.trace import SCHEMA, Condition, Quality, Trace
 
 # A file states the oldest version whose readers get it right. Version 1 knows nothing of `id_scope`, so a
 # file is of version 2 once that column holds a value.
@@ -26,24 +25,15 @@ FORMAT_VERSION = 2
 CACHE_SCHEMA = pl.Schema({**SCHEMA, "model_parameters": pl.String(), "copy_of": pl.Int64()})
 
 _KEY = "datasys_trace"
-_FIELDS = (
-    "name",
-    "format",
-    "block_size",
-    "relative_clock",
-    "timed",
-    "synthetic",
-    "records_failures",
-    "selection",
-    "fingerprint",
-)
 _SMALL_BYTES = 4 << 20
 _GROUP_ROWS = 32_768  # whoever wants one row decodes its whole group
 
 
 def describe(trace: Trace) -> dict[str, Any]:
-    facts = {name: getattr(trace, name) for name in _FIELDS}
-    return {**facts, "selected_by": sorted(trace.selected_by), "quality": dataclasses.asdict(trace.quality)}
+    """All of a trace but its rows."""
+    names = (field.name for field in dataclasses.fields(trace) if field.name not in ("requests", "_stored"))
+    facts = {name: getattr(trace, name) for name in names}
+    return facts | {"selected_by": sorted(trace.selected_by), "quality": dataclasses.asdict(trace.quality)}
 
 
 def write(
@@ -108,13 +98,17 @@ def scan(path: Path) -> pl.LazyFrame:
 
 def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     """The trace of stored rows, without its twice-exported rows."""
-    known = {field.name for field in dataclasses.fields(Quality)}
-    quality = Quality(**{name: value for name, value in facts["quality"].items() if name in known})
-    settings = {name: facts[name] for name in _FIELDS}
-    settings["selection"] = tuple(facts["selection"])
+    quality = Quality(**_fields_of(Quality, facts["quality"]))
+    settings = _fields_of(Trace, facts)
+    settings.update(quality=quality, selection=tuple(facts["selection"]))
     settings["selected_by"] = frozenset(map(Condition, facts.get("selected_by", ())))
-    rows = with_all_columns(rows)
-    return Trace(_without_copies(rows, quality).select(SCHEMA.names()), quality, **settings, _stored=rows)
+    missing = CACHE_SCHEMA.keys() - {"copy_of", *rows.collect_schema()}
+    rows = rows.with_columns(pl.lit(None, CACHE_SCHEMA[name]).alias(name) for name in missing)
+    return Trace(_without_copies(rows, quality).select(SCHEMA.names()), **settings, _stored=rows)
+
+
+def _fields_of(kind: type, facts: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: facts[field.name] for field in dataclasses.fields(kind) if field.name in facts}
 
 
 def _without_copies(rows: pl.LazyFrame, quality: Quality) -> pl.LazyFrame:

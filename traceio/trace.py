@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
+from enum import StrEnum
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ import polars as pl
 
 from traceio.common import cache
 from traceio.common.display import mask_model, printable
-from traceio.selection import Clock, Condition, Filter, by_model, by_sample, by_status, by_time
+from traceio.common.errors import TraceError
+from traceio.values import coerce
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,11 +51,18 @@ SCHEMA = pl.Schema(
 )
 
 
-def with_all_columns(rows: pl.LazyFrame, schema: pl.Schema = SCHEMA) -> pl.LazyFrame:
-    """The rows, with nulls for each column that they lack."""
-    present = rows.collect_schema()
-    missing = {name: pl.lit(None, dtype) for name, dtype in schema.items() if name not in present}
-    return rows.with_columns(**missing) if missing else rows
+class Condition(StrEnum):
+    MODEL = "model"
+    STATUS = "status"
+    SINCE = "since"
+    UNTIL = "until"
+    SAMPLE = "sample"
+    OTHER = "other"  # whatever the maker of a `Trace` did by hand
+
+    @classmethod
+    def of_phrase(cls, phrase: str) -> Condition:
+        """For a selection that comes as phrases alone."""
+        return next((kind for kind in cls if phrase.startswith(f"{kind} ")), cls.OTHER)
 
 
 @dataclass(frozen=True)
@@ -96,7 +105,9 @@ class Trace:
     selected_by: frozenset[Condition] = frozenset()  # the kinds of condition in `selection`
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "requests", with_all_columns(self.requests))
+        present = self.requests.collect_schema()
+        if missing := {name: pl.lit(None, dtype) for name, dtype in SCHEMA.items() if name not in present}:
+            object.__setattr__(self, "requests", self.requests.with_columns(**missing))
         if not (self.selection and self.selected_by):  # a file or a caller may give only the phrases
             object.__setattr__(self, "selected_by", frozenset(map(Condition.of_phrase, self.selection)))
 
@@ -129,42 +140,74 @@ class Trace:
             sample: A share up to 1, or a number of requests, drawn last. Shared prefixes stay together.
             seed: Decides the sample.
         """
-        trace = self
+        trace, arrival = self, pl.col("arrival")
         if model is not None:
-            trace = trace._narrowed(by_model(model))
+            names = sorted({model} if isinstance(model, str) else set(model))
+            shown = " or ".join(map(mask_model, names))
+            trace = trace._narrowed(Condition.MODEL, shown, names, pl.col("model").is_in(names))
         if status is not None:
-            trace = trace._narrowed(by_status(status))
-        clock = Clock(self.name, self.timed, self.relative_clock, trace.describe_span)
-        for bound in by_time(clock, since, until):
-            trace = trace._narrowed(bound)
-        if sample is not None:
-            id_lists = trace._id_lists if self.block_size else None
-            trace = trace._narrowed(by_sample(trace.requests, id_lists, sample, seed))
-        return trace
+            if status not in ("ok", "failed"):
+                raise TraceError(f"Unknown status {status!r}. Choose ok or failed.")
+            trace = trace._narrowed(Condition.STATUS, status, status, pl.col("ok") == (status == "ok"))
+        start, end = trace._instant("since", since), trace._instant("until", until)
+        if start is not None and end is not None and start >= end:
+            raise TraceError(f"The window is empty: since {since} is not before until {until}.")
+        if start is not None:
+            trace = trace._narrowed(Condition.SINCE, since, ("since", start), arrival >= _time(start))
+        if end is not None:
+            trace = trace._narrowed(Condition.UNTIL, until, ("until", end), arrival < _time(end))
+        return trace if sample is None else trace._sampled(sample, seed)
 
-    def _narrowed(self, by: Filter) -> Trace:
-        keep_stored = by.keep_with_copies if self._has_copies and by.keep_with_copies is not None else by.keep
+    def _narrowed(self, kind: Condition, shown: object, key: object, keep: pl.Expr) -> Trace:
+        """`key` goes into the fingerprint, by which a stored run knows its trace."""
         return replace(
             self,
-            requests=self.requests.filter(by.keep),
-            selection=(*self.selection, f"{by.kind} {by.value}"),
-            selected_by=self.selected_by | {by.kind},
-            fingerprint=cache.digest(self.fingerprint, by.key),
-            _stored=None if self._stored is None else self._stored.filter(keep_stored),
+            requests=self.requests.filter(keep),
+            selection=(*self.selection, f"{kind} {shown}"),
+            selected_by=self.selected_by | {kind},
+            fingerprint=cache.digest(self.fingerprint, key),
+            _stored=None if self._stored is None else self._stored.filter(keep),
         )
 
-    def _id_lists(self) -> Iterator[pl.Series]:
-        return (batch["block_ids"] for batch in self.batches(["block_ids"]))
+    def _instant(self, name: str, value: object) -> int | None:
+        if value is None:
+            return None
+        if not self.timed:
+            raise TraceError(f"{self.name} has no times, so `{name}` cannot select from it.")
+        if isinstance(value, timedelta):
+            value = value.total_seconds()
+        in_seconds, relative = coerce.number(str(value)) is not None, self.relative_clock
+        if in_seconds != relative and not (relative and isinstance(value, date)):
+            wanted = "seconds, such as 600" if relative else "an ISO time, such as 2025-08-01T12:00:00Z"
+            raise TraceError(f"{name} {value!r}: {self.name} has {self.describe_span()}. Give {wanted}.")
+        try:
+            ns = coerce.elapsed_ns(str(value), "s", ".") if in_seconds else coerce.instant_ns(str(value))
+        except coerce.BadValue as error:
+            raise TraceError(f"{name} {value!r} {error.problem}.") from None  # its remedy is a read option
+        if ns is None:
+            raise TraceError(f"{name} {value!r} is not a time.")
+        return ns
 
-    @property
-    def _has_copies(self) -> bool:
-        return self._stored is not None and "copy_of" in self._stored.collect_schema()
+    def _sampled(self, sample: float, seed: int) -> Trace:
+        from traceio.sampling import sampled_rows
+
+        def id_lists() -> Iterator[pl.Series]:
+            return (batch["block_ids"] for batch in self.batches(["block_ids"]))
+
+        rows = self.requests.select("source_row").collect()["source_row"].to_numpy()
+        drawn = pl.Series(sampled_rows(rows, id_lists if self.block_size else None, sample, seed)).implode()
+        shown, key = f"{sample:.12g} with seed {seed}", (float(sample), int(seed))
+        trace = self._narrowed(Condition.SAMPLE, shown, key, pl.col("source_row").is_in(drawn))
+        if self._stored is None or "copy_of" not in self._stored.collect_schema():
+            return trace
+        # A duplicate goes where the row that it repeats goes.
+        return replace(trace, _stored=self._stored.filter(pl.coalesce("copy_of", "source_row").is_in(drawn)))
 
     def with_duplicates(self) -> Trace | None:
         """The same selection with the twice-exported rows kept. None where a converted file lacks them."""
         if not self.quality.duplicates:
             return self
-        if self._stored is None or not self._has_copies:
+        if self._stored is None or "copy_of" not in self._stored.collect_schema():
             return None
         return replace(
             self,
@@ -178,7 +221,7 @@ class Trace:
         # Polars fetches as far ahead as a query reaches, so each query covers only a stretch of time.
         arrival = pl.col("arrival")
         starts = self.requests.select(arrival.gather_every(_STRETCH_ROWS).unique().sort()).collect()
-        cuts = [pl.lit(ns).cast(SCHEMA["arrival"]) for ns in starts["arrival"].to_physical()[1:]]
+        cuts = map(_time, starts["arrival"].to_physical()[1:])
         for start, end in itertools.pairwise([None, *cuts, None]):
             rows = self.requests if start is None else self.requests.filter(arrival >= start)
             rows = rows if end is None else rows.filter(arrival < end)
@@ -235,3 +278,7 @@ class Trace:
         )
         title = f"<caption {cell}><b>{html.escape(self.name)}</b></caption>"
         return f'<table class="tex2jax_ignore mathjax_ignore">{title}{body}</table>'
+
+
+def _time(ns: int) -> pl.Expr:
+    return pl.lit(ns, pl.Int64).cast(SCHEMA["arrival"])

@@ -19,8 +19,7 @@ from analysis.core.table import Table
 from traceio import scopes
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
-from traceio.selection import Condition
-from traceio.trace import Trace
+from traceio.trace import Condition, Trace
 from traceio.values import blockcounts
 
 _COLUMNS = ("source_row", "arrival", "ok", "output_tokens", "reused_buckets", *scopes.COLUMNS)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from analysis.core.measures import ARRIVAL, NS, aggregate
 from analysis.core.rows import PERIODS, Kept, Rows
 from traceio.common.errors import TraceError
-from traceio.selection import Condition
+from traceio.trace import Condition
 
 Ints = NDArray[np.int64]
 

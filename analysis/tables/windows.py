@@ -15,7 +15,7 @@ from analysis.core.table import Table
 from analysis.core.timeline import Ints
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
-from traceio.selection import Condition
+from traceio.trace import Condition
 
 WINDOW_S = 300
 TOP = 5

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,7 @@ from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.formats import own
 from traceio.formats.known import FORMATS, Options, recognise
-from traceio.formats.layout import Layout, flatten
-from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, REQUEST_KEYS, TIMES, Format
+from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, REQUEST_KEYS, TIMES, Format, Layout, flatten
 from traceio.values import coerce
 
 _ONE_NAME = ("arrival", *PROMPTS, "body")  # the first rows settle these: a name may carry the time unit
@@ -49,16 +47,29 @@ def choose_layout(
 ) -> Layout:
     """Decide from a file's first rows how to read all of it. With `keys_vary`, later rows may have more."""
     head = _Head(name, rows)
-    format = _format(head, options)
+    format = FORMATS[options.format] if options.format else recognise(head.names, options)
+    if format is None and not options.columns:
+        raise TraceError(
+            f"{name}: no known format has the columns {head.listed()}. Map your own with "
+            "--column arrival=NAME --column input_tokens=NAME --column output_tokens=NAME."
+        )
+    format = format or own.TABLE
     synonyms = _names(format, head, options)
     columns = {role: head.first_of(names) for role, names in synonyms.items()}
     present = frozenset(role for role, column in columns.items() if column in head.names)
     if format.with_prompts and present.intersection(PROMPTS) and not options.format:
         format = format.with_prompts
-    awaited = _awaited(format, head, columns, present, options, keys_vary)
+    needed = [roles[0] for roles in map(str.split, format.needs) if present.isdisjoint(roles)]
+    awaited = {}
+    for role in [role for role, column in options.columns.items() if column and role not in present] + needed:
+        wanted = options.columns.get(role) or columns.get(role, role)
+        awaited[role] = f"{name} has no column {wanted!r}, only {head.listed()}. Give --column {role}=NAME."
+        if not keys_vary or role in (*needed, *_ONE_NAME):
+            raise TraceError(awaited[role])
     # A format's unit holds for its own time column, not for one that the user maps.
     usual_unit = None if "arrival" in options.columns and not options.format else format.time_unit
     unit, end_unit = _time_units(head, columns, options.time_unit, usual_unit)
+    sizes = [n for n in map(coerce.integer, head.values(columns.get("block_size"))) if n and n > 0]
     file_name = coerce.fold(Path(name).name)
     return Layout(
         format,
@@ -67,7 +78,7 @@ def choose_layout(
         time_unit=unit,
         end_unit=end_unit,
         unit_assumed=bool(unit and usual_unit and not options.time_unit and not options.format),
-        block_size=options.block_size or _stated_block_size(head, columns) or format.block_size,
+        block_size=options.block_size or max(sizes, key=sizes.count, default=format.block_size),
         decimal=options.decimal
         or head.proven(coerce.decimal_mark, *map(columns.get, (*COUNTS, *TIMES, *DURATIONS))),
         date_order=options.date_order or head.proven(coerce.proven_date_order, *map(columns.get, TIMES)),
@@ -78,16 +89,6 @@ def choose_layout(
         ),
         timed="arrival" in format.needs or bool(head.values(columns.get("arrival"))),
     )
-
-
-def _format(head: _Head, options: Options) -> Format:
-    format = FORMATS[options.format] if options.format else recognise(head.names, options)
-    if format is None and not options.columns:
-        raise TraceError(
-            f"{head.file}: no known format has the columns {head.listed()}. Map your own with "
-            "--column arrival=NAME --column input_tokens=NAME --column output_tokens=NAME."
-        )
-    return format or own.TABLE
 
 
 def _names(format: Format, head: _Head, options: Options) -> dict[str, list[str]]:
@@ -117,28 +118,6 @@ def _names(format: Format, head: _Head, options: Options) -> dict[str, list[str]
     return {role: found for role, found in columns.items() if found}
 
 
-def _awaited(
-    format: Format,
-    head: _Head,
-    columns: dict[str, str],
-    present: frozenset[str],
-    options: Options,
-    keys_vary: bool,
-) -> dict[str, str]:
-    """The error for each mapped role that only later rows can have. Any other missing role is refused."""
-    needed = [roles[0] for roles in map(str.split, format.needs) if present.isdisjoint(roles)]
-    mapped = [role for role, column in options.columns.items() if column and role not in present]
-    awaited = {}
-    for role in mapped + needed:
-        wanted = options.columns.get(role) or columns.get(role, role)
-        awaited[role] = (
-            f"{head.file} has no column {wanted!r}, only {head.listed()}. Give --column {role}=NAME."
-        )
-        if not keys_vary or role in (*needed, *_ONE_NAME):
-            raise TraceError(awaited[role])
-    return awaited
-
-
 def _time_units(
     head: _Head, columns: dict[str, str], given: str | None, usual: str | None
 ) -> tuple[str | None, str | None]:
@@ -161,13 +140,6 @@ def _time_units(
     if unit and named_unit(end) not in (None, named_unit(arrival)):
         return unit, named_unit(end)
     return unit, unit
-
-
-def _stated_block_size(head: _Head, columns: dict[str, str]) -> int | None:
-    sizes = Counter(
-        size for size in map(coerce.integer, head.values(columns.get("block_size"))) if size and size > 0
-    )
-    return sizes.most_common(1)[0][0] if sizes else None
 
 
 def named_unit(column: str) -> str | None:

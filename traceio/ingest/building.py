@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,17 @@ import xxhash
 
 from traceio import stored
 from traceio.common import cache
+from traceio.common.ahead import read_ahead
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.formats.known import Options
-from traceio.formats.layout import Layout
+from traceio.formats.record import Layout
 from traceio.ingest.normalise import Normaliser, Tally
 from traceio.ingest.ordering import Sorter
 from traceio.ingest.sources import is_parquet
 from traceio.parse import csvbatches, framebatches, jsonbatches, jsonlines, textfile
 from traceio.parse.batch import Batch, gather
-from traceio.trace import Quality, Trace, with_all_columns
+from traceio.trace import Quality, Trace
 from traceio.values import coerce
 
 _RELATIVE_BEFORE_NS = 315_532_800 * 10**9  # 1980: no calendar of LLM requests starts earlier
@@ -33,55 +33,43 @@ _MAY_BE_UNKNOWN = ("model", "latency_s", "input_tokens", "output_tokens", "token
 
 
 class Build:
-    """`load` a source, go through `windows`, and only then ask for `facts`."""
+    """Takes in files, or one table. Go through `windows`, and only then ask for `facts`."""
 
-    def __init__(self, name: str, options: Options, spill_folder: Callable[[], Path] | None) -> None:
+    def __init__(
+        self, parts: Sequence[Any], name: str, options: Options, spill_folder: Callable[[], Path] | None
+    ) -> None:
         self._name, self._options = name, options
-        self.sorter = Sorter(spill_folder)
-        self._tally = Tally()
+        self.sorter, self._tally = Sorter(spill_folder), Tally()
         self._content = xxhash.xxh3_128()
         self._layouts: list[tuple[str, Layout]] = []
         self._known: Counter[str] = Counter()
-        self._first_arrival: int | None = None
         self._failed = False
-
-    def load(self, parts: Sequence[Any]) -> None:
-        """Take in files, or one table. Typing a batch overlaps with parsing the next."""
-        files = isinstance(parts[0], Path)
-        total = sum(path.stat().st_size for path in parts) if files else None
-        with (
-            progress(f"Reading {self._name}", total, "bytes" if files else "rows") as advance,
-            self.sorter.filling(),
-            ThreadPoolExecutor(1) as pool,
-        ):
-            pending: Future[None] = pool.submit(lambda: None)
-            try:
-                for index, part in enumerate(parts):
-                    name = str(part) if files and len(parts) > 1 else self._name
-                    with self._open(part, name, advance) as (layout, pieces, place):
-                        self._admit(name, layout)
-                        normalise = Normaliser(
-                            name, index, layout, self._options.skip_bad, self._tally, place
-                        )
-                        for batch in gather(pieces, stop_at_fault=not self._options.skip_bad):
-                            refused = bool(batch.faults) and not self._options.skip_bad
-                            pending.result()
-                            pending = pool.submit(self._take, normalise, batch)
-                            if refused:
-                                pending.result()
-            except TraceError:
-                pending.result()  # a fault in an earlier row is the one to name
-                raise
-            pending.result()
+        # Typing a batch overlaps with parsing the next.
+        with self.sorter.filling(), closing(read_ahead(self._batches(parts))) as batches:
+            for normalise, batch in batches:
+                self.sorter.add(normalise(batch))
         if not self.sorter.rows:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._tally.skipped.items())
             first = f" The first: {self._tally.bad_rows[0]}." if self._tally.bad_rows else ""
             rows = f"usable rows ({reasons})" if reasons else "rows"
-            raise TraceError(f"{self._name} holds no {rows}.{first}")
+            raise TraceError(f"{name} holds no {rows}.{first}")
         self.sorter.find_copies(self._layouts[0][1].timed)
 
-    def _take(self, normalise: Normaliser, batch: Batch) -> None:
-        self.sorter.add(normalise(batch))
+    def _batches(self, parts: Sequence[Any]) -> Generator[tuple[Normaliser, Batch], None, None]:
+        files, skip_bad = isinstance(parts[0], Path), self._options.skip_bad
+        total = sum(path.stat().st_size for path in parts) if files else None
+        with progress(f"Reading {self._name}", total, "bytes" if files else "rows") as advance:
+            for index, part in enumerate(parts):
+                name = str(part) if len(parts) > 1 else self._name
+                with self._open(part, name, advance) as (layout, pieces, place):
+                    self._admit(name, layout)
+                    normalise = Normaliser(name, index, layout, skip_bad, self._tally, place)
+                    awaited = list(layout.awaited)
+                    for batch in gather(pieces, stop_at_fault=not skip_bad):
+                        awaited = [role for role in awaited if role not in batch.columns]
+                        yield normalise, batch
+                if awaited:
+                    raise TraceError(layout.awaited[awaited[0]])
 
     @contextmanager
     def _open(
@@ -134,15 +122,9 @@ class Build:
     def windows(self) -> Iterator[pl.DataFrame]:
         with progress(f"Sorting {self._name}", self.sorter.rows) as advance:
             for window in self.sorter.windows():
-                if self._first_arrival is None:
-                    self._first_arrival = window["arrival"].to_physical()[0]
                 self._known.update({name: window[name].count() for name in _MAY_BE_UNKNOWN if name in window})
                 self._failed |= not window["ok"].all()
-                window = (
-                    with_all_columns(window.lazy(), stored.CACHE_SCHEMA)
-                    .select(stored.CACHE_SCHEMA.names())
-                    .collect()
-                )
+                window = window.match_to_schema(stored.CACHE_SCHEMA, missing_columns="insert")
                 if window["id"].has_nulls():
                     window = window.with_columns(pl.col("id").fill_null(pl.col("source_row").cast(pl.String)))
                 yield window
@@ -169,7 +151,7 @@ class Build:
             name=self._name,
             format=layout.format.name,
             block_size=layout.block_size if tally.has_block_ids else None,
-            relative_clock=(self._first_arrival or 0) < _RELATIVE_BEFORE_NS,
+            relative_clock=sorter.first_arrival < _RELATIVE_BEFORE_NS,
             timed=layout.timed,
             synthetic=tally.synthetic,
             records_failures="ok" in layout.present or layout.format.fails_without_output or self._failed,

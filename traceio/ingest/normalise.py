@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from traceio.common.errors import TraceError
-from traceio.formats.layout import Layout
-from traceio.formats.record import COUNTS, DURATIONS
+from traceio.formats.record import COUNTS, DURATIONS, Layout
 from traceio.parse.batch import Batch
 from traceio.parse.jsonlines import BadRow
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
@@ -33,16 +32,17 @@ class Tally:
     synthetic: bool = False
 
 
+@dataclass
 class Normaliser:
     """Takes one file's batches in order."""
 
-    def __init__(
-        self, name: str, index: int, layout: Layout, skip_bad: bool, tally: Tally, place: str
-    ) -> None:
-        self._name, self._index, self._layout, self._skip_bad = name, index, layout, skip_bad
-        self._tally, self._place = tally, place
-        self._block_size_confirmed = False
-        self._batch = Batch({}, [], 0)
+    _name: str
+    _index: int
+    _layout: Layout
+    _skip_bad: bool
+    _tally: Tally
+    _place: str  # what a row's number is called: "line" or "row"
+    _block_size_confirmed: bool = False
 
     def __call__(self, batch: Batch) -> pl.DataFrame:
         self._batch = batch
@@ -73,7 +73,7 @@ class Normaliser:
         return self._used(frame.drop("total_buckets", "block_size", strict=False))
 
     def _where(self, row: int) -> str:
-        return f"{self._name}, {self._place} {self._batch.line(row)}"
+        return f"{self._name}, {self._place} {self._batch.lines[row]}"
 
     def _checked(self, role: str, result: vectors.Coerced) -> pl.Series:
         name = self._layout.spelled(role)
@@ -128,7 +128,7 @@ class Normaliser:
         format, unit, name = self._layout.format, self._layout.time_unit, self._layout.spelled("arrival")
         if format.doubt_time_unit is None:
             return
-        for doubt, rows in format.doubt_time_unit(arrival, self._batch.line(0) < 100).items():
+        for doubt, rows in format.doubt_time_unit(arrival, self._batch.lines[0] < 100).items():
             if rows.any():
                 row = rows.arg_true()[0]
                 raise TraceError(
@@ -208,7 +208,7 @@ class Normaliser:
         if wrong_size:
             misfits = misfits.filter(pl.col("tokens") > 0)
         # Advice that fits one row only is worth giving once.
-        other_size = _fitting_size(misfits.head(1))
+        other_size = blockcounts.fitting_size(misfits["tokens"][:1], misfits["ids"][:1])
         hint = f" (--block-size {other_size} fits this row, but not the others)" if other_size else ""
         for row, ids, tokens in misfits.iter_rows():
             needed = blockcounts.needed(tokens, size)
@@ -257,13 +257,8 @@ def _json_value(column: pl.Series) -> pl.Series:
     return vectors.complete(column, whole, spell, pl.String).values
 
 
-def _fitting_size(sized: pl.DataFrame) -> int | None:
-    sized = sized.filter(pl.col("tokens") > 0)
-    return blockcounts.fitting_size(sized["tokens"], sized["ids"]) if len(sized) else None
-
-
 def _advice(sized: pl.DataFrame) -> str:
-    if size := _fitting_size(sized):
+    if size := blockcounts.fitting_size(sized["tokens"], sized["ids"]):
         return f"--block-size {size} fits"
     if (sized["tokens"] > 0).any():
         return "No block size fits: every block needs an id, the last partial one too"

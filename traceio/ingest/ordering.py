@@ -21,25 +21,7 @@ RUN_BYTES = 160 << 20
 PIECE_BYTES = 4 << 20
 WINDOW_BYTES = 32 << 20
 
-
-class _Run:
-    def __init__(self) -> None:
-        self._pieces: deque[pl.DataFrame | Path] = deque()
-        self._rest = pl.DataFrame()
-
-    def fill(self, pieces: Iterator[pl.DataFrame], stem: Path | None) -> None:
-        """Keep the pieces: in files named after `stem`, if there is one."""
-        for number, piece in enumerate(pieces):
-            self._pieces.append(_put_away(piece, stem.with_suffix(f".{number}.arrow")) if stem else piece)
-
-    def take(self, count: int) -> Iterator[pl.DataFrame]:
-        while count:
-            piece = self._rest if len(self._rest) else self._pieces.popleft()
-            if isinstance(piece, Path):
-                piece = _take_back(piece)
-            yield piece.head(count)
-            self._rest = piece.slice(count)
-            count -= min(count, len(piece))
+Run = deque[pl.DataFrame | Path]  # its pieces in order, each in memory or in a file
 
 
 class Sorter:
@@ -49,12 +31,12 @@ class Sorter:
         self._spill_folder = spill_folder
         self._held: list[pl.DataFrame] = []
         self._held_bytes = self._bytes = 0
-        self._runs: list[_Run] = []
+        self._runs: list[Run] = []
         self._schema: dict[str, pl.DataType] = {}
         self._keys: list[pl.DataFrame] = []
         self._copies = pl.DataFrame(schema={"source_row": pl.Int64, "copy_of": pl.Int64})
         self._contents: list[pl.DataFrame] = []
-        self.rows = self.copies = self.ids_at_other_times = self.out_of_order = 0
+        self.rows = self.copies = self.ids_at_other_times = self.out_of_order = self.first_arrival = 0
         self.spilled = False
 
     @contextmanager
@@ -81,11 +63,13 @@ class Sorter:
         self.rows += len(frame)
         if self._held_bytes >= RUN_BYTES:
             self._filled.result()
-            stem = None
+            held = self._sorted_held(PIECE_BYTES)
+            pieces: Iterator[pl.DataFrame | Path] = held
             if self._bytes > IN_MEMORY_BYTES and self._spill_folder:
                 stem, self.spilled = self._spill_folder() / str(len(self._runs)), True
-            self._runs.append(_Run())
-            self._filled = self._pool.submit(self._runs[-1].fill, self._sorted_held(PIECE_BYTES), stem)
+                pieces = (_put_away(piece, stem.with_suffix(f".{n}.arrow")) for n, piece in enumerate(held))
+            self._runs.append(Run())
+            self._filled = self._pool.submit(self._runs[-1].extend, pieces)
 
     def _sorted_held(self, piece_bytes: int) -> Iterator[pl.DataFrame]:
         """Gives up the held rows at once. They are sorted when the first piece is asked for."""
@@ -98,6 +82,7 @@ class Sorter:
         """Count the rows out of order, and find those that repeat an earlier row's id and arrival."""
         keys = pl.concat(self._keys)
         self.out_of_order = int((keys["arrival"].to_physical().diff() < 0).sum())
+        self.first_arrival = keys.select(pl.col("arrival").to_physical().min()).item()
         ids = keys["id"].drop_nulls().sort()
         repeated = ids.filter(ids == ids.shift())
         del ids
@@ -141,14 +126,13 @@ class Sorter:
             yield from self._sorted_held(WINDOW_BYTES)
             return
         if self._held:
-            self._runs.append(_Run())
-            self._runs[-1].fill(self._sorted_held(PIECE_BYTES), None)
+            self._runs.append(Run(self._sorted_held(PIECE_BYTES)))
         order = keys.sort("arrival", "run")["run"]
         del keys
         step = max(1, WINDOW_BYTES * self.rows // self._bytes)
         for start in range(0, self.rows, step):
             counts = order.slice(start, step).value_counts().sort("run")
-            parts = [part for run, count in counts.iter_rows() for part in self._runs[run].take(count)]
+            parts = [part for run, count in counts.iter_rows() for part in _take(self._runs[run], count)]
             window = pl.concat([pl.DataFrame(schema=self._schema), *parts], how="diagonal", rechunk=True)
             yield window.sort("arrival", maintain_order=True)
 
@@ -162,6 +146,17 @@ def _sorted(frame: pl.DataFrame, step: int) -> Iterator[pl.DataFrame]:
     frame = pl.DataFrame([frame.drop_in_place(name).rechunk() for name in frame.columns])
     for start in range(0, len(frame), step):
         yield frame[order.slice(start, step)]
+
+
+def _take(run: Run, count: int) -> Iterator[pl.DataFrame]:
+    while count > 0:
+        piece = run.popleft()
+        if isinstance(piece, Path):
+            piece = _take_back(piece)
+        if len(piece) > count:
+            run.appendleft(piece.slice(count))
+        yield piece.head(count)
+        count -= len(piece)
 
 
 def _put_away(piece: pl.DataFrame, path: Path) -> Path:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import json
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from traceio.formats.layout import Layout, flatten
-from traceio.formats.record import PROMPTS, REQUEST_KEYS
+from traceio.formats.record import PROMPTS, REQUEST_KEYS, Layout, flatten
 from traceio.parse.jsonlines import BadRow
 from traceio.values import coerce
 
@@ -25,17 +22,12 @@ class Batch:
     """Columns by role, not yet coerced: each is of one plain type, or else text as `coerce.text` gives it."""
 
     columns: dict[str, pl.Series]
-    numbers: list[Sequence[int]]  # each row's line in the file, in several runs
+    lines: pl.Series  # each row's line in the file
     size: int  # about how many bytes the rows took
     faults: dict[int, BadRow] = field(default_factory=dict)  # rows that did not parse; they are all null
 
     def __len__(self) -> int:
-        return sum(map(len, self.numbers))
-
-    def line(self, row: int) -> int:
-        starts = [0, *itertools.accumulate(map(len, self.numbers))]
-        run = bisect.bisect_right(starts, row) - 1
-        return self.numbers[run][row - starts[run]]
+        return len(self.lines)
 
 
 def from_rows(
@@ -61,7 +53,7 @@ def from_rows(
             for row, named in zip(rows, flat, strict=True)
         )
         columns["body"] = pl.Series("body", list(bodies), pl.String)
-    return Batch(columns, [numbers], size, faults)
+    return Batch(columns, pl.Series(numbers), size, faults)
 
 
 def first_known(columns: Sequence[pl.Series]) -> pl.Series:
@@ -117,18 +109,11 @@ def gather(pieces: Iterable[Batch], stop_at_fault: bool) -> Generator[Batch, Non
 
 
 def _join(pieces: list[Batch]) -> Batch:
-    joined = Batch({}, [], 0)
+    faults: dict[int, BadRow] = {}
+    start = 0
     for piece in pieces:
-        start = len(joined)
-        joined.faults |= {start + row: fault for row, fault in piece.faults.items()}
-        joined.numbers += piece.numbers
-        joined.size += piece.size
-    for role in dict.fromkeys(role for piece in pieces for role in piece.columns):
-        types = {piece.columns[role].dtype for piece in pieces if role in piece.columns}
-        dtype = types.pop() if len(types) == 1 else pl.String()
-        parts = [
-            piece.columns[role] if role in piece.columns else pl.Series(role, [], dtype).clear(len(piece))
-            for piece in pieces
-        ]
-        joined.columns[role] = pl.concat([p if p.dtype == dtype else p.cast(dtype) for p in parts])
-    return joined
+        faults |= {start + row: fault for row, fault in piece.faults.items()}
+        start += len(piece)
+    frames = (pl.DataFrame({**piece.columns, "line": piece.lines}) for piece in pieces)
+    columns = pl.concat(frames, how="diagonal_relaxed").to_dict()
+    return Batch(columns, columns.pop("line"), sum(piece.size for piece in pieces), faults)

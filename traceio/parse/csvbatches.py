@@ -13,7 +13,7 @@ import polars as pl
 from traceio.common.errors import TraceError
 from traceio.formats.choice import choose_layout
 from traceio.formats.known import Options, recognise
-from traceio.formats.layout import Layout
+from traceio.formats.record import Layout
 from traceio.parse import csvlines, textfile
 from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
 from traceio.parse.jsonlines import BadRow
@@ -108,7 +108,7 @@ class _Table:
         named = dict(zip(self.names, cells, strict=True))
         found = {role: [named[n] for n in layout.names(role) if n in named] for role in layout.columns}
         columns = {role: first_known(some).alias(role) for role, some in found.items() if some}
-        return Batch(columns, [block.numbers], len(data))
+        return Batch(columns, pl.Series(block.numbers), len(data))
 
     def records(
         self, blocks: Iterable[Block], whole: bool = True

@@ -13,8 +13,7 @@ import polars as pl
 from traceio.common.errors import TraceError, damaged_parquet
 from traceio.formats.choice import choose_layout, named_unit
 from traceio.formats.known import Options
-from traceio.formats.layout import Layout, flatten
-from traceio.formats.record import DURATIONS
+from traceio.formats.record import DURATIONS, Layout, flatten
 from traceio.parse.batch import HEAD_ROWS, Batch, as_text, first_known, from_rows
 from traceio.values import coerce, vectors
 
@@ -120,7 +119,7 @@ def _batches(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Batch]:
             rows = frame.with_columns(pl.selectors.temporal().cast(pl.Int64)).to_dicts()
             plain = from_rows(list(map(_without_nulls, rows)), numbers, size, layout)
             columns["body"] = plain.columns["body"]
-        yield Batch(columns, [numbers], size)
+        yield Batch(columns, pl.Series(numbers), size)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -18,8 +18,7 @@ import pyarrow as pa
 from traceio.common.errors import TraceError
 from traceio.formats.choice import choose_layout
 from traceio.formats.known import Options
-from traceio.formats.layout import Layout
-from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, TIMES
+from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, TIMES, Layout
 from traceio.parse import jsonlines
 from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
 from traceio.parse.jsonlines import BadRow
@@ -47,17 +46,7 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
         line = next(number for number, line in numbered(taken) if not is_blank(line))
         raise TraceError(f"{name}, line {line}: {head[0]}.")
     layout = choose_layout(name, rows, options, keys_vary=True)
-    return layout, _awaiting(batches(itertools.chain(taken, blocks), layout, rows), layout)
-
-
-def _awaiting(pieces: Iterator[Batch], layout: Layout) -> Iterator[Batch]:
-    seen: set[str] = set()
-    for piece in pieces:
-        seen.update(piece.columns)
-        yield piece
-    for role, error in layout.awaited.items():
-        if role not in seen:
-            raise TraceError(error)
+    return layout, batches(itertools.chain(taken, blocks), layout, rows)
 
 
 def batches(blocks: Iterator[Block], layout: Layout, head: Sequence[dict[str, Any]] = ()) -> Iterator[Batch]:
@@ -142,7 +131,7 @@ class _Decoder:
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
         merged = {role: first_known(found) for role, found in columns.items()}
-        return Batch(merged, [block.numbers], sum(map(len, block.lines)))
+        return Batch(merged, pl.Series(block.numbers), sum(map(len, block.lines)))
 
 
 def _json_texts(values: list[msgspec.Raw], role: str | None) -> pl.Series:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import itertools
+import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,8 @@ PAST_THE_LIMIT = f"longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
 TOO_LONG_MESSAGE = f"the line is {PAST_THE_LIMIT}"
 
 _BLANK = re.compile(rb"[\s\x1a]*|```[a-z]*\s*")
+# UTF-16 or UTF-32: by its mark or, for ASCII with none, by where the zero bytes fall.
+_WIDE = re.compile(rb"\xff\xfe|(?:\0\0)?\xfe\xff|(?:[^\0]\0){4}|(?:\0[^\0]){4}")
 _NOT_A_TRACE = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch the file with `git lfs pull`",
     rb"(?i)<(!doctype|html|head|body|title|\?xml|error)": (
@@ -90,23 +93,12 @@ def _decompressed(file: IO[bytes], name: str, watch: Callable[[bytes], object] |
         raise TraceError(f"{name} is cut off or damaged ({error}). Copy or download it again.") from error
 
 
-def _encoding(head: bytes) -> str | None:
-    """The file's encoding if it is not UTF-8. With no mark, ASCII shows it by where its zero bytes fall."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if re.match(rb"(?:[^\0]\0){4}", head):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(?:\0[^\0]){4}", head) else None
-
-
 def chunks(file: IO[bytes], name: str, watch: Callable[[bytes], object] | None = None) -> Iterator[bytes]:
     """The file's text as UTF-8, never empty. `watch` sees every byte as it is stored."""
     raw = _decompressed(file, name, watch)
     head = next(raw, b"")
-    if encoding := _encoding(head):
-        raw = _transcoded(itertools.chain([head], raw), encoding, name)
+    if _WIDE.match(head):
+        raw = _transcoded(itertools.chain([head], raw), json.detect_encoding(head), name)
         head = next(raw, b"")
     while head.startswith(codecs.BOM_UTF8):
         head = head[3:]

@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
 from traceio.formats.known import Options, recognise
-from traceio.formats.layout import Layout, flatten
+from traceio.formats.record import Layout, flatten
 from traceio.formats.swissai import REUSE, SWISSAI
 from traceio.parse import jsonlines, textfile
 from traceio.parse.jsonlines import BadRow
@@ -149,5 +149,5 @@ def _table(batch: Batch, kind: str, name: str) -> pa.Table:
         else:
             columns[key] = vectors.integers(raw) if convert is coerce.integer else vectors.numbers(raw)
     if faults:
-        raise TraceError(f"{name}, line {batch.line(min(faults))}: {faults[min(faults)]}.")
+        raise TraceError(f"{name}, line {batch.lines[min(faults)]}: {faults[min(faults)]}.")
     return pl.DataFrame(columns).to_arrow()

@@ -19,7 +19,10 @@ def fits(tokens: Any, ids: Any, size: int, *, tail_optional: bool = False) -> An
 
 
 def fitting_size(tokens: pl.Series, ids: pl.Series) -> int | None:
-    """A block size under which every row fits, if possible a power of two. All counts are 1 or more."""
+    """A block size under which every row fits, if possible a power of two. Empty prompts do not count."""
+    tokens, ids = tokens.filter(tokens > 0), ids.filter(tokens > 0)
+    if tokens.is_empty():
+        return None
     bounds = pl.select(low=(-(-tokens // ids)).max(), high=((tokens - 1) // (ids - 1)).min())
     low, high = bounds.row(0)  # one id sets no upper bound
     power = 1 << (low - 1).bit_length()

@@ -53,13 +53,15 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
             found = found or {}
             if found.keys() - rules.keys():
                 tally["model_parameters", "other keys: kept raw"] += uses[at]
-            values = (json.dumps(found.get(name), default=str).encode() for name in coerce.PARAMETERS)
-            rows.append(_Parameters(*values))
+            fields = (json.dumps(found.get(name), default=str).encode() for name in coerce.PARAMETERS)
+            rows.append(_Parameters(*fields))
     columns = [texts.alias("model_parameters")]
     for name in coerce.PARAMETERS:
         plain, dtype = rules[name]
         spelled = list(map(bytes, map(attrgetter(name), rows)))
-        results, kinds = _coerce(set(spelled), plain)
+        values = {text: _value(text) for text in set(spelled)}
+        results = {text: plain(value) for text, value in values.items()}
+        kinds = {text: kind for text, value in values.items() if (kind := _kind(value, results[text]))}
         columns.append(pl.Series(name, [results[text] for text in spelled], dtype))
         for text, count in zip(spelled, uses, strict=True) if kinds else ():
             if text in kinds:
@@ -67,21 +69,15 @@ def typed(raw: pl.Series, rules: Mapping[str, Rule] = RULES) -> tuple[pl.DataFra
     return pl.DataFrame(columns)[places] if rows else pl.DataFrame(columns).clear(len(raw)), tally
 
 
-def _coerce(texts: set[bytes], plain: Callable[[Any], Any]) -> tuple[dict[bytes, Any], dict[bytes, str]]:
-    """Each JSON text's value and, unless it was taken as it stood, what was done to it."""
-    results, kinds = {}, {}
-    for text in texts:
-        try:
-            value = int(text) if text.isdigit() else json.loads(text)
-        except ValueError:  # Python refuses numbers of thousands of digits
-            value = float("inf")
-        results[text] = plain(value)
-        if kind := _kind(value, results[text]):
-            kinds[text] = kind
-    return results, kinds
+def _value(text: bytes) -> Any:
+    try:
+        return int(text) if text.isdigit() else json.loads(text)
+    except ValueError:  # Python refuses numbers of thousands of digits
+        return float("inf")
 
 
 def _kind(value: Any, result: Any) -> str | None:
+    """What was done to a value, unless it was taken as it stood."""
     if isinstance(value, str):
         if result is not None:
             return "number as text: coerced"

@@ -24,30 +24,22 @@ class Coerced(NamedTuple):
     problems: dict[int, str]  # row -> what is wrong with its value, which is then null
 
 
-def complete(source: pl.Series, fast: pl.Series | None, plain: Callable[[Any], Any], dtype: Any) -> Coerced:
+def complete(source: pl.Series, fast: pl.Series, plain: Callable[[Any], Any], dtype: Any) -> Coerced:
     """Fill in, with `plain`, the rows that `fast` left null."""
-    fast = pl.Series([], dtype=dtype).clear(len(source)) if fast is None else fast
     if fast.null_count() == source.null_count():
         return Coerced(fast, {})
-    left = fast.is_null() & source.is_not_null()
-    rows, odd = left.arg_true(), source.filter(left).cast(pl.String)
-    texts, places = distinct(odd)
+    texts, places = distinct(_where(source, fast.is_null()).cast(pl.String))
     values, problems = [], {}
-    for value in texts.to_list():
+    for place, value in enumerate(texts.to_list()):
         try:
             values.append(plain(value))
         except ValueError as error:
             values.append(None)
-            problems[value] = str(error)
+            problems[place] = str(error)
     if any(value is not None for value in values):
-        results = pl.Series(values, dtype=dtype).gather(places)
-        if len(rows) == len(source):
-            fast = results
-        else:
-            places = pl.int_range(len(source), eager=True).scatter(rows, len(source) + rows.rank() - 1)
-            fast = pl.concat([fast, results]).gather(places)
-    pairs = zip(rows.to_list(), odd.to_list(), strict=True) if problems else ()
-    return Coerced(fast, {row: problems[value] for row, value in pairs if value in problems})
+        fast = fast.zip_with(fast.is_not_null(), pl.Series(values, dtype=dtype).gather(places))
+    rows = enumerate(places.to_list()) if problems else ()
+    return Coerced(fast, {row: problems[place] for row, place in rows if place in problems})
 
 
 def distinct(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
