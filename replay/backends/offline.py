@@ -7,6 +7,7 @@ server's. Requests enter the engine one by one, because `LLM.generate` drops a w
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
 import importlib.util
 import json
@@ -14,17 +15,9 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import (
-    ExitStack,
-    asynccontextmanager,
-    contextmanager,
-    redirect_stderr,
-    redirect_stdout,
-    suppress,
-)
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from replay.backends.engine import PRIVATE_ENVIRONMENT, FittedEngine
 from replay.wire.endpoint import ServerInfo
@@ -53,7 +46,7 @@ class _Running(NamedTuple):
 
 
 class OfflineEngine:
-    """A `Backend` that loads the model on entering and frees it on leaving. vLLM's output goes to `log`.
+    """A `Backend` that works inside `loaded`. vLLM's output goes to `log`.
 
     If the engine dies, every unanswered request has the fault "unreachable".
     """
@@ -72,31 +65,25 @@ class OfflineEngine:
         self._offered = 0  # requests so far, the refused ones too
         self._death: str | None = None
 
-    def __enter__(self) -> Self:
+    @contextlib.contextmanager
+    def loaded(self) -> Iterator[None]:
         note(f"Loading vLLM in this process; its log is {self._log_path}")
         self._log_path.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            self._log = stack.enter_context(self._log_path.open("a", buffering=1, encoding="utf-8"))
-            stack.enter_context(_defaults_in_environment())
-            stack.enter_context(_logged_to(self._log))
+        with self._log_path.open("a", buffering=1, encoding="utf-8") as log, _configured(log):
+            self._log = log
             try:
-                with self._quiet(1, 2), redirect_stdout(self._log), redirect_stderr(self._log):
+                with self._quiet(1, 2), contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
                     unused = self._start()
             except Exception as error:
-                logging.getLogger("vllm").exception("The engine did not start")
-                raise TraceError(
-                    f"vLLM did not start: {_reason(error).rstrip('.')}. Its log is {self._log_path}"
-                ) from error
-            stack.callback(self._stop)
-            if unused:
-                note(f"The in-process engine has no use for these vLLM arguments: {' '.join(unused)}")
-            self._cleanup = stack.pop_all()
-        return self
+                raise TraceError(self._logged("vLLM did not start", error)) from error
+            try:
+                if unused:
+                    note(f"The in-process engine has no use for these vLLM arguments: {' '.join(unused)}")
+                yield
+            finally:
+                self._stop()
 
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
-
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def connected(self, timeout_s: float, spare: int = 0) -> AsyncIterator[None]:
         """Nothing can interrupt a step, so there is no timeout."""
         stepping = asyncio.ensure_future(self._keep_stepping())
@@ -148,11 +135,14 @@ class OfflineEngine:
                     ended.append((running, _reply(output, running)))
                     del self._running[output.request_id]
         except Exception as error:
-            logging.getLogger("vllm").exception("The engine died")
-            self._death = f"vLLM died: {_reason(error).rstrip('.')}. Its log is {self._log_path}"
+            self._death = self._logged("vLLM died", error)
             while self._running:
                 ended.append((self._running.popitem()[1], Reply(error=self._death, fault="unreachable")))
         return ended
+
+    def _logged(self, what: str, error: Exception) -> str:
+        logging.getLogger("vllm").exception(what)
+        return f"{what}: {_reason(error).rstrip('.')}. Its log is {self._log_path}"
 
     def _start(self) -> list[str]:
         import vllm
@@ -202,7 +192,7 @@ class OfflineEngine:
     def _stop(self) -> None:
         with self._quiet(1, 2):
             for part in (self._llm.llm_engine.engine_core, self._llm.renderer):
-                with suppress(Exception):  # an engine that died may fail here too
+                with contextlib.suppress(Exception):  # an engine that died may fail here too
                     part.shutdown()
             del self._llm, part
             gc.collect()
@@ -211,17 +201,11 @@ class OfflineEngine:
         self, name: str, api: Api, body: Mapping[str, Any], answer: asyncio.Future[Reply]
     ) -> Reply | None:
         """Hand one request to the engine, or give the reason that it was refused."""
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-        from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-
         fields = {field: value for field, value in body.items() if field not in _TRANSPORT_KEYS}
+        render = self._render_chat if api == "chat" else self._render_completion
         try:
             with self._quiet(1):
-                if api == "chat":
-                    prompt, request, parser = self._render_chat(ChatCompletionRequest(**fields))
-                else:
-                    request, parser = CompletionRequest(**fields), None
-                    prompt = self._render_completion(request)
+                prompt, request, parser = render(fields)
                 limit = self._output_limit(request, len(prompt["prompt_token_ids"]))
                 sampling = request.to_sampling_params(limit, self._sampling_defaults)
                 self._llm.llm_engine.add_request(name, prompt, sampling)
@@ -230,10 +214,11 @@ class OfflineEngine:
         self._running[name] = _Running(answer, request, parser)
         return None
 
-    def _render_chat(self, request: Any) -> tuple[Any, Any, Any]:
+    def _render_chat(self, fields: dict[str, Any]) -> tuple[Any, Any, Any]:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.utils.mistral import is_mistral_tokenizer
 
-        llm = self._llm
+        llm, request = self._llm, ChatCompletionRequest(**fields)
         defaults = {**self._template_defaults, "tokenize": is_mistral_tokenizer(llm.renderer.tokenizer)}
         if request.tools:
             defaults["tools"] = [tool.model_dump() for tool in request.tools]
@@ -252,41 +237,36 @@ class OfflineEngine:
         )
         return prompt, parser.adjust_request(request), parser
 
-    def _render_completion(self, request: Any) -> Any:
+    def _render_completion(self, fields: dict[str, Any]) -> tuple[Any, Any, None]:
+        from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+        llm, request = self._llm, CompletionRequest(**fields)
         form = "prompt" if isinstance(request.prompt, str) else "prompt_token_ids"
-        limits = request.build_tok_params(self._llm.model_config)
-        (prompt,) = self._llm.renderer.render_cmpl(
-            [{form: request.prompt}], limits, prompt_extras=_salt(request)
-        )
-        return prompt
+        limits = request.build_tok_params(llm.model_config)
+        (prompt,) = llm.renderer.render_cmpl([{form: request.prompt}], limits, prompt_extras=_salt(request))
+        return prompt, request, None
 
     def _output_limit(self, request: Any, prompt_tokens: int) -> int:
         context = self._llm.model_config.max_model_len
         if prompt_tokens >= context:
             raise _PastTheContext(f"The prompt's {prompt_tokens} tokens fill the context length of {context}")
         fields = vars(request)  # reading `max_tokens` as an attribute of a chat request warns
-        asked = (
-            fields.get("max_completion_tokens"),
-            fields["max_tokens"],
-            self._sampling_defaults.get("max_tokens"),
-        )
-        wanted = next((limit for limit in asked if limit is not None), context)
+        asked = fields.get("max_completion_tokens"), fields["max_tokens"]
+        default = self._sampling_defaults.get("max_tokens")
+        wanted = next(limit for limit in (*asked, default, context) if limit is not None)
         return int(min(wanted, context - prompt_tokens))
 
-    @contextmanager
+    @contextlib.contextmanager
     def _quiet(self, *descriptors: int) -> Iterator[None]:
         """Send the descriptors to the log: vLLM's native libraries and workers print past Python."""
-        _flush()
-        saved = {descriptor: os.dup(descriptor) for descriptor in descriptors}
-        try:
-            for descriptor in descriptors:
-                os.dup2(self._log.fileno(), descriptor)
-            yield
-        finally:
+        with contextlib.ExitStack() as undo:
             _flush()
-            for descriptor, copy in saved.items():
-                os.dup2(copy, descriptor)
-                os.close(copy)
+            for descriptor in descriptors:
+                undo.callback(os.close, saved := os.dup(descriptor))
+                undo.callback(os.dup2, saved, descriptor)
+                os.dup2(self._log.fileno(), descriptor)
+            undo.callback(_flush)
+            yield
 
 
 def _reply(output: Any, running: _Running) -> Reply:
@@ -327,22 +307,13 @@ def _flush() -> None:
             stream.flush()
 
 
-@contextmanager
-def _defaults_in_environment() -> Iterator[None]:
-    """Taken out again afterwards, or a server started later would inherit them."""
+@contextlib.contextmanager
+def _configured(log: Any) -> Iterator[None]:
+    """Our variables and vLLM's logger. Both are put back, or a server started later would inherit them."""
     added = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
     if os.environ.get("VLLM_LOGGING_CONFIG_PATH"):  # vLLM refuses to have both
         added.pop("VLLM_CONFIGURE_LOGGING", None)
     os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
-
-
-@contextmanager
-def _logged_to(log: Any) -> Iterator[None]:
     logger, handler = logging.getLogger("vllm"), logging.StreamHandler(log)
     handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [%(name)s] %(message)s"))
     handlers, level, propagate = logger.handlers, logger.level, logger.propagate
@@ -353,3 +324,5 @@ def _logged_to(log: Any) -> Iterator[None]:
     finally:
         logger.handlers, logger.propagate = handlers, propagate
         logger.setLevel(level)
+        for name in added:
+            os.environ.pop(name, None)

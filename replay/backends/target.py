@@ -59,7 +59,7 @@ class Target:
             assert self.url and self.info
             yield HttpBackend(self.url, self.info)
         elif self.in_process:
-            with OfflineEngine(self.fitted, log) as engine:
+            with (engine := OfflineEngine(self.fitted, log)).loaded():
                 self.info = engine.info
                 yield engine
         else:

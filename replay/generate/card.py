@@ -15,31 +15,6 @@ from replay.backends.engine import Engine, without_secrets
 from replay.backends.engine_options import engine_options
 from replay.generate.settings import SAMPLING, GenerationSettings, flag
 
-_HEADER = """\
----
-tags:
-- generated
-- synthetic
-- datasys-trace
-configs:
-- config_name: default
-  data_files:
-  - split: train
-    path: {data_files}
----
-"""
-_FIELDS = """\
-| Field | Meaning |
-|---|---|
-| `status` | `ok`, `failed`, or `skipped` for a prompt that does not fit the context |
-| `text`, `reasoning_content` | The answer, and the reasoning where a parser split it off |
-| `finish_reason` | The engine's: `stop`, or `length` at the token limit |
-| `prompt_tokens`, `completion_tokens` | The engine's counts, reasoning included |
-| `error` | Why the row failed or was skipped |
-| `complete` | The model stopped by itself |
-| `valid`, `captures` | Under a constraint: whether the text meets it, and what it captures, as JSON text |
-"""
-
 
 def command_line(
     source: str, out: Path, url: str | None, engine: Engine, settings: GenerationSettings
@@ -107,29 +82,54 @@ def card(summary: Mapping[str, Any], settings: GenerationSettings) -> str:
     sampling = {f"`{name}`": _code(json.dumps(value)) for name, value in settings.deciding().items()}
     seeding = "" if settings.seed is None else " Row *n* is sampled with `seed` + *n*."
     fence = "`" * max(3, _longest_ticks(summary["command"]) + 1)
-    random_weights = "**The model had random weights, so the text means nothing.**\n"
-    parts = [
-        _HEADER.format(data_files=summary["data_files"]),
-        "# Generated responses\n",
-        f"Every row and column of the source, with a model's answer in {_code(settings.output_column)}.\n",
-        *([random_weights] if engine["dummy_weights"] else []),
-        _table("Run", run),
-        _table("Count", counts),
-        "## Sampling\n",
-        _table("Setting", sampling),
-        f"`max_tokens` shrinks to what the context leaves.{seeding}\n",
-        "## The output column\n",
-        _FIELDS,
-        "## Reproduce\n",
-        f"{fence}bash\n{summary['command']}\n{fence}\n",
-    ]
-    return "\n".join(parts)
+    dummy = "\n**The model had random weights, so the text means nothing.**\n"
+    return f"""\
+---
+tags:
+- generated
+- synthetic
+- datasys-trace
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path: {summary["data_files"]}
+---
+
+# Generated responses
+
+Every row and column of the source, with a model's answer in {_code(settings.output_column)}.
+{dummy if engine["dummy_weights"] else ""}
+{_table("Run", run)}
+{_table("Count", counts)}
+## Sampling
+
+{_table("Setting", sampling)}
+`max_tokens` shrinks to what the context leaves.{seeding}
+
+## The output column
+
+| Field | Meaning |
+|---|---|
+| `status` | `ok`, `failed`, or `skipped` for a prompt that does not fit the context |
+| `text`, `reasoning_content` | The answer, and the reasoning where a parser split it off |
+| `finish_reason` | The engine's: `stop`, or `length` at the token limit |
+| `prompt_tokens`, `completion_tokens` | The engine's counts, reasoning included |
+| `error` | Why the row failed or was skipped |
+| `complete` | The model stopped by itself |
+| `valid`, `captures` | Under a constraint: whether the text meets it, and what it captures, as JSON text |
+
+## Reproduce
+
+{fence}bash
+{summary["command"]}
+{fence}
+"""
 
 
 def _table(title: str, values: Mapping[str, str]) -> str:
-    return f"| {title} | Value |\n|---|---|\n" + "".join(
-        f"| {key} | {value} |\n" for key, value in values.items()
-    )
+    rows = "".join(f"| {key} | {value} |\n" for key, value in values.items())
+    return f"| {title} | Value |\n|---|---|\n{rows}"
 
 
 def _code(text: str) -> str:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from replay.backends.backend import Backend, Gone
 from replay.backends.engine import Engine
@@ -22,9 +22,6 @@ from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_filled
-
-if TYPE_CHECKING:
-    from replay.generate.source import Source
 
 WORK = ".progress"  # hidden, so that `load_dataset` does not take the journal for data
 # Those of an engine's settings that change what it answers.
@@ -61,49 +58,48 @@ def generate(
     settings = GenerationSettings(
         constraint=Constraint(constraint) if isinstance(constraint, Mapping) else constraint, **options
     )
-    job = _Job(Path(out).expanduser(), Target(engine or Engine(), url), settings)
+    folder, target = Path(out).expanduser(), Target(engine or Engine(), url)
     if public and not push_to_hub:
         raise TraceError("--public is about the upload, so it needs --push-to-hub REPO.")
-    job.check_folder(resume)
-    job.open(source)
+    job = _Job(source, folder, target, settings, resume)
     if push_to_hub:
         from replay.generate.hub import prepare, push
 
         push_to_hub = prepare(push_to_hub, public)
     summary = job.run()
     if push_to_hub and summary["finished"]:
-        summary["pushed_to"] = push(push_to_hub, job.out)
-    return Generation(job.out, summary)
+        summary["pushed_to"] = push(push_to_hub, folder)
+    return Generation(folder, summary)
 
 
 class _Job:
-    def __init__(self, out: Path, target: Target, settings: GenerationSettings):
-        self.out, self._target, self._settings = out, target, settings
-        self._engine, self._url = target.engine, target.url
+    def __init__(self, source: Any, out: Path, target: Target, settings: GenerationSettings, resume: bool):
+        """Checks the folder and the source, and writes nothing."""
+        from replay.generate.source import fingerprint, open_source
+
+        self._out, self._target, self._engine, self._settings = out, target, target.engine, settings
+        self._url = target.url
         self._journal = out / WORK / "journal.jsonl"
         self._header = read_header(self._journal)
-
-    def check_folder(self, resume: bool) -> None:
-        if self._header and not resume:
-            raise TraceError(
-                f"{self.out} holds an earlier generation. Add --resume, or choose another folder."
-            )
         if not self._header:
-            refuse_filled(self.out, ours=[WORK])
-
-    def open(self, source: Any) -> None:
-        from replay.generate.source import open_source
-
-        settings = self._settings
-        self._source: Source = open_source(source, settings.split, settings.config, settings.max_samples)
-        self._source.require(settings.input_column, "Name one with --messages-column or --prompt-column.")
+            refuse_filled(out, ours=[WORK])
+        elif not resume:
+            raise TraceError(f"{out} holds an earlier generation. Add --resume, or choose another folder.")
+        column = settings.input_column
+        self._source = open_source(source, settings.split, settings.config, settings.max_samples, column)
+        if column not in self._source.features:
+            there = ", ".join(map(repr, self._source.features)) or "none, as it has no rows"
+            raise TraceError(
+                f"{self._source.name} has no column {column!r}. Its columns: {there}. "
+                "Name one with --messages-column or --prompt-column."
+            )
         if settings.output_column in self._source.features:
             raise TraceError(
                 f"{self._source.name} already has a column {settings.output_column!r}. "
                 "Give the new one another name with --output-column."
             )
-        self._columns = [settings.input_column, *(key for key in ROW_KEYS if key in self._source.features)]
-        self._rows, self._digest = self._source.fingerprint(self._columns)
+        self._columns = [column, *(key for key in ROW_KEYS if key in self._source.features)]
+        self._rows, self._digest = fingerprint(self._source, self._columns)
         if not self._rows:
             raise TraceError(f"{self._source.name} has no rows.")
 
@@ -121,7 +117,7 @@ class _Job:
             if journal is None or not all(answered):
                 if self._target.fitted:
                     note("\n".join(self._target.describe()))
-                with self._target.started(self.out / WORK / "vllm.log") as backend:
+                with self._target.started(self._out / WORK / "vllm.log") as backend:
                     identity = self._identity(backend.info.model)
                     # Started only now, so that an engine that fails to start binds no settings.
                     if journal is None:
@@ -159,16 +155,16 @@ class _Job:
 
     def _write(self, journal: Journal) -> dict[str, Any]:
         from replay.generate.output import write_dataset
+        from replay.generate.source import fingerprint
 
-        if self._source.fingerprint(self._columns) != (self._rows, self._digest):
+        if fingerprint(self._source, self._columns) != (self._rows, self._digest):
             raise TraceError(
                 f"{self._source.name} changed while it was answered. Restore it and use --resume."
             )
-        counts = write_dataset(
-            self._source, self._rows, self._journal, self.out, self._settings.output_column
-        )
+        column = self._settings.output_column
+        counts = write_dataset(self._source, self._rows, self._journal, self._out, column)
         summary = self._summary(journal) | counts
-        with replacing(self.out / "README.md") as draft:
+        with replacing(self._out / "README.md") as draft:
             draft.write_text(card(summary, self._settings), encoding="utf-8")
         return summary
 
@@ -198,6 +194,6 @@ class _Job:
             "source": self._source.name,
             **journal.notes,
             "settings": self._settings.deciding(),
-            "command": command_line(self._source.name, self.out, self._url, engine, self._settings),
+            "command": command_line(self._source.name, self._out, self._url, engine, self._settings),
             "pushed_to": None,
         }

@@ -22,12 +22,7 @@ from traceio.common.shards import write_shards
 
 SHARD_BYTES = 500_000_000
 _DTYPES = {"prompt_tokens": "int64", "completion_tokens": "int64", "complete": "bool", "valid": "bool"}
-_FIELDS = Answer.__struct_fields__[1:]
-_OUTPUTS = {name: datasets.Value(_DTYPES.get(name, "string")) for name in _FIELDS}
-
-
-class _Numbered(msgspec.Struct):
-    row: int
+_OUTPUTS = {name: datasets.Value(_DTYPES.get(name, "string")) for name in Answer.__struct_fields__[1:]}
 
 
 def write_dataset(source: Source, rows: int, journal: Path, out: Path, column: str) -> dict[str, Any]:
@@ -88,6 +83,6 @@ def _digest(paths: list[Path]) -> str:
 def _in_source_order(journal: Path, rows: int) -> Iterator[Answer]:
     """Answers arrive in any order, and a row's last one counts. Only their places are held in memory."""
     places = array("q", [0]) * rows
-    for place, record in read_records(journal, _Numbered):
+    for place, record in read_records(journal, Answer):
         places[record.row] = place
     return read_at(journal, places, Answer)

@@ -6,9 +6,8 @@ import functools
 import glob
 import hashlib
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,53 +16,43 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.generate.csv_rows import SEPARATORS, csv_rows
-from replay.generate.json_rows import is_json, json_rows
-from replay.generate.text_rows import TextRows, suffix
+from replay.generate.text_files import JSON_SUFFIXES, SEPARATORS, suffix
+from replay.generate.text_source import TextSource
+from replay.prompts.tokenizer import HUB_NAME
 from traceio.common.errors import TraceError
 
 BATCH_ROWS = 500
 _STREAMED_ROWS = 10_000  # a sample up to this size is streamed into memory, sparing the whole download
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _BUILDERS = {".txt": "text", ".arrow": "arrow"}
 _SUFFIXES = (".jsonl", ".json", ".parquet", *SEPARATORS, *_BUILDERS)
 
 
 @dataclass(frozen=True)
-class Source:
+class ArrowSource:
     name: str
     features: Any  # `datasets.Features`
     tables: Callable[[Sequence[str], int], Iterator[pa.Table]]  # (columns, rows a table)
-    text: TextRows | None = None
-
-    @property
-    def broken(self) -> dict[int, str]:
-        """Rows that could not be read, and why."""
-        return self.text.broken if self.text else {}
-
-    def require(self, column: str, remedy: str) -> None:
-        if column not in self.features:
-            there = ", ".join(map(repr, self.features)) or "none, as it has no rows"
-            raise TraceError(f"{self.name} has no column {column!r}. Its columns: {there}. {remedy}")
+    broken: dict[int, str] = field(default_factory=dict)
 
     def rows(self, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-        if self.text:
-            yield from ({name: row.get(name) for name in columns} for row in self.text.rows())
-            return
         for table in self.tables(columns, BATCH_ROWS):
             for row in table.to_pylist():
                 yield {name: _as_written(value, self.features[name]) for name, value in row.items()}
 
-    def fingerprint(self, columns: Sequence[str]) -> tuple[int, str]:
-        """The number of rows, and a digest of what decides their requests."""
-        digest, count = hashlib.sha256(), 0
-        for row in self.rows(columns):
-            digest.update(msgspec.json.encode(row, enc_hook=repr))
-            count += 1
-        return count, digest.hexdigest()[:32]
+
+Source = ArrowSource | TextSource
 
 
-def open_source(source: Any, split: str, config: str | None, limit: int | None, column: str = "") -> Source:
+def fingerprint(source: Source, columns: Sequence[str]) -> tuple[int, str]:
+    """The number of rows, and a digest of what decides their requests."""
+    digest, count = hashlib.sha256(), 0
+    for row in source.rows(columns):
+        digest.update(msgspec.json.encode(row, enc_hook=repr))
+        count += 1
+    return count, digest.hexdigest()[:32]
+
+
+def open_source(source: Any, split: str, config: str | None, limit: int | None, column: str) -> Source:
     """`column` is the one that holds the input, by which a table's header is found."""
     if isinstance(source, datasets.DatasetDict | datasets.Dataset):
         return _from_dataset("a data set in memory", source, split, limit)
@@ -76,7 +65,7 @@ def open_source(source: Any, split: str, config: str | None, limit: int | None, 
             return _from_folder(name, path, split, config, limit, column)
         if path.exists():
             return _from_file(name, path, split, limit, column)
-        if is_json(path) or path.suffix.lower() in _SUFFIXES or not _HUB_NAME.fullmatch(name):
+        if suffix(path) in JSON_SUFFIXES or path.suffix.lower() in _SUFFIXES or not HUB_NAME.fullmatch(name):
             raise TraceError(f"{name}: no such file or folder.")
         return _from_hub(name, split, config, limit)
     except TraceError:
@@ -114,15 +103,13 @@ def _from_folder(
 
 
 def _from_files(name: str, paths: list[Path], limit: int | None, column: str) -> Source | None:
-    all_json = all(map(is_json, paths))
-    if all_json or all(suffix(path) in SEPARATORS for path in paths):
-        rows = json_rows(paths, limit) if all_json else csv_rows(paths, limit, column)
-        return Source(name, rows.features, rows.tables, rows)
+    if any(all(suffix(path) in kind for path in paths) for kind in (JSON_SUFFIXES, SEPARATORS)):
+        return TextSource(name, paths, limit, column)
     if all(path.suffix.lower() == ".parquet" for path in paths):
         schema = pq.read_schema(paths[0])
         if all(pq.read_schema(path).equals(schema) for path in paths[1:]):
             features = datasets.Features.from_arrow_schema(schema)
-            return Source(name, features, functools.partial(_parquet_tables, paths, limit))
+            return ArrowSource(name, features, functools.partial(_parquet_tables, paths, limit))
     return None
 
 
@@ -157,7 +144,7 @@ def _from_dataset(name: str, dataset: Any, split: str, limit: int | None) -> Sou
     def tables(columns: Sequence[str], size: int) -> Iterator[pa.Table]:
         yield from dataset.select_columns(list(columns)).with_format("arrow").iter(size)
 
-    return Source(name, dataset.features, tables)
+    return ArrowSource(name, dataset.features, tables)
 
 
 def _pick(name: str, splits: Any, split: str) -> Any:

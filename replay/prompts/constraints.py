@@ -43,7 +43,7 @@ class Constraint:
         if len(kinds) != 1 or kinds[0] not in KINDS:
             raise _bad(f"it needs exactly one of json, regex, choice and grammar, and has {kinds!r:.80}")
         self.kind = kinds[0]
-        value = self.spec[self.kind]
+        value, self._sent = self.spec[self.kind], self.spec
         if self.kind == "json":
             self.spec["json"] = _decoded(value, "the JSON schema")
             self._validator = _validator(self.spec["json"])
@@ -55,7 +55,8 @@ class Constraint:
             raise _bad(f"{self.kind} must be text, not {value!r:.80}")
         elif self.kind == "regex":
             self._pattern = _pattern(value)
-        self._sent = self.spec | {"regex": _unnamed(value)} if self.kind == "regex" else self.spec
+            # Only we need the groups' names. xgrammar cannot read `(?P<name>`, and vLLM 0.26 fails the row.
+            self._sent = self.spec | {"regex": _GROUP_NAME.sub(lambda match: match[1] or "(", value)}
 
     @staticmethod
     def of(row: Mapping[str, Any]) -> Constraint | None:
@@ -197,11 +198,6 @@ def _pattern(text: str) -> Any:
         return regex.compile(text)
     except regex.error as error:
         raise _bad(f"the regex {text!r:.80} does not compile: {error}") from None
-
-
-def _unnamed(pattern: str) -> str:
-    """Only we need the groups' names. xgrammar cannot read `(?P<name>`, and vLLM 0.26 then fails the row."""
-    return _GROUP_NAME.sub(lambda match: match[1] or "(", pattern)
 
 
 def _json(value: Any) -> str:

@@ -146,7 +146,7 @@ def with_thinking(fields: dict[str, Any], thinking: bool | None) -> dict[str, An
 
 def _chat_ids(tokenizer: Tokenizer, fields: Mapping[str, Any]) -> list[int]:
     """Follow what vLLM does to a request before it hands it to the template."""
-    options = dict(fields.get("chat_template_kwargs", {}))
+    options = {"add_generation_prompt": True, **fields.get("chat_template_kwargs", {}), "tokenize": False}
     for key in ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort"):
         if key in fields:
             options[key] = fields[key]
@@ -157,7 +157,7 @@ def _chat_ids(tokenizer: Tokenizer, fields: Mapping[str, Any]) -> list[int]:
     messages = [_template_message(message) for message in fields["messages"]]
     if any(message["role"] == "developer" for message in messages):
         messages = _without_developer(messages, tokenizer.pretrained.get_chat_template())
-    text = tokenizer.render_chat(messages, **options)
+    text = tokenizer.pretrained.apply_chat_template(messages, **options)  # it ignores unknown options
     return tokenizer.encode(text, add_special_tokens=fields.get("add_special_tokens", False))
 
 
@@ -197,11 +197,10 @@ def _without_developer(messages: list[dict[str, Any]], template: str) -> list[di
 
 def _whole_words(tokenizer: Tokenizer) -> dict[int, str]:
     """Words that are one token after a space, so that a run of them keeps its length as text."""
-    pretrained = tokenizer.pretrained
     tokens = sorted(tokenizer.plain_tokens.items())
     marked = [(i, token[1:]) for i, token in tokens if not token.isascii()]
     words = {i: " " + word for i, word in (marked or tokens)[:_MOST_WORDS]}
-    encoded = pretrained(list(words.values()), add_special_tokens=False)["input_ids"]
+    encoded = tokenizer.pretrained(list(words.values()), add_special_tokens=False)["input_ids"]
     whole = {i: word for (i, word), ids in zip(words.items(), encoded, strict=True) if ids == [i]}
     return whole if len(whole) >= _FEWEST_WORDS else words  # the rest shows as drift
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -22,14 +24,11 @@ from traceio.common.errors import TraceError
 FALLBACK_IDS = range(1_000, 20_000)
 _FEWEST_IDS = 16
 _HUB_TIMEOUT_S = 3.0
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # ASCII letters after at most one space mark (byte-level BPE's or SentencePiece's). Every tokenizer family
 # spells these as themselves, so none is half a UTF-8 character, a `<0x0A>` byte or an `[unused1]` slot.
 _is_plain = re.compile(r"[Ġ▁]?[A-Za-z]+").fullmatch
-
-
-class _Added(msgspec.Struct):
-    id: int
+_Vocab = tuple[Iterable[tuple[str, int]], set[int]]  # each token with its id, and the ids of the added ones
 
 
 class _Model(msgspec.Struct):
@@ -38,7 +37,7 @@ class _Model(msgspec.Struct):
 
 class _File(msgspec.Struct):
     model: _Model
-    added_tokens: list[_Added] = []
+    added_tokens: list[dict[str, Any]] = []
 
 
 @dataclass(eq=False)
@@ -69,26 +68,20 @@ class Tokenizer:
         ids: list[int] = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return ids
 
-    def render_chat(self, messages: list[dict[str, Any]], **template_options: Any) -> str:
-        """The prompt as the chat template writes it. A template ignores the options it does not know."""
-        options = {"add_generation_prompt": True, **template_options, "tokenize": False}
-        text: str = self.pretrained.apply_chat_template(messages, **options)
-        return text
-
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Tokenizer:
     """Look in a local path, then the Hub's cache, then the Hub. Never raises: see `Tokenizer.problem`."""
     name = os.fspath(name_or_path)
-    file: Path | None
     try:
         if (local := Path(name).expanduser()).exists():
             name = str(local)
-            file = local / "tokenizer.json" if local.is_dir() else local
+            file: Path | None = local / "tokenizer.json" if local.is_dir() else local
         else:
             file = _hub_file(name)
-        tokens = _read_plain_tokens(file) if file and file.is_file() else None
-        if tokens is None:
-            tokens = _ask_for_plain_tokens(_from_pretrained(name, trust_remote_code))
+        pairs, added = _read_vocab(file) if file and file.is_file() else _ask_vocab(name, trust_remote_code)
+        tokens = {
+            i: text for text, i in pairs if isinstance(text, str) and _is_plain(text) and i not in added
+        }
         if len(tokens) < _FEWEST_IDS:
             raise ValueError(f"only {len(tokens)} of its tokens are plain letters")
     except Exception as error:  # the Hub client and transformers have no common error type
@@ -103,10 +96,16 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: b
 
 def _hub_file(name: str) -> Path | None:
     """A Hub model's `tokenizer.json`, or None where the model keeps its tokenizer in another form."""
-    if not _HUB_NAME.fullmatch(name):
+    if not HUB_NAME.fullmatch(name):
         raise FileNotFoundError("no such file or folder")
-    if cached := _cached_file(name):
-        return cached
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # The documented layout of the Hub's cache: the client's own look-up would import its HTTP stack.
+    folder = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    with suppress(FileNotFoundError):
+        cached = folder / "snapshots" / (folder / "refs/main").read_text().strip() / "tokenizer.json"
+        if cached.is_file():
+            return cached
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -122,29 +121,16 @@ def _hub_file(name: str) -> Path | None:
     return Path(hf_hub_download(name, "tokenizer.json"))
 
 
-def _cached_file(name: str) -> Path | None:
-    """Follow the documented layout of the Hub's cache; the client's own look-up imports its HTTP stack."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    folder = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    if not (ref := folder / "refs" / "main").is_file():
-        return None
-    file = folder / "snapshots" / ref.read_text().strip() / "tokenizer.json"
-    return file if file.is_file() else None
-
-
-def _read_plain_tokens(file: Path) -> dict[int, str]:
+def _read_vocab(file: Path) -> _Vocab:
     parsed = msgspec.json.decode(file.read_bytes(), type=_File)
     vocab = parsed.model.vocab
     pairs = vocab.items() if isinstance(vocab, dict) else ((entry[0], i) for i, entry in enumerate(vocab))
-    added = {token.id for token in parsed.added_tokens}
-    return {i: token for token, i in pairs if _is_plain(token) and i not in added}
+    return pairs, {token["id"] for token in parsed.added_tokens}
 
 
-def _ask_for_plain_tokens(pretrained: Any) -> dict[int, str]:
-    added = {*pretrained.all_special_ids, *getattr(pretrained, "added_tokens_decoder", ())}
-    vocab = pretrained.get_vocab().items()
-    return {i: token for token, i in vocab if isinstance(token, str) and _is_plain(token) and i not in added}
+def _ask_vocab(name: str, trust_remote_code: bool) -> _Vocab:
+    loaded = _from_pretrained(name, trust_remote_code)
+    return loaded.get_vocab().items(), {*loaded.all_special_ids, *getattr(loaded, "added_tokens_decoder", ())}
 
 
 def _from_pretrained(name: str, trust_remote_code: bool) -> Any:

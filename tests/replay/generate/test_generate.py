@@ -21,8 +21,8 @@ from replay.backends.engine import Engine
 from replay.generate import answers, generate, output
 from replay.generate.card import command_line
 from replay.generate.command import main
-from replay.generate.json_rows import json_rows
 from replay.generate.settings import GenerationSettings
+from replay.generate.text_source import TextSource
 from tests.replay.text_support import (
     NO_NETWORK,
     ROOT,
@@ -191,6 +191,7 @@ BARE = ['"To be" is from?', '"Unfinished quote', "plain", 'Is a 5" disk big?']
         ("folder/a.csv", "prompt,topic\nWhy,sky,\nHow,ice,\n", ["Why", "How"]),
         ("a.csv", "id,prompt\n1,Hello, you\n2,Why\n", [None, "Why"]),
         ("a.csv", ',prompt\r\n0,"two\r\nlines, ""quoted"""\r\n\r\n1,b', ['two\r\nlines, "quoted"', "b"]),
+        ("a.csv", "Questions\nid;prompt\n1;Why, though\n", ["Why, though"]),
         ("a.tsv", "\n".join(["prompt", *BARE]), BARE),
         ("a.tsv", 'prompt\n"a\t""b"""\n', ['a\t"b"']),
     ],
@@ -211,7 +212,6 @@ def test_no_cell_moves_to_another_row_or_column(server, tmp_path, out, name, tex
     [
         (b'prompt\nfine\n"open\nnext\n', "line 3: the row is not CSV"),
         (b"prompt,prompt\na,b\n", "line 1: two columns are named 'prompt'"),
-        (b"prompt\ncaf\xe9\n", "Save it as UTF-8"),
     ],
 )
 def test_a_table_that_cannot_be_read_for_certain_is_refused(server, tmp_path, out, content, message):
@@ -282,7 +282,7 @@ _VALUES = st.recursive(
 @settings(max_examples=300, deadline=None, derandomize=True)
 def test_any_json_column_survives_parquet(tmp_path_factory, values):
     path = write_rows(tmp_path_factory.getbasetemp() / "values.jsonl", [{"v": value} for value in values])
-    rows, sink = json_rows([path], None), pa.BufferOutputStream()
+    rows, sink = TextSource("values", [path], None, "v"), pa.BufferOutputStream()
     pq.write_table(next(rows.tables(["v"], 10)), sink)
     stored = pq.read_table(pa.BufferReader(sink.getvalue()))["v"].to_pylist()
     if isinstance(rows.features["v"], datasets.Json):
@@ -436,7 +436,7 @@ def test_bad_usage_is_refused_before_anything_is_written(server, numbered, out, 
         ("absent.jsonl", None, "no such file"),
         ("empty.jsonl", b"", "no rows"),
         ("prose.jsonl", b"hello\n", "line 1: not a JSON object"),
-        ("cut.jsonl.gz", gzip.compress(b'{"messages": []}\n' * 9)[:-9], "cannot be read"),
+        ("cut.jsonl.gz", gzip.compress(b'{"messages": []}\n' * 9)[:-9], "cut off or damaged"),
         ("bad.parquet", b"PAR1", "cannot be loaded"),
         ("rows.xlsx", b"x", "must end in"),
     ],

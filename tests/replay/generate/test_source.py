@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from replay.generate.source import open_source
+from replay.generate.source import fingerprint, open_source
 from traceio import TraceError
 from traceio.parse import textfile
 
@@ -31,8 +31,9 @@ def rows(source):
 @pytest.mark.parametrize("above", ["", "sep=|\r\n", 'Questions|\r\n|\r\n"March, 2025"\r\n'])
 def test_a_table_as_a_spreadsheet_saves_it(opened, above, separator, encoding):
     source = opened("a.csv", (above + TABLE).replace("|", separator).encode(encoding))
+    plain = opened("b.csv", TABLE.replace("|", ","))
     assert rows(source) == ROWS
-    assert source.fingerprint(["prompt"]) == opened("b.csv", TABLE.replace("|", ",")).fingerprint(["prompt"])
+    assert fingerprint(source, ["prompt"]) == fingerprint(plain, ["prompt"])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_every_line_that_is_not_an_object_keeps_its_place(opened):
 def test_an_empty_file_among_others_adds_no_rows(tmp_path):
     (tmp_path / "train-0.jsonl").write_text('{"prompt": "a"}\n')
     (tmp_path / "train-1.jsonl").write_text("\n")
-    assert rows(open_source(tmp_path, "train", None, None)) == [{"prompt": "a"}]
+    assert rows(open_source(tmp_path, "train", None, None, "prompt")) == [{"prompt": "a"}]
 
 
 def test_a_line_past_the_limit_is_named(opened, monkeypatch):

@@ -1,9 +1,6 @@
 """The rows of text files as Arrow tables, with every value kept as it was written."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,70 +9,55 @@ import datasets
 import msgspec
 import pyarrow as pa
 
+from replay.generate.text_files import SEPARATORS, Rows, reader, suffix
 from traceio.common.errors import TraceError
-from traceio.parse import textfile
 
 _MIXED = "mixed"
 _EXACT_IN_A_FLOAT = 2**53
 _DTYPES = {None: "null", "wide": "int64"}
 # None, a type's name, `_MIXED`, `[item shape]` or `{key: shape}`.
 Shape = str | list[Any] | dict[str, Any] | None
-# Each row, or the reason that it cannot be read.
-Rows = Iterator[dict[str, Any] | str]
 
 
-def suffix(path: Path) -> str:
-    """The name's ending in lower case, before any `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def chunks(path: Path) -> Iterator[bytes]:
-    """The file's text as UTF-8. An empty file has no rows, which is no fault in one file of many."""
-    try:
-        with path.open("rb") as file, suppress(textfile.EmptyFile):
-            yield from textfile.chunks(file, path.name)
-    except OSError as error:
-        raise TraceError(f"{path}: cannot be read ({error.strerror or error}).") from None
-
-
-class TextRows:
+class TextSource:
     """A column whose values have no one type is stored as JSON. A broken line is a row of nulls."""
 
-    def __init__(
-        self, paths: Sequence[Path], read: Callable[[Path], Rows], limit: int | None, remedy: str = ""
-    ):
-        """`remedy` ends the error when no row at all can be read."""
-        self._paths, self._read, self._limit = paths, read, limit
-        self.broken: dict[int, str] = {}
+    def __init__(self, name: str, paths: Sequence[Path], limit: int | None, column: str):
+        self.name, self._limit = name, limit
+        self._readers = [reader(path, column) for path in paths]
+        self.broken: dict[int, str] = {}  # rows that could not be read, and why
+        is_table = suffix(paths[0]) in SEPARATORS
         shapes: dict[str, Shape] = {}
-        for number, row in enumerate(self._rows()):
+        for number, row in enumerate(self._read()):
             if isinstance(row, str):
                 self.broken[number] = row
                 continue
-            for name, value in row.items():
-                shapes[name] = _widen(shapes.get(name), value)
+            for key, value in row.items():
+                shapes[key] = "string" if is_table else _widen(shapes.get(key), value)
         if self.broken and not shapes:
+            remedy = "" if is_table else " Give a file with one JSON object a line."
             raise TraceError(self.broken[0] + remedy)
-        self._mixed = {name for name, shape in shapes.items() if shape == _MIXED}
-        self.features = datasets.Features({name: _feature(shape) for name, shape in shapes.items()})
+        self._mixed = {key for key, shape in shapes.items() if shape == _MIXED}
+        self.features = datasets.Features({key: _feature(shape) for key, shape in shapes.items()})
+
+    def rows(self, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+        for row in self._read():
+            yield dict.fromkeys(columns) if isinstance(row, str) else {key: row.get(key) for key in columns}
 
     def tables(self, columns: Sequence[str], size: int) -> Iterator[pa.Table]:
-        schema = datasets.Features({name: self.features[name] for name in columns}).arrow_schema
-        rows = self.rows()
+        schema = datasets.Features({key: self.features[key] for key in columns}).arrow_schema
+        rows = self.rows(columns)
         while batch := list(islice(rows, size)):
-            arrays = [self._array([row.get(field.name) for row in batch], field) for field in schema]
+            arrays = [self._array([row[field.name] for row in batch], field) for field in schema]
             yield pa.Table.from_arrays(arrays, schema=schema)
-
-    def rows(self) -> Iterator[dict[str, Any]]:
-        return ({} if isinstance(row, str) else row for row in self._rows())
 
     def _array(self, values: list[Any], field: pa.Field) -> pa.Array:
         if field.name in self._mixed:
             values = [None if value is None else msgspec.json.encode(value).decode() for value in values]
         return pa.array(values, field.type)
 
-    def _rows(self) -> Rows:
-        return islice((row for path in self._paths for row in self._read(path)), self._limit)
+    def _read(self) -> Rows:
+        return islice((row for read in self._readers for row in read()), self._limit)
 
 
 def _widen(shape: Shape, value: Any) -> Shape:

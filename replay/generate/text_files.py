@@ -1,26 +1,26 @@
-"""CSV and TSV rows, with every cell as the text that was written.
+"""The rows of JSON, CSV and TSV files, with every value as it was written.
 
-The loader of `datasets` guesses types, shifts all columns when a row has one cell too many, and lets a
-stray quote swallow the next rows.
+The loaders of `datasets` guess types, so that date-like text becomes a timestamp. They stop at a broken line,
+shift all columns when a row has one cell too many, and let a stray quote swallow the next rows.
 """
-
-from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import datasets
+import msgspec
 
-from replay.generate.text_rows import Rows, TextRows, chunks, suffix
 from traceio.common.errors import TraceError
 from traceio.parse import csvlines, textfile
 
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+# Each row, or the reason that it cannot be read.
+Rows = Iterator[dict[str, Any] | str]
 
 
 class _Shape(NamedTuple):
@@ -33,12 +33,58 @@ class _StrayQuote(TraceError):
     pass
 
 
-def csv_rows(paths: Sequence[Path], limit: int | None, column: str) -> TextRows:
-    """`column` is a name by which the header can be told from the lines above it."""
-    shapes = {path: _with_quoting(path, _find_header(path, column)) for path in paths}
-    rows = TextRows(paths, lambda path: _read(path, shapes[path]), limit)
-    rows.features = datasets.Features(dict.fromkeys(rows.features, datasets.Value("string")))
-    return rows
+def suffix(path: Path) -> str:
+    """The name's ending in lower case, before any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def reader(path: Path, column: str) -> Callable[[], Rows]:
+    """`column` is a name by which a table's header can be told from the lines above it."""
+    if suffix(path) in JSON_SUFFIXES:
+        return lambda: _json_rows(path)
+    shape = _find_header(path, column)
+    if shape.separator == "\t":  # some programs quote its cells as in CSV, and others write them bare
+        try:
+            for _ in _records(path, shape):
+                pass
+        except _StrayQuote:
+            shape = shape._replace(quoting=csv.QUOTE_NONE)
+    return lambda: _table_rows(path, shape)
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    """The file's text as UTF-8. An empty file has no rows, which is no fault in one file of many."""
+    try:
+        with path.open("rb") as file, suppress(textfile.EmptyFile):
+            yield from textfile.chunks(file, path.name)
+    except OSError as error:
+        raise TraceError(f"{path}: cannot be read ({error.strerror or error}).") from None
+
+
+def _json_rows(path: Path) -> Rows:
+    # Stricter than the trace reader's parser: NaN or half a surrogate pair could be neither sent nor stored.
+    decode = msgspec.json.Decoder(dict[str, Any]).decode
+    for place, number, item in _json_items(path):
+        try:
+            yield decode(item)
+        except (ValueError, RecursionError) as error:
+            too_long = item == textfile.TOO_LONG
+            problem = textfile.TOO_LONG_MESSAGE if too_long else f"not a JSON object ({error})"
+            yield f"{path.name}, {place} {number}: {problem}."
+
+
+def _json_items(path: Path) -> Iterator[tuple[str, int, bytes | msgspec.Raw]]:
+    text = _chunks(path)
+    head = next(text, b"")
+    text = chain([head], text)
+    if suffix(path) == ".json" and head.lstrip().startswith(b"["):
+        try:
+            items = msgspec.json.decode(b"".join(text), type=list[msgspec.Raw])
+        except msgspec.DecodeError as error:
+            raise TraceError(f"{path}: cannot be read ({error}).") from None
+        return (("item", number, item) for number, item in enumerate(items, start=1))
+    lines = textfile.numbered(textfile.line_blocks(text))
+    return (("line", number, line) for number, line in lines if not line.isspace())
 
 
 def _find_header(path: Path, column: str) -> _Shape:
@@ -59,18 +105,7 @@ def _find_header(path: Path, column: str) -> _Shape:
     return usual
 
 
-def _with_quoting(path: Path, shape: _Shape) -> _Shape:
-    """Some programs quote the cells of a TSV file as in CSV, and others write them bare."""
-    if shape.separator == "\t":
-        try:
-            for _ in _records(path, shape):
-                pass
-        except _StrayQuote:
-            return shape._replace(quoting=csv.QUOTE_NONE)
-    return shape
-
-
-def _read(path: Path, shape: _Shape) -> Rows:
+def _table_rows(path: Path, shape: _Shape) -> Rows:
     records = _records(path, shape)
     line, header = next(records, (1, []))
     names = [name or f"Unnamed: {at}" for at, name in enumerate(header)]
@@ -102,7 +137,7 @@ def _records(path: Path, shape: _Shape) -> Iterator[tuple[int, list[str]]]:
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Numbered lines. As in a spreadsheet, a lone carriage return ends one too."""
-    blocks = textfile.line_blocks(chunks(path))
+    blocks = textfile.line_blocks(_chunks(path))
     lines = (part for block in blocks for line in block.lines for part in line.splitlines(keepends=True))
     for number, line in enumerate(lines, start=1):
         if line == textfile.TOO_LONG:
