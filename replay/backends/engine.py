@@ -1,7 +1,5 @@
 """The settings of a vLLM that we start ourselves, and their defaults on this machine."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

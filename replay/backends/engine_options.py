@@ -1,7 +1,7 @@
 """The command-line options that describe an `Engine`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -71,3 +71,14 @@ def engine_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(_OPTIONS):
         with_engine = option(with_engine)  # type: ignore[assignment]
     return with_engine
+
+
+def given_options(engine: Engine) -> Iterator[tuple[str, list[str]]]:
+    """Each field that is not at its default, with the words that set it on a command line."""
+    for option in click.command()(engine_options(lambda: None)).params:
+        name = str(option.name).removeprefix("engine_")
+        if (value := getattr(engine, name)) != getattr(Engine, name):
+            flag = (option.secondary_opts if value is False else option.opts)[0]
+            yield name, [flag] if isinstance(value, bool) else [flag, str(value)]
+    if engine.vllm_args:
+        yield "vllm_args", ["--", *engine.vllm_args]

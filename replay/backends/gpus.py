@@ -4,8 +4,6 @@ import os
 import subprocess
 from dataclasses import dataclass
 
-MIB = 2**20
-
 
 @dataclass(frozen=True)
 class Gpu:
@@ -48,4 +46,4 @@ def visible_gpus() -> list[Gpu]:
 
 def _bytes(mebibytes: str) -> int:
     """0 where the card reports no size, as those with unified memory do."""
-    return int(mebibytes) * MIB if mebibytes.isdigit() else 0
+    return int(mebibytes) * 2**20 if mebibytes.isdigit() else 0

@@ -4,8 +4,6 @@ Bodies go through vLLM's own request classes and renderer, which is what keeps t
 server's. Requests enter the engine one by one, because `LLM.generate` drops a whole batch for one bad prompt.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import gc

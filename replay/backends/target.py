@@ -1,14 +1,12 @@
 """The backend that the options name: a server at a URL, a server that we start, or the in-process engine."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 
 from replay.backends.backend import Backend, HttpBackend
 from replay.backends.engine import Engine, fit, without_secrets
+from replay.backends.engine_options import given_options
 from replay.backends.launch import serve
 from replay.backends.offline import OfflineEngine
 from replay.store.summary import ServerFacts
@@ -24,8 +22,13 @@ class Target:
 
     def __init__(self, engine: Engine, url: str | None, block_size: int | None = None) -> None:
         self.url = None if url is None else Address.parse(url).url
-        if self.url:
-            _refuse_start_options(engine)
+        # Stored beside the results, a setting that had no effect would mislead.
+        for name, (flag, *_) in given_options(engine) if self.url else ():
+            if name not in _WITH_URL:
+                what = {"kind": "--engine offline", "vllm_args": "what follows `--`"}.get(name, flag)
+                raise TraceError(
+                    f"With --url no vLLM is started, so {what} would have no effect. Drop one of the two."
+                )
         self.fitted = None if self.url else fit(engine, block_size)
         self.engine = self.fitted.settings if self.fitted else engine
         self.info: ServerInfo | None = None
@@ -91,14 +94,3 @@ class Target:
             hardware=self.fitted.hardware if self.fitted else None,
             flags=list(map(without_secrets, self.fitted.flags())) if self.fitted else None,
         )
-
-
-def _refuse_start_options(engine: Engine) -> None:
-    """Stored beside the results, a setting that had no effect would mislead."""
-    flags = {"kind": "--engine offline", "seed": "--engine-seed", "vllm_args": "what follows `--`"}
-    for field in fields(engine):
-        if field.name not in _WITH_URL and getattr(engine, field.name) != field.default:
-            flag = flags.get(field.name, "--" + field.name.replace("_", "-"))
-            raise TraceError(
-                f"With --url no vLLM is started, so {flag} would have no effect. Drop one of the two."
-            )

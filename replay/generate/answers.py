@@ -1,7 +1,5 @@
 """From a row to its answer: build the request, send it to a backend, and judge the reply."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 import re
@@ -33,14 +31,12 @@ _PAST_THE_CONTEXT = re.compile(
     r"context (length|size|window)|max_model_len|maximum model length|max_tokens must be at least 1", re.I
 )
 
-Status = Literal["ok", "failed", "skipped"]
-
 
 class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     """One row's journal record. Without `row`, it is the row's value in the output column."""
 
     row: int
-    status: Status
+    status: Literal["ok", "failed", "skipped"]
     text: str | None = None
     reasoning_content: str | None = None
     finish_reason: str | None = None

@@ -1,7 +1,5 @@
 """The data set card, and the command that reproduces a generation."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex
@@ -9,10 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import click
-
 from replay.backends.engine import Engine, without_secrets
-from replay.backends.engine_options import engine_options
+from replay.backends.engine_options import given_options
 from replay.generate.settings import SAMPLING, GenerationSettings, flag
 
 
@@ -26,21 +22,8 @@ def command_line(
         if (value := getattr(settings, name)) is not None:
             words += [flag(name), str(value)]
     words.append("--enable-thinking" if settings.thinking else "--no-enable-thinking")
-    return shlex.join([*words, *_constraint_words(settings), *map(without_secrets, _engine_words(engine))])
-
-
-def _engine_words(engine: Engine) -> list[str]:
-    words, defaults = [], Engine()
-    for option in click.command()(engine_options(lambda: None)).params:
-        name = str(option.name).removeprefix("engine_")
-        value = getattr(engine, name)
-        if value == getattr(defaults, name):
-            continue
-        if isinstance(value, bool):
-            words.append((option.opts if value else option.secondary_opts)[0])
-        else:
-            words += [option.opts[0], str(value)]
-    return [*words, "--", *engine.vllm_args] if engine.vllm_args else words
+    words += _constraint_words(settings)
+    return shlex.join(words + [without_secrets(word) for _, given in given_options(engine) for word in given])
 
 
 def _constraint_words(settings: GenerationSettings) -> list[str]:

@@ -1,7 +1,5 @@
 """`python -m replay.generate`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Upload a finished data set to the Hugging Face Hub."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path

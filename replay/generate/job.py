@@ -1,7 +1,5 @@
 """One generation from start to end: check, answer the rows not yet answered, write and upload."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Join the journal's answers to the source's rows, as Parquet files that `load_dataset` opens."""
 
-from __future__ import annotations
-
 import hashlib
 import shutil
 from array import array

@@ -1,7 +1,5 @@
 """The rows to answer, read a batch at a time from a file, a folder, the Hub or a `datasets.Dataset`."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import hashlib

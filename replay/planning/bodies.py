@@ -1,7 +1,5 @@
 """From a planned row to the request that is sent, and to the tokens that the server should see in it."""
 
-from __future__ import annotations
-
 import zlib
 from dataclasses import dataclass
 from functools import cached_property

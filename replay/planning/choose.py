@@ -1,7 +1,5 @@
 """Which rows of a trace a replay takes."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

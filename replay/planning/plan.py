@@ -1,7 +1,5 @@
 """The plan: for each chosen row, how many tokens go in and out and when, or why it is skipped."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple

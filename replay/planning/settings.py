@@ -1,7 +1,5 @@
 """What the user asks of a replay, checked before anything is read or started."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, fields
 from typing import Any, Literal

@@ -1,8 +1,5 @@
 """The chosen rows, read once: their lengths stay in memory, and everything else waits on disk."""
 
-from __future__ import annotations
-
-import io
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Self
@@ -57,8 +54,7 @@ class Workload:
     ) -> None:
         self.trace, self.rule = trace, choice.rule
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it has no name, so even kill -9 leaves nothing
-        self._ends = [0]
-        self._starts = [0]
+        self._starts, self._ends = [0], [0]  # of the stored batches, in rows and in bytes
         parts = []
         try:
             for rows in _rows_at(trace, choice):
@@ -76,7 +72,7 @@ class Workload:
         for index in range(int(np.searchsorted(self._starts, first_row, "right")), len(self._ends)):
             self._file.seek(self._ends[index - 1])
             data = self._file.read(self._ends[index] - self._ends[index - 1])
-            yield self._starts[index - 1], pl.read_ipc_stream(io.BytesIO(data))
+            yield self._starts[index - 1], pl.read_ipc_stream(data)
 
     def __enter__(self) -> Self:
         return self

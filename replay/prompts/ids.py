@@ -5,8 +5,6 @@ in base `len(pool)`, shifted by a hash of the lower digits. Two ids therefore di
 where they differ, so even a short last block tells apart as many ids as its length can.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache

@@ -4,8 +4,6 @@ The ids come from reading `tokenizer.json` alone, because importing `transformer
 the rest of a replay's start. `transformers` is loaded on the first count.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable
