@@ -1,7 +1,5 @@
 """`python -m replay`"""
 
-from __future__ import annotations
-
 from typing import Any
 
 import click
@@ -43,31 +41,18 @@ def _limits(context: click.Context, parameter: click.Parameter, values: tuple[st
 @click.option("--speed", type=float, metavar="X", help="Run the trace's clock X times as fast (default 1).")
 @click.option("--concurrency", type=int, metavar="N", help="Ignore the clock and keep N requests in flight.")
 @click.option(
-    "--max-gap",
-    type=float,
-    default=10.0,
-    metavar="S",
-    help="Cap idle gaps of the trace (default 10; inf for none).",
+    "--max-gap", type=float, metavar="S", help="Cap idle gaps of the trace (default 10; inf for none)."
 )
 @click.option("--max-output", type=int, metavar="N", help="Cap each output at N tokens.")
 @click.option("--free-output", is_flag=True, help="Let outputs stop by themselves, at any length.")
 @click.option(
     "--over-context",
     type=click.Choice(["skip", "clip"]),
-    default="skip",
     help="For rows past the context length (default skip).",
 )
 @click.option("--api", type=click.Choice(["completions", "chat"]), help="chat sends made-up prompts as text.")
-@click.option(
-    "--timeout",
-    type=float,
-    default=DEFAULT_TIMEOUT_S,
-    metavar="S",
-    help=f"For each request (default {DEFAULT_TIMEOUT_S:g}).",
-)
-@click.option(
-    "--warmup", type=int, default=0, metavar="N", help="First send N requests that are not counted."
-)
+@click.option("--timeout", type=float, metavar="S", help=f"For each request (default {DEFAULT_TIMEOUT_S:g}).")
+@click.option("--warmup", type=int, metavar="N", help="First send N requests that are not counted.")
 @click.option("--shared-cache", is_flag=True, help="Send no cache salt, so runs can meet each other's cache.")
 @click.option(
     "--goodput",
@@ -100,7 +85,7 @@ def main(
     Arguments after `--` go to `vllm serve`. An API key is read from DATASYS_TRACE_API_KEY, VLLM_API_KEY or
     OPENAI_API_KEY.
     """
-    settings = Settings(**options)
+    settings = Settings(**{name: value for name, value in options.items() if value is not None})
     replay = Replay(trace, settings, engine, url, note if as_json else click.echo)
     if dry_run:
         plan = replay.dry_run()

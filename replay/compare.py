@@ -1,22 +1,17 @@
 """`python -m replay.compare`: stored runs side by side."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import click
 import polars as pl
 
-from analysis.core.table import records
 from analysis.pages.page import Element, Figure, Section, Titled, write_page
-from replay.report.facts import as_text, caveats, settings_of
-from replay.store.folder import Run, load, scan, summary_of
-from replay.store.summary import Summary
+from replay.store.folder import Run, as_text, dotted, load, scan, settings_of, summary_of
+from replay.store.summary import caveats
 from traceio.cli.commandline import print_json, run_command
 from traceio.common.display import print_table, printable
 from traceio.common.errors import TraceError
@@ -25,7 +20,7 @@ FORMAT_VERSION = 1
 
 _LABELS = ("metric", "name")
 _TIMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "latency_ms": "Latency"}
-_METRICS = (  # paths in a `Summary`
+_METRICS = (  # paths in summary.json
     *("requests.ok", "requests.failed", "requests.skipped", "duration_s"),
     *(f"throughput.{name}_per_s" for name in ("requests", "input_tokens", "output_tokens")),
     *("goodput.requests_per_s", "goodput.share"),
@@ -50,13 +45,9 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         """The object that `--json` prints."""
         settings = [settings_of(run) for run in self.runs.values()]
-        first, *others = self.runs
         metrics = {
-            row["metric"]: {
-                "values": [row[name] for name in self.runs],
-                "change_percent": [None, *(row[_change(name, first)] for name in others)],
-            }
-            for row in records(self.metrics)
+            metric: {"values": row[: len(settings)], "change_percent": [None, *row[len(settings) :]]}
+            for metric, *row in self.metrics.iter_rows()
         }
         return {
             "format_version": FORMAT_VERSION,
@@ -76,9 +67,8 @@ class Comparison:
             series = {name: (scan(run), column) for name, run in self.runs.items()}
             if ax := cdfs(series, title + caveat, "Milliseconds"):
                 figures.append(Figure(ax, column))
-        groups = self.metrics.with_columns(times=pl.col("metric").str.contains("_ms")).partition_by(
-            "times", include_key=False
-        )
+        is_time = pl.col("metric").str.contains("_ms")
+        groups = self.metrics.filter(~is_time), self.metrics.filter(is_time)
         parts: dict[str, Sequence[Element]] = {
             "Notes": [self.notes] if self.notes else [],
             "Settings that differ": [self.settings] if len(self.settings) else ["None."],
@@ -95,10 +85,11 @@ def compare_runs(*runs: Run | str | os.PathLike[str]) -> Comparison:
         raise TraceError("Give at least two run folders to compare.")
     named = _named([run if isinstance(run, Run) else load(run) for run in runs])
     try:
-        return Comparison(named, _metrics(named), _settings(named), list(_notes(named)))
+        notes = list(_notes(named))
     except (OSError, pl.exceptions.PolarsError) as error:
         folders = ", ".join(str(run.path) for run in named.values())
         raise TraceError(f"One of {folders} is not a whole run folder ({error!r}).") from None
+    return Comparison(named, _metrics(named), _settings(named), notes)
 
 
 def _named(runs: list[Run]) -> dict[str, Run]:
@@ -109,27 +100,15 @@ def _named(runs: list[Run]) -> dict[str, Run]:
     return {f"{number}: {run.path}": run for number, run in enumerate(runs, 1)}
 
 
-def _change(name: str, first: str) -> str:
-    return f"{name} vs {first}, %"
-
-
-def _value(summary: Summary, metric: str) -> float | None:
-    if metric.startswith("goodput.") and summary.goodput is None:
-        return None
-    return attrgetter(metric)(summary)
-
-
 def _metrics(runs: dict[str, Run]) -> pl.DataFrame:
-    summaries = {name: summary_of(run) for name, run in runs.items()}
-    known = [m for m in _METRICS if any(_value(one, m) is not None for one in summaries.values())]
-    values = {name: [_value(one, metric) for metric in known] for name, one in summaries.items()}
+    values = {name: list(map(dotted(run.summary).get, _METRICS)) for name, run in runs.items()}
+    table = pl.DataFrame(
+        [pl.Series("metric", _METRICS), *(pl.Series(*run, pl.Float64) for run in values.items())]
+    )
     first, *others = runs
-    for name in others:
-        pairs = zip(values[first], values[name], strict=True)
-        changes = [100 * (new / old - 1) if old and new is not None else None for old, new in pairs]
-        values[_change(name, first)] = changes
-    columns = [pl.Series(name, column, pl.Float64) for name, column in values.items()]
-    return pl.DataFrame([pl.Series("metric", known), *columns])
+    old = table[first].replace(0, None)
+    changes = ((100 * (table[name] / old - 1)).alias(f"{name} vs {first}, %") for name in others)
+    return table.with_columns(changes).filter(pl.any_horizontal(pl.exclude("metric").is_not_null()))
 
 
 def _settings(runs: dict[str, Run]) -> pl.DataFrame:

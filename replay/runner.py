@@ -1,7 +1,5 @@
 """One replay from end to end: plan, start the engine, send, and write the run folder."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Callable, Mapping
@@ -108,7 +106,11 @@ class Replay:
     def run(self, out: str | os.PathLike[str] | None, resume: bool) -> Run:
         """A run that its server cut short comes back unfinished. After Ctrl-C the folder is written too."""
         path, header = folder.claim(out, resume)
-        fixed, engine = self._fixed_settings(), self._engine
+        engine = self._engine
+        # What a resumed run must have in common with its start. A server's address may change.
+        fixed: dict[str, Any] = {"trace": self._trace.fingerprint}
+        fixed |= {key: value for key, value in self._settings.stored().items() if key not in JUDGING}
+        fixed |= {f"engine.{key}": value for key, value in stored_engine(engine).items()}
         if header is not None:
             check_settings(header, header["settings"] | fixed, path / folder.JOURNAL)
             if finished := self._finished(path):
@@ -147,18 +149,11 @@ class Replay:
             running.close()
             return self._store(plan, prompts, journal)
 
-    def _fixed_settings(self) -> dict[str, Any]:
-        """What a resumed run must have in common with its start. A server's address may change."""
-        settings = {key: value for key, value in self._settings.stored().items() if key not in JUDGING}
-        engine = {f"engine.{key}": value for key, value in stored_engine(self._engine).items()}
-        return {"trace": self._trace.fingerprint, **settings, **engine}
-
     def _finished(self, path: Path) -> Run | None:
         if not all((path / name).is_file() for name in (folder.SUMMARY, folder.REQUESTS)):
             return None
         stored = folder.load(path)
-        summary = summary_of(stored)
-        if not summary.finished:
+        if not (summary := summary_of(stored)).finished:
             return None
         note(f"{path} is already finished, so nothing is sent.")
         if self._settings.goodput not in (None, summary.goodput.limits if summary.goodput else {}):
@@ -180,12 +175,10 @@ class Replay:
         return plan
 
     def _send(self, plan: Plan, prompts: Prompts, target: Target, backend: Backend, journal: Journal) -> None:
-        wanted, first_part = plan.to_send(), True
+        history = History(journal.path, len(plan.columns))
+        wanted, first_part = plan.to_send() & ~history.settled, not history.parts
+        del history
         if journal.resumed:
-            history = History(journal.path, len(wanted))
-            wanted &= ~history.settled
-            first_part = not history.parts
-            del history
             note(f"Resuming: {wanted.sum():,} of {plan.facts.requests:,} requests are left.")
         if not wanted.any():
             return

@@ -24,15 +24,6 @@ def samples():
 
 
 @pytest.fixture(scope="session")
-def shared():
-    """The folder of real public traces and wire captures, which is not part of the project."""
-    folder = ROOT.parent / "shared"
-    if not folder.is_dir():
-        pytest.skip("needs the real public traces in ../shared")
-    return folder
-
-
-@pytest.fixture(scope="session")
 def real_traces():
     """Real public traces, which are not part of the project. docs/code.md says where to get them."""
     if not (folder := os.environ.get("DATASYS_TEST_TRACES")):

@@ -1,9 +1,7 @@
 """The figures of a run. Each reads a few columns and draws a bounded number of points."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -26,12 +24,10 @@ def collect(rows: pl.LazyFrame) -> pl.DataFrame:
 def parity(rows: pl.LazyFrame, x: str, y: str, title: str) -> Axes | None:
     """Column `y` against column `x`, so that agreement lies on the diagonal."""
     across, up = pl.col(x), pl.col(y)
-    cells = [
-        (pl.col(name).log1p() / np.log(10) * _CELLS_A_DECADE).floor().alias(f"{name} cell") for name in (x, y)
-    ]
+    cells = (pl.col(x, y).log1p() / np.log(10) * _CELLS_A_DECADE).floor().name.suffix(" cell")
     points = collect(
         rows.filter(OK, across >= 0, up >= 0)
-        .group_by(*cells, (across == up).alias("equal"))
+        .group_by(cells, (across == up).alias("equal"))
         .agg(across.first(), up.first(), pl.len())
     )
     if points.is_empty():
@@ -71,10 +67,8 @@ def cdfs(series: Mapping[str, tuple[pl.LazyFrame, str]], title: str, x: str) -> 
     return ax
 
 
-def hit_rate(rows: pl.LazyFrame, requests: int, columns: list[str]) -> Axes | None:
+def hit_rate(rows: pl.LazyFrame, requests: int, columns: list[str]) -> Axes:
     """The running hit rate of each column, over the requests that have them all."""
-    if not columns:
-        return None
     size = -(-requests // _RATE_POINTS)
     prompt = pl.coalesce("real_input", "sent_input").alias("prompt")
     totals = collect(
@@ -102,7 +96,7 @@ class Periods(NamedTuple):
     seconds: float
 
     @classmethod
-    def of(cls, duration_s: float, requests: int) -> Periods:
+    def of(cls, duration_s: float, requests: int) -> Self:
         number = min(_PERIODS, max(5, requests // 20))
         return cls(number, max(duration_s, 1e-3) / number)
 
@@ -112,9 +106,7 @@ class Periods(NamedTuple):
     def events(self, rows: pl.LazyFrame, seconds: pl.Expr) -> np.ndarray:
         """How many of these times fall in each period."""
         found = collect(rows.select(self.holding(seconds)).drop_nulls().group_by("period").len())
-        counts = np.zeros(self.number)
-        counts[found["period"].to_numpy()] = found["len"].to_numpy()
-        return counts
+        return np.bincount(found["period"].to_numpy(), found["len"].to_numpy(), self.number)
 
     def axes(self, title: str, y: str) -> tuple[Axes, np.ndarray]:
         """Axes over the run's time, and the periods' edges in the unit of those axes."""
@@ -145,14 +137,14 @@ def over_time(rows: pl.LazyFrame, periods: Periods, column: str, title: str) -> 
     """The spread of a column of milliseconds, by when the requests were sent."""
     value = pl.col(column)
     known = rows.select(periods.holding(pl.col("sent_s")).cast(pl.Int16), value.cast(pl.Float32)).drop_nulls()
-    found = collect(known).group_by("period").agg(p50=value.median(), max=value.max()).sort("period")
+    found = collect(known).group_by("period").agg(median=value.median(), largest=value.max()).sort("period")
     if found.is_empty():
         return None
     ax, edges = periods.axes(title, "Milliseconds")
     busy = found["period"].to_numpy()
     middles = (edges[busy] + edges[busy + 1]) / 2
-    for index, (name, label) in enumerate((("p50", "median"), ("max", "largest"))):
-        shapes.time_line(ax, index, label, middles, found[name].to_numpy(), np.diff(busy) == 1)
+    for index, name in enumerate(("median", "largest")):
+        shapes.time_line(ax, index, name, middles, found[name].to_numpy(), np.diff(busy) == 1)
     ax.set(xlim=(0, edges[-1]), ylim=(0, None))
     style.legend(ax)
     return ax

@@ -1,7 +1,5 @@
 """The plan and the results, as the command prints them."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -12,7 +10,7 @@ from msgspec.structs import asdict
 from replay.planning.choose import OVER_CONTEXT
 from replay.planning.settings import Settings
 from replay.store.folder import REPORT, Run, summary_of
-from replay.store.summary import Agreement, CacheTotals, Cause, PlanFacts, Side, Summary
+from replay.store.summary import CacheTotals, PlanFacts, Summary
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural
 from traceio.trace import Trace
@@ -24,7 +22,7 @@ def plan_text(trace: Trace, facts: PlanFacts, settings: Settings, model: list[st
     timeout = f"{duration(settings.timeout)} a request (--timeout); no retries"
     lines = [
         ("Trace", f"{trace.name} ({trace.format}{', synthetic' if trace.synthetic else ''})"),
-        _rows(facts),
+        ("Rows", f"{facts.rows:,} chosen: {facts.rule}"),
         ("Requests", f"{facts.requests:,} to send{_listed('; skipped: ', facts.skipped)}"),
         ("Tokens", _tokens(facts, settings)),
         *_load(facts),
@@ -35,15 +33,10 @@ def plan_text(trace: Trace, facts: PlanFacts, settings: Settings, model: list[st
     return _block("Plan", lines)
 
 
-def _rows(facts: PlanFacts) -> tuple[str, str]:
-    return "Rows", f"{facts.rows:,} chosen: {facts.rule}"
-
-
 def _block(title: str, lines: Iterable[tuple[str, str]]) -> str:
     fill = partial(_wrapped, subsequent_indent=" " * 12, break_long_words=False)
-    return "\n".join(
-        [title, *(fill(printable(text), initial_indent=f"  {label:<10}") for label, text in lines), ""]
-    )
+    filled = (fill(printable(text), initial_indent=f"  {label:<10}") for label, text in lines)
+    return "\n".join([title, *filled, ""])
 
 
 def _listed(lead: str, counts: dict[str, int]) -> str:
@@ -72,18 +65,17 @@ def _load(facts: PlanFacts) -> Iterator[tuple[str, str]]:
         text += f"; --max-gap shortens {plural(facts.capped_gaps, 'idle gap')} "
         text += f"in a span of {duration(facts.traced_s)}"
     yield "Duration", text
-    if not seconds:
+    if seconds:
+        forced = facts.output_tokens / seconds if facts.forced == facts.requests else None
+        yield "Load", _each_second(facts.requests / seconds, facts.input_tokens / seconds, forced)
+    else:
         yield "Load", "every request at once"
-        return
-    forced = facts.output_tokens / seconds if facts.forced == facts.requests else None
-    yield "Load", _each_second(facts.requests / seconds, facts.input_tokens / seconds, forced)
 
 
 def _each_second(requests: float | None, tokens_in: float | None, tokens_out: float | None) -> str:
     rates = {"requests": requests, "tokens in": tokens_in, "tokens out": tokens_out}
-    return "each second " + ", ".join(
-        f"{number(rate)} {unit}" for unit, rate in rates.items() if rate is not None
-    )
+    known = (f"{number(rate)} {unit}" for unit, rate in rates.items() if rate is not None)
+    return f"each second {', '.join(known)}"
 
 
 def _plan_notes(facts: PlanFacts, settings: Settings) -> Iterator[str]:
@@ -136,13 +128,9 @@ def timing_table(summary: Summary, heading: str) -> pl.DataFrame:
     return pl.DataFrame([{heading: name, **asdict(one)} for name, one in spreads.items() if one.count])
 
 
-def comparisons(side: Side) -> dict[tuple[str, str], Agreement]:
-    return {("real", "sent"): side.real_vs_sent, ("sent", "reported"): side.sent_vs_reported}
-
-
 def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     requests, rates = summary.requests, summary.throughput
-    yield _rows(summary.plan)
+    yield "Rows", f"{summary.plan.rows:,} chosen: {summary.plan.rule}"
     text = f"{requests.ok:,} ok, {requests.failed:,} failed"
     text += f" ({_listed('', summary.failures)})" if summary.failures else ""
     text += f", {requests.skipped:,} skipped" if requests.skipped else ""
@@ -157,15 +145,10 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Goodput", f"{rate} requests a second ({goodput.share:.1%}) met {limits}"
     yield from _cache(summary.cache)
     if (metrics := summary.metrics) and metrics.agrees is not None:
-        totals = {
-            "input": metrics.input_tokens,
-            "output": metrics.output_tokens,
-            "cached": metrics.cached_tokens,
-        }
         differing = ", ".join(
             f"{side} {one.server:,} against {one.responses:,}"
-            for side, one in totals.items()
-            if one.agrees is False
+            for side in ("input", "output", "cached")
+            if (one := getattr(metrics, f"{side}_tokens")).agrees is False
         )
         verdict = f"differ from the responses': {differing}" if differing else "agree with the responses"
         yield "/metrics", f"the server's token totals {verdict}"
@@ -180,36 +163,29 @@ def _cache(cache: CacheTotals) -> Iterator[tuple[str, str]]:
         predicted = f"{plural(cache.compared, 'request')} predicted"
         gap = f"{cache.matched:,} exact ({cache.gap_points:+.2f} points)"
         yield "Cache", f"hit rate real {rates['real']:.2%}; only {predicted}, {gap}"
-        return
-    if all(rate is None for rate in rates.values()):
-        return
-    text = ", ".join(f"{name} {'unknown' if rate is None else f'{rate:.2%}'}" for name, rate in rates.items())
-    if cache.compared:
-        text += f" ({cache.gap_points:+.2f} points); "
-        text += f"{cache.matched:,} of {plural(cache.compared, 'request')} exact"
-    yield "Cache", f"hit rate {text}"
+    elif any(rate is not None for rate in rates.values()):
+        text = ", ".join(
+            f"{name} {'unknown' if one is None else f'{one:.2%}'}" for name, one in rates.items()
+        )
+        if cache.compared:
+            text += f" ({cache.gap_points:+.2f} points); "
+            text += f"{cache.matched:,} of {plural(cache.compared, 'request')} exact"
+        yield "Cache", f"hit rate {text}"
 
 
 def _counts(summary: Summary) -> Iterator[tuple[str, str]]:
-    for name, side in summary.counts.sides().items():
-        label = name.capitalize()
-        for (ours, theirs), totals in comparisons(side).items():
-            text = f"{ours} = {theirs} in {totals.matched:,} of {totals.compared + totals.unknown:,}"
-            if not totals.compared:
-                text = f"{ours} against {theirs}: unknown"
-            elif totals.unknown:
-                text += f", unknown in {totals.unknown:,}"
-            if totals.matched < totals.compared:
-                text += f"; {ours} - {theirs} = {totals.difference:+,} tokens"
-            yield label, text
-            label = ""
-            for cause in totals.causes:
-                yield "", f"  {cause.cause}: {plural(cause.requests, 'request')}{_range(cause)}"
-
-
-def _range(cause: Cause) -> str:
-    least, most = cause.min, cause.max
-    if least is None:
-        return ""
-    each = " each" if cause.requests > 1 else ""
-    return f", {least:+,}{each}" if least == most else f", {least:+,} to {most:+,}{each}"
+    for side, ours, theirs, totals in summary.counts.each():
+        text = f"{ours} = {theirs} in {totals.matched:,} of {totals.compared + totals.unknown:,}"
+        if not totals.compared:
+            text = f"{ours} against {theirs}: unknown"
+        elif totals.unknown:
+            text += f", unknown in {totals.unknown:,}"
+        if totals.matched < totals.compared:
+            text += f"; {ours} - {theirs} = {totals.difference:+,} tokens"
+        yield side.capitalize() if ours == "real" else "", text
+        for cause in totals.causes:
+            text = f"  {cause.cause}: {plural(cause.requests, 'request')}"
+            if cause.min is not None:
+                text += f", {cause.min:+,}" + ("" if cause.min == cause.max else f" to {cause.max:+,}")
+                text += " each" if cause.requests > 1 else ""
+            yield "", text

@@ -4,7 +4,10 @@ Real against sent tests the server and the replay. Sent against reported tests t
 comparison add up to its difference, request by request.
 """
 
+from collections.abc import Iterator
+
 import polars as pl
+from msgspec.structs import replace
 from polars import col
 
 from replay.planning.choose import OVER_CONTEXT
@@ -29,44 +32,35 @@ class _Check:
     """One column against another. `shares` gives the tokens that each cause accounts for in a row."""
 
     def __init__(self, ours: str, theirs: str, shares: dict[str, pl.Expr], from_usage: bool = False) -> None:
-        self._difference = pl.when(_OK).then(col(ours) - col(theirs))
-        self._no_usage = _OK & col(ours).is_null() & from_usage
-        self._shares = shares
+        self._difference = difference = pl.when(_OK).then(col(ours) - col(theirs))
+        self._shares = {
+            cause: pl.when(difference.is_not_null() & (share != 0)).then(share)
+            for cause, share in shares.items()
+        }
+        if from_usage:
+            self._shares[NO_USAGE] = pl.when(_OK & col(ours).is_null()).then(0)
         self._totals = Agreement()
         self._causes: dict[str, Cause] = {}
 
-    def add(self, rows: pl.DataFrame) -> list[pl.Expr]:
+    def add(self, rows: pl.DataFrame) -> Iterator[pl.Expr]:
         """Count these rows in. For each cause that they have, give its name in the rows that have it."""
-        difference, totals = self._difference, self._totals
-        named: list[pl.Expr] = []
-        known = rows.select(difference).to_series().drop_nulls()
+        known, totals = rows.select(self._difference).to_series().drop_nulls(), self._totals
         totals.compared += len(known)
         totals.matched += int((known == 0).sum())
         totals.unknown += rows.select(_OK.sum()).item() - len(known)
         totals.difference += int(known.sum())
-        for share in rows.select(
-            pl.when(difference.is_not_null() & (share != 0)).then(share).alias(cause)
-            for cause, share in self._shares.items()
-        ):
+        for share in rows.select(**self._shares):
             if tokens := share.drop_nulls().to_list():
-                cause = self._count(share.name, len(tokens))
-                cause.difference = (cause.difference or 0) + sum(tokens)
-                tokens += [end for end in (cause.min, cause.max) if end is not None]
-                cause.min, cause.max = min(tokens), max(tokens)
-                named.append(pl.when(share.is_not_null()).then(pl.lit(share.name)))
-        if silent := rows.select(self._no_usage.sum()).item():
-            self._count(NO_USAGE, silent)
-            named.append(pl.when(self._no_usage).then(pl.lit(NO_USAGE)))
-        return named
+                cause = self._causes.setdefault(share.name, Cause(share.name))
+                cause.requests += len(tokens)
+                if share.name != NO_USAGE:
+                    cause.difference = (cause.difference or 0) + sum(tokens)
+                    tokens += [end for end in (cause.min, cause.max) if end is not None]
+                    cause.min, cause.max = min(tokens), max(tokens)
+                yield pl.when(share.is_not_null()).then(pl.lit(share.name))
 
     def totals(self) -> Agreement:
-        self._totals.causes = sorted(self._causes.values(), key=lambda cause: -cause.requests)
-        return self._totals
-
-    def _count(self, name: str, requests: int) -> Cause:
-        cause = self._causes.setdefault(name, Cause(name))
-        cause.requests += requests
-        return cause
+        return replace(self._totals, causes=sorted(self._causes.values(), key=lambda cause: -cause.requests))
 
 
 class Audit:
@@ -75,13 +69,11 @@ class Audit:
     def __init__(self, offset: int, context: int | None) -> None:
         self._checks = (*_input_checks(offset), *_output_checks(context))
 
-    def add(self, rows: pl.DataFrame) -> pl.Series:
+    def add(self, rows: pl.DataFrame) -> pl.Expr:
         """Count these rows in, and give each one's causes as text."""
-        named = [name for check in self._checks for name in check.add(rows)]
-        if not named:
-            return pl.repeat(None, len(rows), dtype=pl.String, eager=True)
-        causes = pl.concat_list(named).list.drop_nulls().list.unique(maintain_order=True).list.join("; ")
-        return rows.select(causes.replace("", None)).to_series()
+        named = [name for check in self._checks for name in check.add(rows)] or [pl.lit(None, pl.String)]
+        causes = pl.concat_list(named).list.drop_nulls().list.unique(maintain_order=True)
+        return causes.list.join("; ").replace("", None)
 
     def totals(self) -> Counts:
         real_input, sent_input, real_output, sent_output = (check.totals() for check in self._checks)
@@ -124,5 +116,4 @@ def _output_checks(context: int | None) -> tuple[_Check, _Check]:
 
 def unexplained(counts: Counts) -> dict[str, int]:
     """For each side that has any, the requests whose real count differs for no known reason."""
-    found = {name: side.real_vs_sent.requests_with(UNEXPLAINED) for name, side in counts.sides().items()}
-    return {name: requests for name, requests in found.items() if requests}
+    return {side: odd for side, _, _, found in counts.each() if (odd := found.requests_with(UNEXPLAINED))}

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from replay.backends.engine import Engine
 from replay.planning.settings import Settings
 from replay.store.records import End
@@ -37,7 +39,4 @@ class RunFacts:
 
 
 def trace_facts(trace: Trace) -> TraceFacts:
-    selection = list(trace.selection)
-    return TraceFacts(
-        trace.name, trace.format, trace.synthetic, trace.block_size, selection, trace.fingerprint
-    )
+    return msgspec.convert(trace, TraceFacts, from_attributes=True)

@@ -76,10 +76,9 @@ def _spread(rows: pl.LazyFrame, name: str) -> records.Spread:
 
 
 def _gaps(seen: pl.DataFrame) -> records.Spread:
-    if seen.is_empty():
-        return records.Spread()
     values, counts = (column.to_numpy() for column in seen.sort("ms"))
-    total = int(counts.sum())
+    if not (total := int(counts.sum())):
+        return records.Spread()
     return records.Spread(total, float(values @ counts) / total, *weighted_quantiles(values, counts, _SHARES))
 
 

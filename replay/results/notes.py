@@ -1,7 +1,5 @@
 """What a reader must know before trusting a run's figures."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from replay.planning.choose import OVER_CONTEXT
@@ -9,7 +7,7 @@ from replay.results.audit import NO_USAGE, STOPPED_EARLY, unexplained
 from replay.results.facts import Prediction, RunFacts
 from replay.sending.watch import STALL_S
 from replay.store.records import End
-from replay.store.summary import Goodput, Summary
+from replay.store.summary import Summary
 from traceio.common.words import plural
 
 SYNTHETIC = "The trace is synthetic, so these figures describe no real traffic."
@@ -25,7 +23,6 @@ def notes(summary: Summary, facts: RunFacts) -> list[str]:
         *_origin(summary, len(facts.ends)),
         *_workload(summary, facts.settings.max_output),
         *_load(summary, facts.ends),
-        *_goodput(summary.goodput),
         *_counts(summary),
         *_cache(summary, facts.prediction),
         *facts.notes,
@@ -94,15 +91,12 @@ def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
         )
 
 
-def _goodput(goodput: Goodput | None) -> Iterator[str]:
-    if goodput and goodput.unmeasured:
+def _counts(summary: Summary) -> Iterator[str]:
+    if (goodput := summary.goodput) and goodput.unmeasured:
         yield (
             f"Goodput is {'unknown' if goodput.requests is None else 'a lower bound'}: a time that it "
             f"limits was not measured in {plural(goodput.unmeasured, 'successful request')}."
         )
-
-
-def _counts(summary: Summary) -> Iterator[str]:
     output = summary.counts.output.real_vs_sent
     for side, odd in unexplained(summary.counts).items():
         yield f"Real and sent {side} counts differ for no known reason in {plural(odd, 'request')}."

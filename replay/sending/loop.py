@@ -1,14 +1,12 @@
 """The send loop: start each job of a source when it is due, from synchronous code."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import math
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -58,7 +56,11 @@ async def dispatch(source: JobSource[Job], handle: Callable[[Job, float | None],
             job, due = source.ended(job), None
 
     ready = source.ready
-    with _steady_collector(), _first_error():
+    thresholds = gc.get_threshold()
+    # A full collection over every imported module stalls the loop for tens of milliseconds.
+    gc.freeze()
+    gc.set_threshold(5000, 10, 1000)
+    try:
         async with asyncio.TaskGroup() as tasks:
             start = turn = perf_counter()
             while ready or source.build():
@@ -81,6 +83,11 @@ async def dispatch(source: JobSource[Job], handle: Callable[[Job, float | None],
                     pause_s = math.ceil((start + due_s - now) * 1000) / 1000
                 await asyncio.sleep(pause_s)
                 turn = perf_counter()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from group.exceptions[0].__cause__
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -96,24 +103,3 @@ def _inside_a_loop() -> bool:
         asyncio.get_running_loop()
         return True
     return False
-
-
-@contextmanager
-def _steady_collector() -> Iterator[None]:
-    """A full collection over every imported module stalls the loop for tens of milliseconds."""
-    thresholds = gc.get_threshold()
-    gc.freeze()
-    gc.set_threshold(5000, 10, 1000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
-
-
-@contextmanager
-def _first_error() -> Iterator[None]:
-    try:
-        yield
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from group.exceptions[0].__cause__

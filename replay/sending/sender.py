@@ -74,27 +74,22 @@ class Sender:
             self.journal.append(self._watch.end(stopped, self._gone is not None, counters))
 
     async def _send_all(self) -> None:
-        async with self.backend.connected(self.settings.timeout, self._opening_burst()):
-            source = self._source()
+        concurrency, rows = self.plan.facts.concurrency, self.plan.rows(self.wanted)
+        opening = np.flatnonzero(self.wanted)[: concurrency or _SPARE_CONNECTIONS]
+        planned_s = self.plan.columns["planned_s"].gather(opening)
+        first_s = planned_s[0]  # the clock starts at the first row that is left
+        burst = int(planned_s.eq_missing(first_s).sum())
+        async with self.backend.connected(self.settings.timeout, spare=burst):
+            source: JobSource[Built]
+            if concurrency:
+                source = ClosedLoop(map(self._build, rows), concurrency)
+            else:
+                source = Clock((row.planned_s - first_s, self._build(row)) for row in rows)
             watching = asyncio.ensure_future(self._watch.keep())
             try:
                 await dispatch(source, self._send)
             finally:
                 watching.cancel()
-
-    def _opening_burst(self) -> int:
-        """How many requests leave at the very start."""
-        rows = np.flatnonzero(self.wanted)[: self.plan.facts.concurrency or _SPARE_CONNECTIONS]
-        planned_s = self.plan.columns["planned_s"].gather(rows)
-        return int(planned_s.eq_missing(planned_s[0]).sum())
-
-    def _source(self) -> JobSource[Built]:
-        rows = self.plan.rows(self.wanted)
-        if concurrency := self.plan.facts.concurrency:
-            return ClosedLoop(map(self._build, rows), concurrency)
-        # The clock starts at the first row that is left.
-        first_s = self.plan.columns["planned_s"][int(self.wanted.argmax())]
-        return Clock((row.planned_s - first_s, self._build(row)) for row in rows)
 
     def _build(self, row: Row) -> Built:
         try:

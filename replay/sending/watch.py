@@ -1,7 +1,5 @@
 """Keep an eye on a run while it goes: progress, a server that falls behind, a client that does."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import sys

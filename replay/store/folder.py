@@ -1,7 +1,5 @@
 """The run folder: which one may be written, and reading one back."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os
@@ -47,11 +45,9 @@ def load(path: str | os.PathLike[str]) -> Run:
     """Open the folder that a replay wrote."""
     folder = Path(path).expanduser()
     file = folder / SUMMARY
+    if not file.is_file() and (folder / JOURNAL).is_file():
+        raise TraceError(f"{folder}: the run has not finished. Add --resume to the command that began it.")
     if not file.is_file():
-        if (folder / JOURNAL).is_file():
-            raise TraceError(
-                f"{folder}: the run has not finished. Add --resume to the command that began it."
-            )
         raise TraceError(f"{folder}: not a run folder, as it has no {SUMMARY}.")
     try:
         summary = json.loads(file.read_bytes())
@@ -70,6 +66,24 @@ def summary_of(run: Run) -> Summary:
 
 def scan(run: Run) -> pl.LazyFrame:
     return pl.scan_parquet(run.path / REQUESTS, glob=False)
+
+
+def dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested values under dotted names. A constraint is one value."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        nested = isinstance(value, dict) and key != "constraint"
+        flat |= dotted(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    """What was replayed, how and on what. Unknown keys are included."""
+    return dotted({key: run.summary[key] for key in ("trace", "settings", "server")})
+
+
+def as_text(value: object) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def save_summary(folder: Path, summary: Summary) -> Run:
@@ -91,16 +105,11 @@ def claim(out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, dict[
     if folder.exists() and not folder.is_dir():
         raise TraceError(f"--out {folder} is a file; give a folder.")
     header = read_header(folder / JOURNAL)
-    if header is not None:
-        if not resume:
-            raise taken(folder)
-        return folder, header
-    for name in RESULTS:
-        if (folder / name).exists():
-            raise TraceError(
-                f"{folder} already holds {name}, which is never overwritten. Choose another --out."
-            )
-    return folder, None
+    if header is not None and not resume:
+        raise taken(folder)
+    if header is None and (name := next((name for name in RESULTS if (folder / name).exists()), None)):
+        raise TraceError(f"{folder} already holds {name}, which is never overwritten. Choose another --out.")
+    return folder, header
 
 
 def how_to_finish(folder: Path) -> str:

@@ -3,14 +3,13 @@
 The file is JSON lines: a header with the settings, then one record a line.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import msgspec
 
@@ -55,9 +54,7 @@ class Journal:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("ab+", buffering=0)
         except OSError as error:
-            raise TraceError(
-                f"{path}: cannot be written ({error.strerror}). Choose another folder."
-            ) from None
+            raise self._unwritable(error, "Choose another folder") from None
         try:
             self._lock()
             stored = read_header(path)
@@ -65,7 +62,7 @@ class Journal:
             if stored is not None:
                 check_settings(stored, settings, path)
             # A kill or a full disk can leave half a line.
-            self._file.truncate(_end_of_last_line(self._file))
+            self._file.truncate(_end_of_last_line(path))
             if stored is None:
                 self.append(header)
         except BaseException:
@@ -83,24 +80,22 @@ class Journal:
             while line:
                 line = line[self._file.write(line) :]
         except OSError as error:
-            raise TraceError(
-                f"{self.path}: cannot be written ({error.strerror}). Make room, then use --resume."
-            ) from None
+            raise self._unwritable(error, "Make room, then use --resume") from None
 
     def records(self, kind: Any = Any) -> Iterator[Any]:
         """The records so far, in the order written, decoded as `kind`."""
         return (record for _, record in read_records(self.path, kind))
 
-    def close(self) -> None:
-        self._closing.set()
-        self._syncer.join()
-        self._file.close()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._closing.set()
+        self._syncer.join()
+        self._file.close()
+
+    def _unwritable(self, error: OSError, remedy: str) -> TraceError:
+        return TraceError(f"{self.path}: cannot be written ({error.strerror}). {remedy}.")
 
     def _lock(self) -> None:
         if sys.platform == "win32":
@@ -116,13 +111,10 @@ class Journal:
 
     def _sync(self) -> None:
         """Waiting for the disk takes milliseconds, so it happens off the sending thread."""
-        closing = False
-        while not closing:
-            closing = self._closing.wait(SYNC_EVERY_S)
-            try:
+        with suppress(OSError):  # some file systems cannot; the records are with the kernel all the same
+            while not self._closing.wait(SYNC_EVERY_S):
                 os.fsync(self._file.fileno())
-            except OSError:
-                return  # some file systems cannot; the records are with the kernel all the same
+            os.fsync(self._file.fileno())
 
 
 def read_header(path: Path) -> dict[str, Any] | None:
@@ -188,12 +180,6 @@ def read_at(path: Path, offsets: Iterable[int], kind: Any = Any) -> Iterator[Any
             yield decode(file.readline()) if offset else None
 
 
-def _end_of_last_line(file: BinaryIO) -> int:
-    end = file.seek(0, os.SEEK_END)
-    while end:
-        start = file.seek(max(0, end - 65536))
-        newline = file.read(end - start).rfind(b"\n")
-        if newline >= 0:
-            return start + newline + 1
-        end = start
-    return 0
+def _end_of_last_line(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(len(line) for line in file if line.endswith(b"\n"))

@@ -3,11 +3,9 @@
 A run has one part, and one more for each time that it is resumed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -45,11 +43,11 @@ class Result(Outcome, tag="result", omit_defaults=True):
         """It failed in a way that a dying server causes."""
         return self.fault not in (None, "refused", "client") and self.http_status != 429
 
-    @staticmethod
-    def of(row: int, reply: Reply, origin: float, due: float | None, timed: bool) -> Result:
+    @classmethod
+    def of(cls, row: int, reply: Reply, origin: float, due: float | None, timed: bool) -> Self:
         """`origin` and `due` are `perf_counter()` readings, as the reply's times are."""
         first, last = reply.first_token_at, reply.last_token_at
-        return Result(
+        return cls(
             row,
             (reply.sent_at or origin) - origin,
             (reply.ended_at or origin) - origin,

@@ -3,6 +3,7 @@
 Unknown keys are passed over on reading. A field that is added needs a default, for runs stored without it.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -114,8 +115,11 @@ class Counts(Struct):
     input: Side
     output: Side
 
-    def sides(self) -> dict[str, Side]:
-        return {"input": self.input, "output": self.output}
+    def each(self) -> Iterator[tuple[str, str, str, Agreement]]:
+        """(side, our count, the one it is held against, how they agree)"""
+        for name, side in (("input", self.input), ("output", self.output)):
+            yield name, "real", "sent", side.real_vs_sent
+            yield name, "sent", "reported", side.sent_vs_reported
 
 
 class CacheTotals(Struct):
@@ -181,3 +185,13 @@ class Summary(Struct):
     constraints: Constrained | None
     metrics: CrossCheck | None
     notes: list[str] = []
+
+
+def caveats(*summaries: Summary) -> str:
+    """What must stay with a title, wherever a page or a figure is copied to."""
+    found = {
+        "synthetic trace": any(summary.trace.synthetic for summary in summaries),
+        "dummy weights": any(summary.server.dummy_weights for summary in summaries),
+        "unfinished": not all(summary.finished for summary in summaries),
+    }
+    return f" ({', '.join(name for name in found if found[name])})" if any(found.values()) else ""

@@ -6,6 +6,8 @@ import os
 import socket
 import ssl
 import sys
+from contextlib import suppress
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
@@ -24,10 +26,6 @@ _PATHS: dict[Api, str] = {"completions": "/v1/completions", "chat": "/v1/chat/co
 _CONNECT_TIMEOUT_S = 30.0
 _MAX_IDLE_S = 4.0  # vLLM closes an idle connection after 5 s; stay clear of that moment
 _SPARE_FILES = 32  # left for the journal and the results when sockets have taken the rest
-_OUT_OF_FILES = (
-    "the client ran out of open files (limit {limit}), so this request was not sent; "
-    "raise the hard limit (ulimit -Hn), or lower --speed or --concurrency"
-)
 
 
 def raise_open_file_limit() -> int:
@@ -41,11 +39,9 @@ def raise_open_file_limit() -> int:
         return sys.maxsize
     # macOS reports no hard limit, yet refuses anything above a ceiling of its own.
     for wanted in (1 << 20, 1 << 16, 10240) if hard == resource.RLIM_INFINITY else (hard,):
-        try:
+        with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-        except (ValueError, OSError):
-            continue
-        return max(soft, wanted)
+            return max(soft, wanted)
     return soft
 
 
@@ -79,7 +75,8 @@ class Client:
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
         self._file_limit = raise_open_file_limit()
-        self._max_connections = max(1, self._file_limit - _open_files() - _SPARE_FILES)
+        open_files = len(list(Path("/dev/fd").glob("*")))
+        self._max_connections = max(1, self._file_limit - open_files - _SPARE_FILES)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -184,7 +181,11 @@ class Client:
 
     def _explain(self, error: OSError, reply: Reply) -> None:
         if error.errno in (errno.EMFILE, errno.ENFILE):
-            reply.fault, reply.error = "client", _OUT_OF_FILES.format(limit=self._file_limit)
+            reply.fault = "client"
+            reply.error = (
+                f"the client ran out of open files (limit {self._file_limit}), so this request was not sent; "
+                "raise the hard limit (ulimit -Hn), or lower --speed or --concurrency"
+            )
         elif error.errno in (errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM) and self._connections:
             reply.fault = "client"
             reply.error = (
@@ -196,10 +197,3 @@ class Client:
             plain = error.errno and not isinstance(error, ssl.SSLError | socket.gaierror)
             reason = os.strerror(error.errno or 0) if plain else str(error) or "no answer in time"
             reply.fault, reply.error = "unreachable", f"cannot connect to {self._address.url}: {reason}"
-
-
-def _open_files() -> int:
-    try:
-        return len(os.listdir("/dev/fd"))  # noqa: PTH208
-    except OSError:
-        return 0

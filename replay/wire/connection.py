@@ -67,8 +67,9 @@ class Connection(asyncio.Protocol):
             broken = None if self._complete else f"the answer is not valid HTTP ({error})"
         pieces = self._pieces
         if pieces:
-            if self._streaming is None:
-                self._sniff()
+            # The first byte is surer than Content-Type, which proxies and small servers get wrong.
+            if self._streaming is None and (first := pieces[0].lstrip()[:1] or b"".join(pieces).lstrip()[:1]):
+                self._streaming = self._stream.reply.http_status == 200 and first not in b"{<"
             if self._streaming:
                 self._stream.feed(b"".join(pieces), now)
                 pieces.clear()
@@ -97,12 +98,6 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._complete = (self._stream.reply.http_status or 0) >= 200  # a 1xx comes before the real answer
 
-    def _sniff(self) -> None:
-        # The first byte is surer than Content-Type, which proxies and small servers get wrong.
-        first = self._pieces[0].lstrip()[:1] or b"".join(self._pieces).lstrip()[:1]
-        if first:
-            self._streaming = self._stream.reply.http_status == 200 and first not in b"{<"
-
     def _lost(self, error: Exception | None) -> None:
         self._idle.pop(self, None)
         self._reusable = False
@@ -121,10 +116,9 @@ class Connection(asyncio.Protocol):
 
         A plain reset proves nothing of the kind, and resending would hide the server's fault.
         """
-        return isinstance(error, BrokenPipeError) or (error is None and self._unacknowledged())
-
-    def _unacknowledged(self) -> bool:
-        """An orderly close acknowledges all that the server received. Only Linux says if anything is left."""
+        if error is not None:
+            return isinstance(error, BrokenPipeError)
+        # An orderly close acknowledges all that the server received. Only Linux says if anything is left.
         if sys.platform != "linux":
             return True
         import fcntl
@@ -138,13 +132,13 @@ class Connection(asyncio.Protocol):
 
     def _finish(self, now: float, broken: str | None) -> None:
         stream, reply = self._stream, self._stream.reply
-        status = reply.http_status
+        status, body = reply.http_status, b"".join(self._pieces)
         if status is not None and status != 200:
-            words = "redirects are not followed" if 300 <= status < 400 else error_message(self._body())
+            words = error_message(body, status)
             reply.fault, reply.ended_at = fault_of(status), now
             reply.error = f"HTTP {status}: {words}" if words else f"HTTP {status}"
         elif self._streaming is False and broken is None:
-            stream.finish_unstreamed(self._body(), now)
+            stream.finish_unstreamed(body, now)
         else:
             stream.finish(now, broken)
         self._pieces.clear()
@@ -154,9 +148,6 @@ class Connection(asyncio.Protocol):
         else:
             self.drop()
         self._release(True)
-
-    def _body(self) -> bytes:
-        return b"".join(self._pieces)
 
     def _release(self, answered: bool) -> None:
         waiter, self._waiter = self._waiter, None

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import math
 import os
 import re
 from contextlib import closing, suppress
@@ -114,11 +113,8 @@ def probe(url: str, api_key: str | None = None, model: str | None = None) -> Ser
     card = cards.get(model, {})
     card = cards.get(str(card.get("parent")), card)  # an adapter has the limits of its base model
     meta = card["meta"] if isinstance(card.get("meta"), dict) else {}  # llama.cpp
-    engines = [
-        dict(_LABEL.findall(labels))
-        for name, labels, _ in _metrics(address, api_key)
-        if name == "vllm:cache_config_info"
-    ]
+    samples = _metrics(address, api_key)
+    engines = [dict(_LABEL.findall(text)) for name, text, _ in samples if name == "vllm:cache_config_info"]
     cache = engines[0] if engines else {}
     version = _object(_optional(address, "/version", api_key)).get("version")
     return ServerInfo(
@@ -137,12 +133,8 @@ def read_counters(url: str, api_key: str | None = None) -> dict[str, int]:
     """vLLM's totals from /metrics, summed over its engines. Those it does not publish are left out."""
     totals: dict[str, int] = {}
     for name, _, text in _metrics(Address.parse(url), api_key):
-        try:
-            key, value = _COUNTERS[name], float(text)
-        except (KeyError, ValueError):
-            continue
-        if math.isfinite(value):
-            totals[key] = totals.get(key, 0) + round(value)
+        with suppress(KeyError, ValueError, OverflowError):  # another metric, or no finite number
+            totals[_COUNTERS[name]] = totals.get(_COUNTERS[name], 0) + round(float(text))
     return totals
 
 
@@ -178,11 +170,9 @@ def _model_cards(address: Address, api_key: str | None) -> dict[str, dict[str, A
         raise _Unserved(f"{address.url} {state} (HTTP {status})", f"set {' or '.join(KEY_VARIABLES)}")
     cards = _object(body).get("data")
     if status != 200 or not isinstance(cards, list):
-        words = one_line(error_message(body), api_key)[:120]
-        words = "redirects are not followed" if 300 <= status < 400 else words
-        raise _Unserved(
-            f"{address.url}/v1/models gave no list of models (HTTP {status}: {words})", "check --url"
-        )
+        words = one_line(error_message(body, status), api_key)[:120]
+        reason = f"{address.url}/v1/models gave no list of models (HTTP {status}: {words})"
+        raise _Unserved(reason, "check --url")
     return {card["id"]: card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)}
 
 
@@ -197,11 +187,10 @@ def _get(
 
 
 def _optional(address: Address, path: str, api_key: str | None) -> bytes:
-    try:
+    with suppress(*_NO_ANSWER):
         status, body = _get(address, path, api_key)
-    except _NO_ANSWER:
-        return b""
-    return body if status == 200 else b""
+        return body if status == 200 else b""
+    return b""
 
 
 def _metrics(address: Address, api_key: str | None) -> list[tuple[str, str, str]]:

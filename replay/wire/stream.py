@@ -45,8 +45,10 @@ def fault_of(status: object) -> Fault:
     return "refused" if final else "server"
 
 
-def error_message(body: bytes) -> str:
+def error_message(body: bytes, status: int = 200) -> str:
     """The server's own words from an error body, in whichever of the usual shapes it has."""
+    if 300 <= status < 400:
+        return "redirects are not followed"
     text = body.decode(errors="replace").strip()
     try:
         return _words(json.loads(text))
@@ -131,7 +133,9 @@ class StreamParser:
     def finish(self, now: float, broken: str | None = None) -> Reply:
         """End the body. `broken` says how, if the connection failed before the response was over."""
         if (self._line or self._data) and not self.done:
-            self._flush(now)
+            # Take a last event that lacks its blank line. Half an event means that the stream was cut.
+            self._flushing = True
+            self._feed_lines(b"\n\n\n", now)
         reply = self.reply
         if not self._events or not (self.done or (self._ended and broken is None)):
             how = broken or "the stream ended with no finish reason"
@@ -208,11 +212,6 @@ class StreamParser:
             self._read_payload(payload, now)
         self._data.clear()
         self._is_error = False
-
-    def _flush(self, now: float) -> None:
-        """Take a last event that lacks its blank line. Half an event means that the stream was cut."""
-        self._flushing = True
-        self._feed_lines(b"\n\n\n", now)
 
     def _read_payload(self, payload: bytes, now: float) -> None:
         try:
