@@ -14,9 +14,9 @@ import pyarrow as pa
 import _datasys_trace_hook
 from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
-from traceio.swissai import dataset_files, published
-from traceio.swissai.locate import CONFIGS
-from traceio.swissai.rows import read_batches
+from traceio.swissai import dataset_files
+from traceio.swissai.locate import CONFIGS, CREDIT, DESCRIPTIONS, HOMEPAGE
+from traceio.swissai.rows import SCHEMAS, read_batches
 
 __all__ = ["DataSysTrace", "DataSysTraceConfig"]
 
@@ -36,7 +36,7 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
     VERSION = _VERSION
     BUILDER_CONFIG_CLASS = DataSysTraceConfig
     BUILDER_CONFIGS = [  # noqa: RUF012
-        DataSysTraceConfig(name=name, version=_VERSION, description=published.DESCRIPTIONS[config.kind])
+        DataSysTraceConfig(name=name, version=_VERSION, description=DESCRIPTIONS[config.kind])
         for name, config in CONFIGS.items()
     ]
     DEFAULT_CONFIG_NAME = "trace"
@@ -57,9 +57,9 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo(
-            description=f"{self.config.description} {published.CREDIT}",
-            features=datasets.Features.from_arrow_schema(published.SCHEMAS[self._kind]),
-            homepage=published.HOMEPAGE,
+            description=f"{self.config.description} {CREDIT}",
+            features=datasets.Features.from_arrow_schema(SCHEMAS[self._kind]),
+            homepage=HOMEPAGE,
             license="other",
         )
 
@@ -102,8 +102,7 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
         yield from enumerate(itertools.chain.from_iterable(map(self._files.rows, files)))
 
     def _generate_tables(self, files: list[str]) -> Iterator[tuple[int, pa.Table]]:
-        schema = published.SCHEMAS[self._kind]
-        tables = (table.cast(schema) for file in files for table in read_batches(file, self._kind))
+        tables = (table for file in files for table in read_batches(file, self._kind))
         yield from enumerate(read_ahead(tables))  # writing gigabytes keeps the kernel busy for seconds
 
     def _prepare_split_single(

@@ -73,8 +73,7 @@ def _span(context: click.Context, parameter: click.Parameter, value: str | None)
 )
 def synth(folder: Path, config: str | None, rows: int | None, seed: int, span: float | None) -> None:
     """Write synthetic files of the SwissAI shape into FOLDER."""
-    from traceio.swissai.published import is_synthetic
-    from traceio.swissai.rows import read_rows
+    from traceio.swissai.rows import is_synthetic, read_rows
     from traceio.synth.files import SAMPLE_ROWS, synth
 
     if folder.suffix == ".jsonl":

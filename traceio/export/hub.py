@@ -17,9 +17,8 @@ from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_filled
 from traceio.common.shards import write_shards
 from traceio.ingest import sources
-from traceio.swissai import published
-from traceio.swissai.locate import CONFIGS
-from traceio.swissai.rows import read_batches, read_rows
+from traceio.swissai.locate import CONFIGS, CREDIT, DESCRIPTIONS, SYNTHETIC
+from traceio.swissai.rows import is_synthetic, read_batches, read_rows
 
 _FORMAT_VERSION = 1
 _SHARD_BYTES = 1 << 30
@@ -43,10 +42,10 @@ def export_hub(named: Sequence[str], out: Path, selection: Mapping[str, Any]) ->
                 if not count:
                     note(f"The selection leaves no row of {config}, so the export lacks that config.")
                     continue
-                remarks = [published.DESCRIPTIONS[kind]]
-                if any(published.is_synthetic(read_rows(path, kind)) for path in paths):
-                    note(f"{config} {published.SYNTHETIC}")
-                    remarks = [f"**This config {published.SYNTHETIC}**"]
+                remarks = [DESCRIPTIONS[kind]]
+                if any(is_synthetic(read_rows(path, kind)) for path in paths):
+                    note(f"{config} {SYNTHETIC}")
+                    remarks = [f"**This config {SYNTHETIC}**"]
                 if chosen is not None:
                     remarks.append("Only a selection of the requests is included, each once.")
                 rows[config] = count
@@ -97,7 +96,7 @@ def _tables(paths: list[Path], kind: str, chosen: np.ndarray | None) -> Iterator
                 end = start + len(table)
                 part = table if chosen is None else table.filter(chosen[start:end])
                 if len(part):
-                    yield part.cast(published.SCHEMAS[kind])
+                    yield part
                 advance(end - start)
                 start = end
 
@@ -135,6 +134,6 @@ no zone are UTC, and `\\N` is unknown. A token count of -1 is unknown. Some requ
 with the same id. A sampling parameter that is absent or is no number is null, and `max_tokens` is text.
 Bucket ids name 16 tokens of content, not the prefix before them.
 
-{published.CREDIT}
+{CREDIT}
 No licence text is published, so ask the publishers before you pass real rows on.
 """

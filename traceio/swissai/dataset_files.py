@@ -15,9 +15,9 @@ from huggingface_hub import HfFileSystem
 
 from traceio.common import cache
 from traceio.common.display import note
-from traceio.swissai import download, published
-from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, find_local
-from traceio.swissai.rows import read_rows
+from traceio.swissai import download
+from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, SYNTHETIC, find_local
+from traceio.swissai.rows import is_synthetic, read_rows
 
 # Raise this when a change to the coercions changes some row, so that older prepared copies go unused.
 _ROWS_VERSION = 1
@@ -79,14 +79,14 @@ class Files:
         return known["train"].origin_metadata[0] or os.urandom(8)
 
     def announce_synthetic(self) -> bool:
-        synthetic = [file for file in self._all() if published.is_synthetic(self.rows(file))]
+        synthetic = [file for file in self._all() if is_synthetic(self.rows(file))]
         if not synthetic:
             return False
         remedy = "`python -m traceio download` fetches the real files."
         if (real := download.download_folder() / CONFIGS[self._config].file).is_file():
             remedy = f"For the real file, set DATASYS_TRACE_DIR={real.parent}"
         others = f" (like {len(synthetic) - 1} more of the files)" if len(synthetic) > 1 else ""
-        note(f"{synthetic[0].partition('?')[0]}{others} {published.SYNTHETIC} {remedy}")
+        note(f"{synthetic[0].partition('?')[0]}{others} {SYNTHETIC} {remedy}")
         return True
 
     def by_split(self, manager: Any) -> dict[str, list[str]]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from traceio.common.cache import cache_dir
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
-from traceio.swissai.locate import REPOSITORY, REVISION, config_named, not_found
+from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, not_found
 
 _TIMEOUT_S = 20
 
@@ -26,7 +26,7 @@ def download_folder() -> Path:
 def hub_url(config: str) -> str:
     from huggingface_hub import hf_hub_url
 
-    return hf_hub_url(REPOSITORY, config_named(config).file, repo_type="dataset", revision=REVISION)
+    return hf_hub_url(REPOSITORY, CONFIGS[config].file, repo_type="dataset", revision=REVISION)
 
 
 def hub_size(config: str, token: str | bool | None = None) -> int:
@@ -35,7 +35,7 @@ def hub_size(config: str, token: str | bool | None = None) -> int:
 
     with _explaining(config):
         size = get_hf_file_metadata(hub_url(config), token=token, timeout=_TIMEOUT_S).size
-    return size or config_named(config).size
+    return size or CONFIGS[config].size
 
 
 def describe_size(size: int) -> str:
@@ -44,7 +44,7 @@ def describe_size(size: int) -> str:
 
 def fetch(config: str, token: str | bool | None = None) -> Path:
     """The real file in the cache folder, downloaded on first use."""
-    path = download_folder() / config_named(config).file
+    path = download_folder() / CONFIGS[config].file
     return path if path.is_file() else download(config, path.parent, token)
 
 
@@ -52,7 +52,7 @@ def download(config: str, folder: Path, token: str | bool | None = None) -> Path
     """Put the real file in `folder`. One that is there already is checked, and never replaced."""
     from filelock import FileLock
 
-    path = folder / config_named(config).file
+    path = folder / CONFIGS[config].file
     if path.exists():
         if fault := _fault(path, config, token):
             raise TraceError(f"{path} is not the published file: {fault}. Move it, or choose another folder.")
@@ -89,7 +89,7 @@ def _transfer(config: str, size: int, staging: Path, path: Path, token: str | bo
 
 
 def _fault(path: Path, config: str, token: str | bool | None) -> str | None:
-    expected = config_named(config).sha256 or _listed_sha256(config, token)
+    expected = CONFIGS[config].sha256 or _listed_sha256(config, token)
     digest = hashlib.sha256()
     with path.open("rb") as file, progress(f"Checking {path.name}", path.stat().st_size, "bytes") as advance:
         while block := file.read(1 << 22):
@@ -104,7 +104,7 @@ def _listed_sha256(config: str, token: str | bool | None) -> str:
 
     with _explaining(config):
         files = HfApi(token=token).get_paths_info(
-            REPOSITORY, config_named(config).file, revision=REVISION, repo_type="dataset"
+            REPOSITORY, CONFIGS[config].file, revision=REVISION, repo_type="dataset"
         )
     for file in files:
         if large := getattr(file, "lfs", None):
@@ -120,7 +120,7 @@ def _explaining(config: str) -> Iterator[None]:
     except Exception as error:
         detail = textwrap.shorten(re.sub(r"\S+://\S+", "URL", str(error)), 100, placeholder="...")
         cause = f"{type(error).__name__}: {detail}"
-        size = describe_size(config_named(config).size)
+        size = describe_size(CONFIGS[config].size)
         raise not_found(
             config, f"fetching its {size} from {REPOSITORY} on the Hub failed ({cause})"
         ) from None

@@ -1,4 +1,4 @@
-"""The files of the SwissAI trace, and where each is looked for."""
+"""The files of the SwissAI trace: whose they are, what each holds, and where it is looked for."""
 
 from __future__ import annotations
 
@@ -10,9 +10,20 @@ from traceio.common.errors import TraceError
 
 REPOSITORY = "eth-easl/swissai-serving-trace"
 REVISION = "c3dd66602b564ce189f7db81115620413e646cd5"
+HOMEPAGE = f"https://huggingface.co/datasets/{REPOSITORY}"
+CREDIT = (
+    "The SwissAI serving trace is the work of the Swiss AI Initiative and the authors of OpenTela "
+    f"(Yao et al., OSDI '26), published at {HOMEPAGE} under the licence 'other'."
+)
+DESCRIPTIONS = {
+    "trace": "Requests to the SwissAI serving platform, with times, model, parameters and token counts.",
+    "buckets": "Requests to Qwen3-32B, each with its prompt as the ids of 16-token buckets.",
+    "reuse": "One model's prompts as the ids of 16-token buckets, with the publishers' prefix reuse.",
+}
 
 # Real ids end in one constant of this length. Synthetic ids end in this one, so the mark is in every row.
 SYNTHETIC_SUFFIX = "synthetic0datasys0trace00"
+SYNTHETIC = "is synthetic: its rows say nothing about real traffic."
 
 
 @dataclass(frozen=True)
@@ -51,18 +62,12 @@ CONFIGS = {
 }
 
 
-def config_named(name: str) -> Config:
-    if name not in CONFIGS:
-        raise TraceError(f"No config is named {name!r}. Choose from: {', '.join(CONFIGS)}.")
-    return CONFIGS[name]
-
-
 def find_local(config: str, data_dir: str | os.PathLike[str] | None = None) -> Path | None:
     """The config's file in `data_dir`, else in $DATASYS_TRACE_DIR, else in ./data.
 
     A folder that the user named must hold the file: going on could put the sample in its place.
     """
-    file = config_named(config).file
+    file = CONFIGS[config].file
     named = data_dir or os.environ.get("DATASYS_TRACE_DIR")
     folder = Path(named or "data").expanduser().absolute()
     for ending in ("", ".gz", ".zst"):

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
+
+import pyarrow as pa
 
 from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
@@ -20,11 +22,11 @@ from traceio.formats.swissai import REUSE, SWISSAI
 from traceio.parse import jsonlines, textfile
 from traceio.parse.jsonlines import BadRow
 from traceio.parse.textfile import Block
+from traceio.swissai.locate import SYNTHETIC_SUFFIX
 from traceio.values import coerce
 
 if TYPE_CHECKING:
     import polars as pl
-    import pyarrow as pa
 
     from traceio.parse.batch import Batch
 
@@ -70,12 +72,19 @@ _KINDS = {
     "buckets": tuple(_KEYS)[:10],
     "reuse": ("id", "created_at", *tuple(_KEYS)[9:]),
 }
+_TYPES: dict[object, pa.DataType] = {
+    coerce.text: pa.string(),
+    coerce.integer: pa.int64(),
+    coerce.number: pa.float64(),
+}
+_TYPES[_bucket_ids] = pa.list_(pa.int64())
+_TYPES[_parameters] = pa.struct({name: _TYPES[convert] for name, convert in _PARAMETERS.items()})
+SCHEMAS = {kind: pa.schema({key: _TYPES[_KEYS[key][0]] for key in keys}) for kind, keys in _KINDS.items()}
 
 
-def row(record: Mapping[str, Any], kind: str) -> dict[str, Any]:
-    """One parsed row, for the kind "trace", "buckets" or "reuse". Only bad ids raise `ValueError`."""
-    named = flatten(record, 0)
-    return {key: _KEYS[key][0](named.get(key)) for key in _KINDS[kind]}
+def is_synthetic(rows: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether a file's first rows come from `synth`."""
+    return any((row["id"] or "").endswith(SYNTHETIC_SUFFIX) for row in itertools.islice(rows, 20))
 
 
 def read_rows(source: Source, kind: str, name: str | None = None) -> Iterator[dict[str, Any]]:
@@ -84,14 +93,15 @@ def read_rows(source: Source, kind: str, name: str | None = None) -> Iterator[di
         for number, line in textfile.numbered(blocks):
             try:
                 if not textfile.is_blank(line):
-                    yield row(jsonlines.parse(line), kind)
-            except ValueError as error:
+                    named = flatten(jsonlines.parse(line), 0)
+                    yield {key: _KEYS[key][0](named.get(key)) for key in _KINDS[kind]}
+            except ValueError as error:  # of the coercions, only that of the ids can fail
                 field = "" if isinstance(error, BadRow) else "bucket_ids "
                 raise TraceError(f"{name}, line {number}: {field}{error}.") from None
 
 
 def read_batches(source: Source, kind: str, name: str | None = None) -> Iterator[pa.Table]:
-    """The same rows as Arrow tables of some tens of megabytes, with large string and list types."""
+    """The same rows as Arrow tables of some tens of megabytes."""
     from traceio.parse import jsonbatches
     from traceio.parse.batch import gather
 
@@ -150,4 +160,4 @@ def _table(batch: Batch, kind: str, name: str) -> pa.Table:
             columns[key] = vectors.integers(raw) if convert is coerce.integer else vectors.numbers(raw)
     if faults:
         raise TraceError(f"{name}, line {batch.lines[min(faults)]}: {faults[min(faults)]}.")
-    return pl.DataFrame(columns).to_arrow()
+    return pl.DataFrame(columns).to_arrow().cast(SCHEMAS[kind])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from traceio.common.errors import TraceError
-from traceio.swissai.published import is_synthetic
+from traceio.swissai.rows import is_synthetic
 from traceio.synth.files import BUCKETS, SAMPLE_ROWS, synth
 
 
