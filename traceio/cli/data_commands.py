@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from traceio.cli.commandline import selection_options, source_files, trace_options
-from traceio.common.display import note, progress
+from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
 from traceio.swissai.locate import CONFIGS, find_local
@@ -83,10 +83,8 @@ def synth(folder: Path, config: str | None, rows: int | None, seed: int, span: f
         if path.exists() and not is_synthetic(read_rows(path, CONFIGS[name].kind)):
             raise TraceError(f"{path} exists and is not synthetic, so it stays. Choose another folder.")
     for name, path in paths.items():
-        count = rows or SAMPLE_ROWS[name]
-        with progress(f"Writing {path.name}", count) as advance:
-            synth(path, name, count, seed=seed, span_s=span, advance=advance)
-        note(f"Wrote {count:,} synthetic rows to {path}.")
+        synth(path, name, rows, seed=seed, span_s=span)
+        note(f"Wrote {rows or SAMPLE_ROWS[name]:,} synthetic rows to {path}.")
 
 
 @click.group()

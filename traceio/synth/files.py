@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,10 +10,11 @@ import numpy as np
 import polars as pl
 
 from traceio.common.atomic import replacing
+from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
 from traceio.synth.buckets import draw_prompts
-from traceio.synth.traffic import DAY_S, ODD_MODELS, Traffic, draw_lengths, make_models, pick
+from traceio.synth.traffic import DAY_S, MODELS, ODD_MODELS, Traffic, draw_lengths, pick
 
 BUCKETS = "qwen3-32b-buckets"
 SAMPLE_ROWS = {"trace": 1800, BUCKETS: 900}
@@ -43,34 +42,27 @@ _PARAMETER_SETS = 400
 
 
 def synth(
-    path: str | os.PathLike[str],
-    config: str = "trace",
-    rows: int | None = None,
-    *,
-    seed: int = 0,
-    span_s: float | None = None,
-    advance: Callable[[int], None] | None = None,
+    path: Path, config: str = "trace", rows: int | None = None, *, seed: int = 0, span_s: float | None = None
 ) -> Path:
-    """Write `rows` lines, those exported twice included. `advance` is told each number of rows written."""
-    if config not in SAMPLE_ROWS:
-        raise TraceError(f"cannot make a synthetic {config!r}; choose {' or '.join(SAMPLE_ROWS)}")
+    """Write `rows` lines, those exported twice included."""
     rows = SAMPLE_ROWS[config] if rows is None else rows
     span_s = _SPAN_S[config] if span_s is None else span_s
-    if rows < 1 or seed < 0:
-        raise TraceError(f"rows must be 1 or more and the seed 0 or more, not {rows} and {seed}")
     if not 0.001 <= span_s <= _LONGEST_SPAN_S:
         raise TraceError(f"the span must lie between a millisecond and 100 years, not {span_s:g} s")
 
     writer = _Writer(config, rows, seed, span_s)
     # Like the real files, this one joins exports of separate periods in no order.
     edges = np.linspace(0, rows, math.ceil(rows / _CHUNK_ROWS) + 1).astype(np.int64)
-    with replacing(Path(path)) as temporary, temporary.open("wb") as file:
+    with (
+        replacing(path) as temporary,
+        temporary.open("wb") as file,
+        progress(f"Writing {path.name}", rows) as advance,
+    ):
         for chunk in writer.rng.permutation(len(edges) - 1):
             lines = writer.lines(edges[chunk], edges[chunk + 1])
             lines.write_csv(file, include_header=False, quote_style="never")
-            if advance:
-                advance(len(lines))
-    return Path(path)
+            advance(len(lines))
+    return path
 
 
 class _Writer:
@@ -82,9 +74,8 @@ class _Writer:
         self.start_ms = start_s * 1000
         # A short trace ends before the exporter's real change, and should still hold both spellings.
         self.new_exporter_ms = min(_NEW_EXPORTER_MS, self.start_ms + int(span_s * 850))
-        self.models = make_models()
-        self.model_texts = pl.Series([name.replace("\\", "\\\\") for name in self.models.names])
-        self.traffic = Traffic(self.rng, rows, start_s, span_s, self.models)
+        self.model_texts = pl.Series([name.replace("\\", "\\\\") for name in MODELS.name])
+        self.traffic = Traffic(self.rng, rows, start_s, span_s)
         self.parameter_texts, self.output_limits = _parameter_sets(self.rng)
 
     def lines(self, first: int, end: int) -> pl.DataFrame:
@@ -95,13 +86,13 @@ class _Writer:
         return pl.concat([requests.sort("id"), again.sort("id")]).select(self._line())
 
     def _requests(self, count: int, low: float, high: float) -> pl.DataFrame:
-        rng, models = self.rng, self.models
+        rng = self.rng
         offsets_ms, model = self.traffic.draw(rng, count, low, high)
         created_ms = self.start_ms + offsets_ms
         failed = np.zeros(count, bool)
         columns = {}
         if self.config == BUCKETS:
-            model[:] = models.names.index("Qwen/Qwen3-32B")
+            model[:] = MODELS.name.tolist().index("Qwen/Qwen3-32B")
             token_count, bucket_ids = draw_prompts(rng, count, self.salt)
             columns = {"token_count": pl.Series(token_count), "bucket_ids": pl.Series(bucket_ids)}
             inputs = token_count + _TEMPLATE_TOKENS
@@ -109,17 +100,17 @@ class _Writer:
             failed = rng.random(count) < 0.15
             for back in range(1, len(ODD_MODELS) + 1):
                 odd = pick(rng, count, 1e-5)
-                model[odd], failed[odd] = len(models.names) - back, True
-            inputs = draw_lengths(rng, models.median_input[model], models.spread[model], 200_000)
+                model[odd], failed[odd] = len(MODELS) - back, True
+            inputs = draw_lengths(rng, MODELS.median_input[model], MODELS.spread[model], 200_000)
 
         parameters = rng.integers(_PARAMETER_SETS, size=count)
         odd_sets = np.arange(_PARAMETER_SETS, len(self.parameter_texts))
         if count >= 50:
             parameters[rng.choice(count, len(odd_sets), replace=False)] = odd_sets
-        outputs = draw_lengths(rng, models.median_output[model], models.spread[model], 32_768)
+        outputs = draw_lengths(rng, MODELS.median_output[model], MODELS.spread[model], 32_768)
         outputs = np.minimum(outputs, self.output_limits[parameters])
 
-        latency_s = 0.06 + inputs * 1e-4 + outputs * models.seconds_per_token[model]
+        latency_s = 0.06 + inputs * 1e-4 + outputs * MODELS.seconds_per_token[model]
         latency_s = np.where(failed, 0.05, latency_s) * rng.lognormal(0, np.where(failed, 1.5, 0.4))
         latency_s[pick(rng, count, 0.0013 if self.config == "trace" else 0)] = 0
         no_end = np.zeros(count, bool)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 HOUR_S = 3600
@@ -28,19 +26,8 @@ ODD_MODELS = ["\\N", "qwen/qwen3-32b", "Qwen/Qwen3-23B", "sk-0Synthetic1Not2A3Re
 _CUSTOM_MODELS = 199
 
 
-@dataclass(frozen=True)
-class Models:
-    """One entry a model in each array. The odd names come last, with a share of 0."""
-
-    names: list[str]
-    share: np.ndarray
-    median_input: np.ndarray
-    median_output: np.ndarray
-    spread: np.ndarray
-    seconds_per_token: np.ndarray
-
-
-def make_models() -> Models:
+def _models() -> np.recarray:
+    """One record a model. The odd names come last, with a share of 0."""
     rows = list(_KNOWN_MODELS)
     tail = 1 / np.arange(4, _CUSTOM_MODELS + 4) ** 1.6
     tail *= (1 - sum(row[1] for row in rows)) / tail.sum()
@@ -48,8 +35,10 @@ def make_models() -> Models:
         name = f"lab-{i % 23:02}/finetune-{i:03}"
         rows.append((name, share, 100 + i * 137 % 900, 30 + i * 89 % 400, 0.8, 0.01 + i % 7 * 0.005))
     rows += [(name, 0.0, 200, 100, 0.8, 0.03) for name in ODD_MODELS]
-    names, *numbers = zip(*rows, strict=True)
-    return Models(list(names), *map(np.array, numbers))
+    return np.rec.fromrecords(rows, names="name,share,median_input,median_output,spread,seconds_per_token")
+
+
+MODELS = _models()
 
 
 class Traffic:
@@ -58,8 +47,7 @@ class Traffic:
     The rate is constant between knots, so any share of the rows can be drawn without the others.
     """
 
-    def __init__(self, rng: np.random.Generator, rows: int, start_s: int, span_s: float, models: Models):
-        self.models = models
+    def __init__(self, rng: np.random.Generator, rows: int, start_s: int, span_s: float):
         bursts = int(np.clip(np.sqrt(rows) / 2, 3, 2000))
         slots = np.concatenate([[0], np.cumsum(rng.gamma(2, size=bursts))])
         slots *= span_s / slots[-1]
@@ -98,7 +86,7 @@ class Traffic:
         return 0.002 + (seconds / span_s) ** min(2.0, span_s / (200 * DAY_S))
 
     def _model_at(self, quantiles: np.ndarray) -> np.ndarray:
-        used = self.models.share[self.models.share > 0]
+        used = MODELS.share[MODELS.share > 0]
         return np.searchsorted(np.cumsum(used)[:-1], quantiles)
 
     def draw(
@@ -114,9 +102,8 @@ class Traffic:
 
 
 def draw_lengths(rng: np.random.Generator, median: np.ndarray, spread: np.ndarray, most: int) -> np.ndarray:
-    return np.clip(np.rint(median * np.exp(spread * rng.standard_normal(len(median)))), 1, most).astype(
-        np.int64
-    )
+    lengths = median * np.exp(spread * rng.standard_normal(len(median)))
+    return np.clip(np.rint(lengths), 1, most).astype(np.int64)
 
 
 def pick(rng: np.random.Generator, count: int, share: float) -> np.ndarray:

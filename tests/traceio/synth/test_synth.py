@@ -8,7 +8,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from traceio.common.errors import TraceError
+from traceio.cli.commandline import run_command
+from traceio.cli.commands import main
 from traceio.swissai.rows import is_synthetic
 from traceio.synth.files import BUCKETS, SAMPLE_ROWS, synth
 
@@ -131,10 +132,8 @@ def test_a_renamed_file_is_still_known_as_synthetic(samples, tmp_path):
     assert not is_synthetic(rows_of(tmp_path / "synthetic.jsonl"))
 
 
-@pytest.mark.parametrize(
-    "bad", [{"rows": 0}, {"seed": -1}, {"span_s": 0}, {"span_s": float("nan")}, {"config": "azure"}]
-)
+@pytest.mark.parametrize("bad", ["--rows=0", "--seed=-1", "--span=0", "--span=nan", "--config=azure"])
 def test_bad_settings_write_nothing(bad, tmp_path):
-    with pytest.raises(TraceError):
-        synth(tmp_path / "t", **bad)
+    with pytest.raises(SystemExit, match="2"):
+        run_command(main, ["synth", str(tmp_path), bad])
     assert not list(tmp_path.iterdir())
