@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import os
+import re
+import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from traceio.cli.commandline import print_json, source_files, trace_options
-from traceio.cli.data_commands import download, export, synth
+from traceio.cli.commandline import print_json, selection_options, source_files, trace_options
 from traceio.common.display import note
+from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
+from traceio.swissai.locate import CONFIGS, find_local
 
 if TYPE_CHECKING:
     from traceio.trace import Trace
 
+_MAIN_CONFIGS = ("trace", "qwen3-32b-buckets")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
-@click.group(commands=[download, export, synth], context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
 def main() -> None:
     """Fetch, check, convert, export and make LLM serving traces."""
 
@@ -63,3 +70,98 @@ def convert(trace: Trace, out: str) -> None:
     refuse_source(Path(out), source_files())
     stored.convert(trace, out)
     note(f"Wrote {trace.num_requests:,} requests to {out}.")
+
+
+@main.command(
+    epilog="\b\nConfigs:\n" + "\n".join(f"  {n:<32}{c.size / 1e9:5.2f} GB" for n, c in CONFIGS.items())
+)
+@click.argument("configs", nargs=-1, type=click.Choice(list(CONFIGS)), metavar="[CONFIG]...")
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where to put the files. The default is $DATASYS_TRACE_DIR, else the cache folder.",
+)
+def download(configs: tuple[str, ...], folder: Path | None) -> None:
+    """Fetch the real SwissAI files and check their hashes.
+
+    With no CONFIG it fetches trace and qwen3-32b-buckets. Files that are already there are only checked.
+    """
+    from traceio.swissai.download import download, download_folder
+
+    named = os.environ.get("DATASYS_TRACE_DIR")
+    folder = Path(folder or named or download_folder()).expanduser().absolute()
+    hidden = False
+    for config in configs or _MAIN_CONFIGS:
+        path = download(config, folder)
+        note(f"{path.name} has the right SHA-256.")
+        click.echo(path)
+        found = Path(named).expanduser() / path.name if named else find_local(config)
+        hidden |= (found or download_folder() / path.name).resolve() != path.resolve()
+    if hidden:
+        note(f"To make config names mean these files: export DATASYS_TRACE_DIR={shlex.quote(str(folder))}")
+
+
+def _span(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
+    if value is None:
+        return None
+    if not (parts := re.fullmatch(r"([0-9]*\.?[0-9]+)([smhd]?)", value)):
+        raise click.BadParameter(f"{value!r} is not a duration such as 90s, 5m, 2h or 30d")
+    return float(parts[1]) * _SECONDS[parts[2] or "s"]
+
+
+@main.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--config", type=click.Choice(_MAIN_CONFIGS), help="Write only this file, not both.")
+@click.option(
+    "--rows", type=click.IntRange(min=1), help="Rows in each file. The default is the samples' size."
+)
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+@click.option(
+    "--span", metavar="TIME", callback=_span, help="Such as 5m or 30d. The default is the real span."
+)
+def synth(folder: Path, config: str | None, rows: int | None, seed: int, span: float | None) -> None:
+    """Write synthetic files of the SwissAI shape into FOLDER."""
+    from traceio.swissai.rows import is_synthetic, read_rows
+    from traceio.synth.files import SAMPLE_ROWS, synth
+
+    if folder.suffix == ".jsonl":
+        raise TraceError(f"Give a folder, not {folder}. The files get the names of the real ones.")
+    paths = {name: folder / CONFIGS[name].file for name in ([config] if config else _MAIN_CONFIGS)}
+    for name, path in paths.items():
+        if path.exists() and not is_synthetic(read_rows(path, CONFIGS[name].kind)):
+            raise TraceError(f"{path} exists and is not synthetic, so it stays. Choose another folder.")
+    for name, path in paths.items():
+        synth(path, name, rows, seed=seed, span_s=span)
+        note(f"Wrote {rows or SAMPLE_ROWS[name]:,} synthetic rows to {path}.")
+
+
+@main.group()
+def export() -> None:
+    """Write a trace for other tools."""
+
+
+@export.command()
+@click.argument("named", nargs=-1, metavar="[TRACE]...")
+@click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@selection_options
+def hub(named: tuple[str, ...], out: Path, selection: dict[str, Any]) -> None:
+    """Write Parquet and a card that stock load_dataset opens.
+
+    TRACE is a SwissAI config name, file or folder. The default is trace and qwen3-32b-buckets.
+    """
+    from traceio.export.hub import export_hub
+
+    for config, rows in export_hub(named or _MAIN_CONFIGS, out, selection).items():
+        note(f"Wrote {rows:,} rows to {out / config}.")
+
+
+@export.command()
+@click.option("-o", "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The file.")
+@trace_options
+def mooncake(trace: Trace, out: Path) -> None:
+    """Write JSON lines with chained ids, for AIPerf and vllm bench serve."""
+    from traceio.export.mooncake import export_mooncake
+
+    refuse_source(out, source_files())
+    export_mooncake(trace, out)

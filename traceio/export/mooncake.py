@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow as pa
 
 from traceio import scopes
 from traceio.common.atomic import replacing
-from traceio.common.display import progress
+from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
 from traceio.export.chain import Chain
 from traceio.formats.mooncake import MOONCAKE_BLOCK_SIZE
@@ -20,18 +19,11 @@ from traceio.trace import Trace
 from traceio.values import blockcounts
 
 
-@dataclass
-class Exported:
-    block_size: int
-    rows: int = 0
-    without_ids: int = 0  # rows that got ids of their own, and so share nothing
-    duration_s: float = 0.0
-    left_out: Counter[str] = field(default_factory=Counter)
-
-
-def export_mooncake(trace: Trace, out: Path) -> Exported:
+def export_mooncake(trace: Trace, out: Path) -> None:
     """Write the requests that succeeded and have both lengths, in arrival order, timed from the first."""
-    result = Exported(trace.block_size or MOONCAKE_BLOCK_SIZE)
+    block_size = trace.block_size or MOONCAKE_BLOCK_SIZE
+    left_out: Counter[str] = Counter()
+    written = without_ids = 0
     length = pl.coalesce("token_count", "input_tokens")
     reason = (
         pl.when(~pl.col("ok"))
@@ -50,7 +42,7 @@ def export_mooncake(trace: Trace, out: Path) -> Exported:
     ):
         for batch in trace.batches([*columns, *scopes.COLUMNS]):
             advance(len(batch))
-            result.left_out.update(batch.select(reason.drop_nulls()).to_series())
+            left_out.update(batch.select(reason.drop_nulls()).to_series())
             rows = batch.filter(reason.is_null()).with_columns(pl.col("arrival").to_physical(), length=length)
             if rows.is_empty():
                 continue
@@ -59,26 +51,38 @@ def export_mooncake(trace: Trace, out: Path) -> Exported:
                 timestamp=(pl.col("arrival") - start_ns + 500_000) // 1_000_000,
                 input_length="length",
                 output_length="output_tokens",
-                hash_ids=_chained(rows, numbering.of(rows), chain, result),
-                block_size=result.block_size,
+                hash_ids=_chained(rows, numbering.of(rows), chain, block_size),
+                block_size=block_size,
                 id="id",
             ).write_ndjson(file)
-            result.rows += len(rows)
-            result.duration_s = (rows["arrival"][-1] - start_ns) / 1e9
-        if not result.rows:
-            why = ", ".join(f"{count:,} {reason}" for reason, count in result.left_out.items())
+            written += len(rows)
+            without_ids += rows.filter(pl.col("block_ids").list.len().fill_null(0) == 0).height
+            duration_s = (rows["arrival"][-1] - start_ns) / 1e9
+        why = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
+        if not written:
             raise TraceError(
                 f"{trace.name} has no request to export ({why}). Mooncake rows need both lengths."
             )
-    return result
+    note(f"Wrote {written:,} requests over {duration_s:,.1f} s to {out}.")
+    if left_out:
+        note(f"Left out {why}.")
+    if trace.quality.duplicates:
+        note(f"The source's {trace.quality.duplicates:,} duplicate rows are left out; see --keep-duplicates.")
+    if without_ids:
+        note(f"{without_ids:,} requests have no block ids, and got prompts that share nothing.")
+    if duration_s > 3600:
+        note("Replaying it takes that long, idle gaps included. --since and --until choose a window.")
+    note(
+        f"AIPerf needs --isl-block-size {block_size}. vllm bench serve needs "
+        f"--timed-trace-chunk-hash-size {block_size} --timed-trace-sec-multiplier 0.001."
+    )
 
 
-def _chained(rows: pl.DataFrame, numbers: np.ndarray, chain: Chain, result: Exported) -> pl.Series:
+def _chained(rows: pl.DataFrame, numbers: np.ndarray, chain: Chain, block_size: int) -> pl.Series:
     """One id for each block of each prompt. Blocks that the trace does not list get ids used nowhere else."""
-    wanted = blockcounts.needed(rows["length"].to_numpy(), result.block_size)
+    wanted = blockcounts.needed(rows["length"].to_numpy(), block_size)
     lists = rows["block_ids"].fill_null([])
     listed = lists.list.len().to_numpy().astype(np.int64)
-    result.without_ids += int((listed == 0).sum())
     ids = lists.to_arrow().flatten().to_numpy()
     offsets = np.concatenate([[0], np.cumsum(wanted)])
     return pl.Series(pa.LargeListArray.from_arrays(offsets, chain.renumber(ids, listed, wanted, numbers)))
