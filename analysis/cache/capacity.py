@@ -15,7 +15,7 @@ from analysis.cache.blocks import Array
 from analysis.cache.demand import Demand, share
 from analysis.cache.engine_cache import check_pool
 from analysis.cache.sharing import is_per_request, per_request
-from analysis.cache.sizes import Size, Units
+from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.measures import count, ratio
 from analysis.core.rows import By
 from analysis.core.table import Table
@@ -26,15 +26,12 @@ _ROUND_SIZES = [step * 10**power for power in range(13) for step in (1, 2, 5)]
 _MOST_TOKENS = 2**31  # keeps sums over a trace within 64 bits; no pool holds such a request
 
 
-def round_sizes(demand: Demand) -> Array:
-    """1, 2, 5, 10, ... over the four decades below the size that gives every hit, then that size."""
+def curve(demand: Demand, units: Units, capacities: Sizes | None) -> Table:
+    # 1, 2, 5, 10, ... over the four decades below the size that gives every hit, then that size.
     full = demand.curve.saturation
-    return np.array([*(size for size in _ROUND_SIZES if full / 10**4 <= size < full), full])
-
-
-def curve(demand: Demand, units: Units, sizes: Array) -> Table:
-    title = units.titled("LRU hits by capacity")
-    return demand.table(_points(demand, units, sizes), "curve", title, demand.sizing_note)
+    usual = [*(size for size in _ROUND_SIZES if full / 10**4 <= size < full), full]
+    points = _points(demand, units, units.all_blocks(usual if capacities is None else capacities))
+    return demand.table(points, "curve", units.titled("LRU hits by capacity"), demand.sizing_note)
 
 
 def needed(demand: Demand, units: Units, shares: Sequence[float]) -> Table:

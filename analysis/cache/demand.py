@@ -14,7 +14,7 @@ from analysis.cache.blocks import Array, Blocks, flatten
 from analysis.cache.curve import Curve
 from analysis.cache.engine_cache import MOST_BLOCK_TOKENS
 from analysis.cache.tree import Tree, build_tree, number_blocks
-from analysis.core.rows import By, Kept, Needs, Rows
+from analysis.core.rows import By, Kept, Needs, Rows, whole_number
 from analysis.core.table import Table
 from traceio import scopes
 from traceio.common.errors import TraceError
@@ -56,9 +56,7 @@ class Demand:
         if not len(ids):
             raise _no_ids(trace)
         rows = rows.filter(counts.is_not_null())
-        if isinstance(warmup, bool) or not isinstance(warmup, int | np.integer) or warmup < 0:
-            raise TraceError(f"The warm-up is a number of requests, not {warmup!r}.")
-        if warmup >= rows.height:
+        if whole_number(warmup, "The warm-up", 0) >= rows.height:
             raise TraceError(f"A warm-up of {warmup:,} leaves none of the {rows.height:,} requests to score.")
 
         size, lengths = trace.block_size, counts.drop_nulls().to_numpy().astype(np.int64)
@@ -215,9 +213,7 @@ class Demand:
 
 def share(counts: pl.Series, whole: int) -> pl.Series:
     # polars multiplies by a scalar's reciprocal, which would leave a full share a hair below 1.
-    return (
-        pl.Series(counts.to_numpy() / whole) if whole else pl.Series([None] * len(counts), dtype=pl.Float64)
-    )
+    return pl.Series(counts.to_numpy() / whole) if whole else counts.cast(pl.Float64).clear(len(counts))
 
 
 def _no_ids(trace: Trace) -> NoBlockIds:

@@ -64,8 +64,6 @@ def popularity(demand: Demand) -> Table:
 
 
 def prefixes(demand: Demand, top: int) -> Table:
-    if top < 1:
-        raise TraceError(f"Ask for at least one prefix, not {top}.")
     # Counts cover the scored requests only, so after a warm-up they need a tree of their own.
     blocks = (
         demand.blocks.take(np.arange(demand.warmup, len(demand.blocks))) if demand.warmup else demand.blocks

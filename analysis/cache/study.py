@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from analysis.cache import capacity, sharing, sizes, timing
 from analysis.cache.demand import Demand
 from analysis.cache.sizes import Size, Sizes, Units
-from analysis.core.rows import By, listed
+from analysis.core.rows import By, listed, whole_number
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
@@ -84,10 +83,7 @@ class Reuse:
 
     def curve(self, capacities: Sizes | None = None) -> Table:
         """Exact LRU hits at these sizes, or at round sizes up to the one that gives every possible hit."""
-        blocks = (
-            capacity.round_sizes(self._demand) if capacities is None else self._units.all_blocks(capacities)
-        )
-        return capacity.curve(self._demand, self._units, blocks)
+        return capacity.curve(self._demand, self._units, capacities)
 
     def needed(self, shares: float | Iterable[float] = (0.5, 0.9, 0.99)) -> Table:
         """The least LRU capacity that reaches each share of the ceiling, which is the prefix hits."""
@@ -108,8 +104,8 @@ class Reuse:
 
         `block_size` is the server's, and need not be a multiple of the trace's. `by` is as in `reuse`.
         """
-        block_size = self.block_size if block_size is None else _whole(block_size, "The engine's block size")
-        return capacity.engine(self._traced, Units(block_size, self.bytes_per_token), size, by)
+        tokens = self.block_size if block_size is None else whole_number(block_size, "The block size", 1)
+        return capacity.engine(self._traced, Units(tokens, self.bytes_per_token), size, by)
 
     def time_to_reuse(self) -> Table:
         """Percentiles, over prefix hits, of the time since the block was last used."""
@@ -129,7 +125,7 @@ class Reuse:
 
     def prefixes(self, top: int = 10) -> Table:
         """The prefixes that the most requests begin with, each as long as all of them share."""
-        return sharing.prefixes(self._demand, _whole(top, "top"))
+        return sharing.prefixes(self._demand, whole_number(top, "top", 1))
 
     def duplicates(self) -> Table:
         """What the rows that were exported twice would add to reuse."""
@@ -142,9 +138,3 @@ class Reuse:
     @cached_property
     def _gaps(self) -> timing.Gaps:
         return timing.Gaps(self._demand)
-
-
-def _whole(value: object, name: str) -> int:
-    if not isinstance(value, Integral):
-        raise TraceError(f"{name} is a whole number, not {value!r}.")
-    return int(value)

@@ -13,8 +13,8 @@ from analysis.cache.blocks import Array
 from analysis.cache.curve import running
 from analysis.cache.demand import Demand, share
 from analysis.cache.sizes import Units
+from analysis.core.distribution import weighted_quantiles
 from analysis.core.measures import NS, count
-from analysis.core.quantiles import weighted_quantiles
 from analysis.core.rows import By, Kept, Rows
 from analysis.core.table import Table
 from traceio.common.errors import TraceError

@@ -1,10 +1,14 @@
-"""Distributions of any size, reduced to a few hundred exact points."""
+"""Distributions of any size, reduced to exact points: a CDF, bins or quantiles."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import Any
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from analysis.core.measures import aggregate, count, over
 
@@ -28,3 +32,13 @@ def log_bins(values: pl.Expr, name: str, per_doubling: int = 1) -> list[pl.Expr]
     edges = pl.lit(pl.Series([0, *sorted(powers), 2**63 - 1], dtype=pl.Int64))
     above = edges.search_sorted(values.clip(0, 2**62), side="right")
     return [edges.gather(above - 1).alias(f"{name}_from"), edges.gather(above).alias(f"{name}_below")]
+
+
+def weighted_quantiles(
+    values: NDArray[Any], counts: NDArray[Any], shares: Iterable[float | Fraction]
+) -> list[float]:
+    """What `np.quantile` gives on the sorted `values`, each repeated `counts` times, without the copies."""
+    reached = counts.cumsum()
+    ranks = np.array([float(share * (int(reached[-1]) - 1)) for share in shares])
+    below, above = values[np.searchsorted(reached, [np.floor(ranks), np.ceil(ranks)], "right")]
+    return (below + (above - below) * (ranks % 1)).tolist()

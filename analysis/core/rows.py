@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from numbers import Integral
 from typing import Any
 
 import polars as pl
@@ -156,6 +157,12 @@ class Rows:
 
 def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def whole_number(value: object, name: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise TraceError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
 
 
 def _checked(groups: Groups) -> dict[str, list[str]]:

@@ -116,21 +116,14 @@ def _table(frame: pl.DataFrame, title: str, note: str) -> str:
     return heading + body + footer
 
 
-def _heading(name: str) -> str:
-    return _text(name).replace("_", "_<wbr>")
-
-
 def _grid(frame: pl.DataFrame) -> str:
     kinds = ["" if dtype.is_numeric() else ' class="t"' for dtype in frame.dtypes]
-    head = "".join(
-        f"<th{kind}>{_heading(name)}</th>" for kind, name in zip(kinds, frame.columns, strict=True)
-    )
-    rows = "\n".join(
-        "<tr>"
-        + "".join(f"<td{kind}>{escape(words.cell(v))}</td>" for kind, v in zip(kinds, row, strict=True))
-        + "</tr>"
-        for row in frame.iter_rows()
-    )
+
+    def cells(tag: str, texts: Iterable[str]) -> str:
+        return "".join(f"<{tag}{kind}>{text}</{tag}>" for kind, text in zip(kinds, texts, strict=True))
+
+    head = cells("th", (_text(name).replace("_", "_<wbr>") for name in frame.columns))
+    rows = "\n".join(f"<tr>{cells('td', map(escape, map(words.cell, row)))}</tr>" for row in frame.rows())
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></div>'
 
 

@@ -180,7 +180,7 @@ def _gaps(rows: Rows) -> Table:
         *percentiles(gap, "_s"),
         pl.when(gap.count() > 1).then(ratio(gap.std(ddof=0), gap.mean())).alias("cv"),
         (gap == 0).mean().alias("zero_share"),
-        ratio((gap * (gap > _IDLE_S)).sum(), gap.sum()).alias("idle_share"),
+        ratio(gap.filter(gap > _IDLE_S).sum(), gap.sum()).alias("idle_share"),
     )
     note = f"Poisson arrivals have a cv of 1. idle_share is the time that lies in gaps over {_IDLE_S} s."
     return kept.table(result, "arrivals.gaps", "Gaps between arrivals", note)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import shlex
 from datetime import UTC, datetime
-from numbers import Integral, Real
+from numbers import Real
 
 import numpy as np
 import polars as pl
 
 from analysis.core.measures import ARRIVAL, NS, over, seconds
-from analysis.core.rows import PERIODS, Rows
+from analysis.core.rows import PERIODS, Rows, whole_number
 from analysis.core.table import Table
 from analysis.core.timeline import Ints
 from traceio.common.display import mask_model
@@ -22,7 +22,7 @@ TOP = 5
 
 
 def idle(rows: Rows, top: int = TOP) -> Table:
-    _check_top(top)
+    whole_number(top, "top", 1)
     kept, parts = rows.keep(rows.timed), []
     for key, (times,) in kept.each(rows.series, ARRIVAL):
         parts.append((key, pl.DataFrame({"start": times[:-1], "end": times[1:]})))
@@ -40,7 +40,7 @@ def idle(rows: Rows, top: int = TOP) -> Table:
 
 
 def busiest(rows: Rows, window_s: float = WINDOW_S, top: int = TOP) -> Table:
-    _check_top(top)
+    whole_number(top, "top", 1)
     if not isinstance(window_s, Real) or not 1e-6 <= float(window_s) <= 1e9:
         raise TraceError(f"The window must be between 0.000001 and 1e9 seconds, not {window_s!r}.")
     kept, width, parts = rows.keep(rows.timed), round(window_s * NS), []
@@ -109,8 +109,3 @@ def _time(ns: int, rows: Rows) -> str:
     if relative:
         return f"{'-' if ns < 0 else ''}{whole}{decimals}"
     return f"{datetime.fromtimestamp(whole, UTC):%Y-%m-%dT%H:%M:%S}{decimals}Z"
-
-
-def _check_top(top: int) -> None:
-    if not isinstance(top, Integral) or top < 1:
-        raise TraceError(f"top must be a whole number, 1 or more, not {top!r}.")

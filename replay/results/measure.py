@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from analysis.core.quantiles import weighted_quantiles
+from analysis.core.distribution import weighted_quantiles
 from replay.backends.engine import stored_engine
 from replay.results.facts import RunFacts
 from replay.results.table import TableWriter

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from analysis.core.quantiles import weighted_quantiles
+from analysis.core.distribution import weighted_quantiles
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 40])
