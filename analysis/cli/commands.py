@@ -8,22 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from analysis.cli.terminal import (
-    FIGURE_FORMATS,
-    by_option,
-    group_option,
-    json_option,
-    only_for,
-    out_option,
-    parse_seconds,
-    save_table,
-    show_table,
-)
+import analysis
+from analysis.cli import terminal
+from analysis.cli.reuse_command import reuse_command
+from analysis.cli.terminal import by_option, group_option, json_option, only_for, out_option, parse_seconds
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note, printable
 
 if TYPE_CHECKING:
-    from analysis.core.table import Table
     from traceio.trace import Trace
 
 # The first is the default. A test holds these lists to the analyses, which are too slow to import here.
@@ -36,19 +28,7 @@ TABLE_NAMES = {
 }
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["summary", "latency", "tokens", "arrivals", "reuse", "report"]
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name == "reuse":
-            from analysis.cli.reuse_command import reuse_command
-
-            return reuse_command
-        return super().get_command(ctx, cmd_name)
-
-
-@click.group(cls=_Commands)
+@click.group(commands=[reuse_command])
 def main() -> None:
     """Analyse an LLM serving trace."""
 
@@ -94,7 +74,7 @@ def summary_command(trace: Trace, by: str | None, groups: dict[str, list[str]], 
     if as_json:
         return print_json(facts)
     print("\n".join(map(printable, row_sentences(trace, facts))), end="\n\n")
-    show_table(table)
+    terminal.show_table(table)
 
 
 @_table_command("latency")
@@ -103,19 +83,15 @@ def summary_command(trace: Trace, by: str | None, groups: dict[str, list[str]], 
 )
 def latency_command(table: str | None, **options: Any) -> None:
     """Latency: its distribution, and what it depends on."""
-    from analysis.tables.latency import latency
-
     if options["within_s"]:
         table = only_for("--within", table, "within")
-    _run(latency, table=table, **options)
+    _run("latency", table=table, **options)
 
 
 @_table_command("tokens")
 def tokens_command(**options: Any) -> None:
     """Input and output lengths, and the request parameters."""
-    from analysis.tables.tokens import tokens
-
-    _run(tokens, **options)
+    _run("tokens", **options)
 
 
 @_table_command("arrivals")
@@ -125,13 +101,11 @@ def tokens_command(**options: Any) -> None:
 @click.option("--top", type=int, help="How many busiest or idle stretches (default 5).")
 def arrivals_command(table: str | None, **options: Any) -> None:
     """Rates, burstiness, load, and the busiest windows."""
-    from analysis.tables.arrivals import arrivals
-
     if options["window_s"] is not None:
         table = only_for("--window", table, "busiest")
     if options["top"] is not None:
         table = only_for("--top", table, "busiest", "idle")
-    _run(arrivals, table=table, **options)
+    _run("arrivals", table=table, **options)
 
 
 @main.command("report")
@@ -144,32 +118,25 @@ def arrivals_command(table: str | None, **options: Any) -> None:
     help="The page (default report.html).",
 )
 @click.option("--figures", type=click.Path(file_okay=False), help="Also save every figure in this folder.")
-@click.option("--figure-format", type=click.Choice(FIGURE_FORMATS), default="pdf", help="Default pdf.")
+@click.option(
+    "--figure-format", type=click.Choice(terminal.FIGURE_FORMATS), default="pdf", help="Default pdf."
+)
 @group_option
 @trace_options
 def report_command(trace: Trace, out: Path, **options: Any) -> None:
     """Write one self-contained HTML page with every analysis."""
-    from analysis.pages.report import report
-
-    note(f"Wrote {report(trace, out, **options)}")
+    note(f"Wrote {analysis.report(trace, out, **options)}")
 
 
 def _run(
-    analyse: Callable[..., Table],
-    trace: Trace,
-    by: str | None,
-    out: tuple[Path, ...],
-    as_json: bool,
-    **options: Any,
+    name: str, trace: Trace, by: str | None, out: tuple[Path, ...], as_json: bool, **options: Any
 ) -> None:
-    given = {name: value for name, value in options.items() if value is not None}
-    table = analyse(trace, by, **given)
-    for path in out:
-        save_table(table, path)
-        note(f"Wrote {path}. {table.account}")
+    given = {key: value for key, value in options.items() if value is not None}
+    table = getattr(analysis, name)(trace, by, **given)
+    terminal.save_table(table, out)
     if as_json:
         print_json({**table.to_json(), "synthetic": trace.synthetic})
     elif not out:
-        show_table(table)
+        terminal.show_table(table)
         if "table" not in given:
-            note(f"More with --table: {', '.join(TABLE_NAMES[analyse.__name__].split()[1:])}.")
+            note(f"More with --table: {', '.join(TABLE_NAMES[name].split()[1:])}.")

@@ -11,18 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from analysis.cli.terminal import (
-    FIGURE_FORMATS,
-    by_option,
-    json_option,
-    only_for,
-    out_option,
-    parse_seconds,
-    save_table,
-    show_table,
-)
+import analysis
+from analysis.cli import terminal
+from analysis.cli.terminal import by_option, json_option, only_for, out_option, parse_seconds
 from traceio.cli.commandline import print_json, trace_options
-from traceio.common.display import note, print_table, printable
+from traceio.common.display import print_table, printable
 
 if TYPE_CHECKING:
     from analysis.cache.study import Reuse
@@ -100,23 +93,14 @@ def reuse_command(
     trace: Trace, table: str | None, by: str | None, out: tuple[Path, ...], as_json: bool, **options: Any
 ) -> None:
     """Bucket and prefix reuse, and the exact hit rate at every cache size. Also takes --by request."""
-    from analysis.cache.study import Reuse
-
     capacities = [*options["capacity_blocks"], *options["capacity_tokens"], *options["capacity_gib"]] or None
     table = _implied_table(table, by, capacities, options)
-    study = Reuse(
+    study = analysis.Reuse(
         trace, **{name: options[name] for name in ("cache_block_size", "warmup", "kv_model", "kv_dtype")}
     )
     name = table or ("totals" if by else "curve")
     result = _table(study, name, by, capacities, options)
-    for path in out:
-        if path.suffix.lower()[1:] in FIGURE_FORMATS:
-            from analysis.plots import reuse_plots, style
-
-            style.save(reuse_plots.reuse(study, by, table=name, ax=style.blank()), path)
-        else:
-            save_table(result, path)
-        note(f"Wrote {path}. {result.account}")
+    terminal.save_table(result, out, lambda ax: analysis.plots.reuse(study, by, table=name, ax=ax))
 
     groups = result if by else None
     if as_json:
@@ -124,7 +108,7 @@ def reuse_command(
         settings = {name: getattr(study, name) for name in ("block_size", "bytes_per_token")}
         print_json({**settings, **facts, "synthetic": trace.synthetic})
     elif not out and table:
-        show_table(result)
+        terminal.show_table(result)
     elif not out:
         _print_overview(trace, study, capacities, groups)
 
@@ -187,7 +171,7 @@ def _print_overview(trace: Trace, study: Reuse, capacities: Any, groups: Table |
     sentences = headlines(study, totals)
     print_table(overview(totals), f"{totals.title}, {totals.used:,} requests")
     if groups is not None:
-        show_table(groups)
+        terminal.show_table(groups)
         print()
     for table in (study.curve(capacities), study.needed()):
         print_table(table, table.title)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,10 +11,12 @@ import click
 
 from traceio.common import words
 from traceio.common.atomic import replacing
-from traceio.common.display import print_table, printable
+from traceio.common.display import note, print_table, printable
 from traceio.common.overwrite import refuse_source
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from analysis.core.table import Table
 
 FIGURE_FORMATS = ("png", "svg", "pdf")
@@ -75,16 +78,18 @@ def only_for(flag: str, table: str | None, *tables: str) -> str:
     return table or tables[0]
 
 
-def save_table(table: Table, path: Path) -> None:
-    kind = path.suffix.lower()[1:]
-    if kind in FIGURE_FORMATS:
-        from analysis.plots import style, tables
+def save_table(table: Table, paths: Iterable[Path], draw: Callable[[Axes], Axes] | None = None) -> None:
+    """`draw` makes the figure, where the table alone does not."""
+    for path in paths:
+        if (kind := path.suffix.lower()[1:]) in FIGURE_FORMATS:
+            from analysis.plots import style, tables
 
-        style.save(tables.draw(table, style.blank()), path)
-        return
-    refuse_source(path, map(Path, click.get_current_context().params["trace_sources"]))
-    with replacing(path) as temporary:
-        (table.write_csv if kind == "csv" else table.write_parquet)(temporary)
+            style.save((draw or partial(tables.draw, table))(style.blank()), path)
+        else:
+            refuse_source(path, map(Path, click.get_current_context().params["trace_sources"]))
+            with replacing(path) as temporary:
+                (table.write_csv if kind == "csv" else table.write_parquet)(temporary)
+        note(f"Wrote {path}. {table.account}")
 
 
 def show_table(table: Table) -> None:
