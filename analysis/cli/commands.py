@@ -33,12 +33,6 @@ def main() -> None:
     """Analyse an LLM serving trace."""
 
 
-def _page_path(context: click.Context, parameter: click.Parameter, path: Path) -> Path:
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise click.BadParameter(f"{str(path)!r} must end in .html")
-    return path
-
-
 def _table_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
     tables = TABLE_NAMES[name].split()
 
@@ -109,14 +103,7 @@ def arrivals_command(table: str | None, **options: Any) -> None:
 
 
 @main.command("report")
-@click.option(
-    "-o",
-    "--out",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="report.html",
-    callback=_page_path,
-    help="The page (default report.html).",
-)
+@out_option(("html", "htm"), multiple=False, default="report.html", help="The page (default report.html).")
 @click.option("--figures", type=click.Path(file_okay=False), help="Also save every figure in this folder.")
 @click.option(
     "--figure-format", type=click.Choice(terminal.FIGURE_FORMATS), default="pdf", help="Default pdf."

@@ -104,13 +104,13 @@ def reuse_command(
 
     groups = result if by else None
     if as_json:
-        facts = result.to_json() if table else _overview_json(trace, study, capacities, groups)
+        facts = result.to_json() if table else _overview_json(study, capacities, groups)
         settings = {name: getattr(study, name) for name in ("block_size", "bytes_per_token")}
         print_json({**settings, **facts, "synthetic": trace.synthetic})
     elif not out and table:
         terminal.show_table(result)
     elif not out:
-        _print_overview(trace, study, capacities, groups)
+        _print_overview(study, capacities, groups)
 
 
 def _implied_table(table: str | None, by: str | None, capacities: Any, options: dict[str, Any]) -> str | None:
@@ -147,9 +147,9 @@ def _table(study: Reuse, name: str, by: str | None, capacities: Any, options: di
     return getattr(study, name)() if argument is None else getattr(study, name)(argument)
 
 
-def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> dict[str, Any]:
+def _overview_json(study: Reuse, capacities: Any, groups: Table | None) -> dict[str, Any]:
     from analysis.core.table import records
-    from analysis.pages.reuse_section import has_published
+    from analysis.pages.reuse_section import check_published
 
     facts = study.totals().to_json()
     facts.update(facts.pop("data")[0], table="reuse")
@@ -157,15 +157,14 @@ def _overview_json(trace: Trace, study: Reuse, capacities: Any, groups: Table | 
     facts.update(note=curve.note, curve=records(curve), needed=records(study.needed()))
     if groups is not None:
         facts["groups"] = records(groups)
-    if has_published(trace):
-        published = study.published()
+    if (published := check_published(study)) is not None:
         first = records(published.head(_MOST_DIFFERENCES))
         facts["published"] = {"compared": published.used, "differing": published.height, "first": first}
     return facts
 
 
-def _print_overview(trace: Trace, study: Reuse, capacities: Any, groups: Table | None) -> None:
-    from analysis.pages.reuse_section import has_published, headlines, overview
+def _print_overview(study: Reuse, capacities: Any, groups: Table | None) -> None:
+    from analysis.pages.reuse_section import check_published, headlines, overview
 
     totals = study.totals()
     sentences = headlines(study, totals)
@@ -175,8 +174,7 @@ def _print_overview(trace: Trace, study: Reuse, capacities: Any, groups: Table |
         print()
     for table in (study.curve(capacities), study.needed()):
         print_table(table, table.title)
-    if has_published(trace):
-        published = study.published()
+    if (published := check_published(study)) is not None:
         sentences.append(published.note)
         if published.height:
             print_table(published.head(_MOST_DIFFERENCES), f"{published.title} (all: --table published)")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from analysis.core.table import Table
 
 FIGURE_FORMATS = ("png", "svg", "pdf")
-_OUTPUT_FORMATS = ("csv", "parquet", *FIGURE_FORMATS)
+_TABLE_FORMATS = ("csv", "parquet", *FIGURE_FORMATS)
 
 
 def _groups(
@@ -44,15 +44,15 @@ def parse_seconds(
         raise click.BadParameter(f"{value!r} is not a list of seconds, such as 1,10,60") from None
 
 
-def _outputs(context: click.Context, parameter: click.Parameter, paths: tuple[Path, ...]) -> tuple[Path, ...]:
-    for path in paths:
-        if path.suffix.lower()[1:] not in _OUTPUT_FORMATS:
-            raise click.BadParameter(f"{str(path)!r} must end in .{', .'.join(_OUTPUT_FORMATS)}")
-    return paths
+def out_option(formats: Sequence[str] = _TABLE_FORMATS, multiple: bool = True, **settings: Any) -> Any:
+    def checked(text: str) -> Path:
+        if Path(text).suffix.lower()[1:] not in formats:
+            raise click.BadParameter(f"{text!r} must end in .{', .'.join(formats)}")
+        return click.Path(dir_okay=False, path_type=Path)(text)
+
+    return click.option("-o", "--out", type=checked, metavar="FILE", multiple=multiple, **settings)
 
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
-out_option = partial(click.option, "-o", "--out", multiple=True, type=_FILE, callback=_outputs)  # takes help=
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 by_option = click.option(
     "--by",

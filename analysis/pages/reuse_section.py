@@ -53,8 +53,7 @@ def reuse_section(trace: Trace) -> Section | None:
         sentences.append(
             f"Keeping the rows exported twice would move prefix reuse from {without:.1%} to {kept:.1%}."
         )
-    if has_published(trace):
-        published = study.published()
+    if (published := check_published(study)) is not None:
         sentences.append(published.note)
         if published.height:
             tables.append(published)
@@ -65,11 +64,10 @@ def reuse_section(trace: Trace) -> Section | None:
     return Section("Reuse", [*blocks, *tables])
 
 
-def has_published(trace: Trace) -> bool:
-    """Whether the file's own `reused_buckets` can be checked, which takes all of its rows."""
-    return (
-        not trace.selection and trace.requests.select(pl.col("reused_buckets").count()).collect().item() > 0
-    )
+def check_published(study: Reuse) -> Table | None:
+    """The check of the file's own `reused_buckets`, where it has them. That takes all of its rows."""
+    lacking = study.trace.selection or not study._traced.rows["reused_buckets"].count()
+    return None if lacking else study.published()
 
 
 def headlines(study: Reuse, totals: Table) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import polars as pl
-from matplotlib import ticker
+from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
@@ -138,7 +138,9 @@ def time_series(ax: Axes, table: Table, lines: Sequence[Line], *, positive: bool
         if not span_s:
             margin = np.timedelta64(3 * period_s, "s")
             ax.set(xlim=(x[0] - margin, x[0] + margin))
-        style.date_axis(ax)
+        locator = dates.AutoDateLocator(tz="UTC", minticks=3, maxticks=9)
+        ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator, tz="UTC"))
+        ax.set_xlabel("Arrival time (UTC)")
     else:
         ax.set_xlabel(f"Time on the trace's clock ({unit})")
 

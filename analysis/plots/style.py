@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import matplotlib as mpl
-from matplotlib import dates, ticker
+from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -129,13 +129,6 @@ def time_unit(span_s: float) -> tuple[str, int]:
     """The name and the seconds of the longest unit that a time axis holds about three times."""
     units = (("days", 86400), ("h", 3600), ("min", 60), ("s", 1))
     return next((unit, size) for unit, size in units if span_s >= 3 * (size - 1))
-
-
-def date_axis(ax: Axes) -> None:
-    locator = dates.AutoDateLocator(tz="UTC", minticks=3, maxticks=9)
-    ax.xaxis.set_major_locator(locator)
-    ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, tz="UTC"))
-    ax.set_xlabel("Arrival time (UTC)")
 
 
 def mark_synthetic(ax: Axes) -> None:

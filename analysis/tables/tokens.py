@@ -15,6 +15,7 @@ from traceio.trace import Trace
 
 _INPUT, _OUTPUT = pl.col("input_tokens"), pl.col("output_tokens")
 _SHARE = pl.col("requests") / pl.col("requests").sum()
+_LENGTHS = ("input_tokens", "output_tokens")
 _PARAMETERS = ("temperature", "top_p", "max_tokens", "frequency_penalty", "presence_penalty", "seed")
 
 
@@ -26,10 +27,6 @@ def tokens(trace: Trace, by: By = None, *, table: str = "percentiles", groups: G
         "max_tokens", "unknown" or "parameters".
     """
     return choose(TABLES, table)(Rows.of(trace, by, groups))
-
-
-def _percentiles(rows: Rows) -> Table:
-    return describe(rows, ("input_tokens", "output_tokens"), "tokens.percentiles", "Tokens per request")
 
 
 def _cdf(rows: Rows, side: str) -> Table:
@@ -116,7 +113,7 @@ def _parameters(rows: Rows) -> Table:
 
 
 TABLES: Tables = {
-    "percentiles": _percentiles,
+    "percentiles": lambda rows: describe(rows, _LENGTHS, "tokens.percentiles", "Tokens per request"),
     "input_cdf": partial(_cdf, side="input"),
     "output_cdf": partial(_cdf, side="output"),
     "joint": _joint,

@@ -129,12 +129,10 @@ def print_json(value: Any) -> None:
     """Print one JSON object. A number that is not finite is null, as JSON has no word for it."""
     import msgspec
 
-    plain = msgspec.json.decode(msgspec.json.encode(value, enc_hook=_plain))
-    print(json.dumps(plain, indent=2))
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    text = msgspec.json.encode(
+        value, enc_hook=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd)
+    )
+    print(json.dumps(json.loads(text), indent=2))
 
 
 def run_command(

@@ -61,13 +61,11 @@ class Files:
             self._splits = {"train": [f"{config.data_dir.rstrip('/')}/{CONFIGS[config.name].file}"]}
         elif path := find_local(config.name, config.data_dir):
             self._splits = {"train": [str(path)]}
-
-    def _all(self) -> list[str]:
-        return [file for files in self._splits.values() for file in files]
+        self._all = [file for files in self._splits.values() for file in files]
 
     def state(self) -> str:
         """Text that changes when any file does."""
-        stamps = [self._remote_stamp(f) if _is_url(f) else cache.stamp(Path(f)) for f in self._all()]
+        stamps = [self._remote_stamp(f) if _is_url(f) else cache.stamp(Path(f)) for f in self._all]
         return cache.digest(_ROWS_VERSION, stamps or REVISION)[:16]
 
     def _remote_stamp(self, url: str) -> object:
@@ -79,7 +77,7 @@ class Files:
         return known["train"].origin_metadata[0] or os.urandom(8)
 
     def announce_synthetic(self) -> bool:
-        synthetic = [file for file in self._all() if is_synthetic(self.rows(file))]
+        synthetic = [file for file in self._all if is_synthetic(self.rows(file))]
         if not synthetic:
             return False
         remedy = "`python -m traceio download` fetches the real files."
@@ -92,8 +90,10 @@ class Files:
     def by_split(self, manager: Any) -> dict[str, list[str]]:
         """Each split's files, which are local unless the download manager is one that streams."""
         if self._splits:
+            if not manager.is_streaming:
+                manager.download_config.force_download = True  # its own copy is named after the URL alone
             return {
-                split: [self._fetched(file, manager) if _is_url(file) else file for file in files]
+                split: [str(manager.download(file)) if _is_url(file) else file for file in files]
                 for split, files in self._splits.items()
             }
         name = CONFIGS[self._config].file
@@ -102,12 +102,6 @@ class Files:
         size = download.describe_size(download.hub_size(self._config, self._access.token))
         note(f"Streaming {name} ({size}) from {REPOSITORY}. Only the part that is read gets fetched.")
         return {"train": [download.hub_url(self._config)]}
-
-    @staticmethod
-    def _fetched(url: str, manager: Any) -> str:
-        if not manager.is_streaming:
-            manager.download_config.force_download = True  # its own copy is named after the URL alone
-        return str(manager.download(url))
 
     def rows(self, file: str) -> Iterator[dict[str, Any]]:
         if not _is_url(file):

@@ -35,7 +35,8 @@ def _models() -> np.recarray:
         name = f"lab-{i % 23:02}/finetune-{i:03}"
         rows.append((name, share, 100 + i * 137 % 900, 30 + i * 89 % 400, 0.8, 0.01 + i % 7 * 0.005))
     rows += [(name, 0.0, 200, 100, 0.8, 0.03) for name in ODD_MODELS]
-    return np.rec.fromrecords(rows, names="name,share,median_input,median_output,spread,seconds_per_token")
+    names = "name,share,median_input,median_output,spread,seconds_per_token"
+    return np.rec.fromrecords(rows, formats="O,f8,i8,i8,f8,f8", names=names)
 
 
 MODELS = _models()
