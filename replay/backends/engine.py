@@ -3,11 +3,14 @@
 import json
 import math
 import re
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from replay.backends.gpus import Gpu, visible_gpus
+from replay.backends.arguments import Options, read_arguments, read_config
+from replay.backends.gpus import Gpu, has_amd_gpu, visible_gpus
+from replay.wire.endpoint import KEY_VARIABLES, api_key
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 
@@ -31,18 +34,28 @@ _LARGE_NEEDS_BYTES = LARGE.download_bytes + LARGE.context * 262_144  # weights a
 _WORKSPACE_BYTES = 3 * GIB  # activations and CUDA graphs, on each card
 _CPU_CACHE_BYTES = 2 * GIB
 
+_UNREACHABLE = ("uds", "ssl-keyfile", "ssl-certfile", "grpc", "headless")  # refused in a config file too
 _REFUSED_ARGUMENTS = {
-    "--host": "the server is ours alone, on loopback; start your own and use --url",
-    "--port": "a free port is chosen; to fix one, start your own server and use --url",
-    "--uds": "the server is reached on a loopback port",
-    "--model": "give --model before the `--`",
-    "--api-key": "it would be stored with the run; set VLLM_API_KEY instead",
-    "--hf-token": "it would be stored with the run; set HF_TOKEN instead",
+    "host": "the server is ours alone, on loopback; start your own and use --url",
+    "port": "a free port is chosen; to fix one, start your own server and use --url",
+    **dict.fromkeys(_UNREACHABLE, "the server is reached by plain HTTP on a loopback port"),
+    "model": "give --model before the `--`",
+    "api-key": "it would be stored with the run; set VLLM_API_KEY instead",
+    "hf-token": "it would be stored with the run; set HF_TOKEN instead",
 }
-_SHORT_FLAGS = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
+# The fields of an `Engine` that are one of vLLM's options.
+_OPTION_OF = {
+    "tokenizer": "tokenizer",
+    "dtype": "dtype",
+    "tensor_parallel": "tensor-parallel-size",
+    "gpu_memory": "gpu-memory-utilization",
+    "max_model_len": "max-model-len",
+    "reasoning_parser": "reasoning-parser",
+    "eager": "enforce-eager",
+    "prefix_caching": "enable-prefix-caching",
+    "max_num_seqs": "max-num-seqs",
+    "max_num_batched_tokens": "max-num-batched-tokens",
+    "seed": "seed",
 }
 _SECRET = re.compile(
     r"""((?:key|token|secret|password)(?:=|["']\s*:\s*["']))[^\s"'&]+|(://)[^/\s@]+(?=@)""", re.IGNORECASE
@@ -78,8 +91,9 @@ class Engine:
         object.__setattr__(self, "vllm_args", tuple(self.vllm_args))
         if self.kind not in ("server", "offline"):
             raise TraceError(f"The engine {self.kind!r} is unknown; use 'server' or 'offline'.")
-        if flag := next((flag for flag in _flags_in(self.vllm_args) if flag in _REFUSED_ARGUMENTS), None):
-            raise TraceError(f"{flag} can't be passed on to vLLM: {_REFUSED_ARGUMENTS[flag]}.")
+        for name in read_arguments(self.vllm_args):
+            if name in _REFUSED_ARGUMENTS:
+                raise TraceError(f"--{name} can't be passed on to vLLM: {_REFUSED_ARGUMENTS[name]}.")
 
 
 def stored_engine(engine: Engine) -> dict[str, Any]:
@@ -96,47 +110,51 @@ def without_secrets(text: str) -> str:
 
 @dataclass(frozen=True)
 class FittedEngine:
-    """An `Engine` with its defaults filled in, ready to start."""
+    """An `Engine` ready to start. `settings` has the values that will hold, wherever they were given."""
 
     settings: Engine
     model: str
-    gpus: tuple[Gpu, ...]
+    gpus: tuple[Gpu, ...]  # those of this machine that it uses
     on_cpu: bool
-    block_size: int | None
+    block_size: int | None  # the trace's, where we ask for it
+    config: Options
+
+    def option(self, name: str) -> Any:
+        """The value that vLLM runs with, or None where it is left to vLLM.
+
+        What follows `--` comes first, then our own options, then the `--config` file, then our defaults.
+        `name` is any spelling of the option. A switch gives a bool, and JSON is parsed.
+        """
+        return Options(self.config | read_arguments(self.flags())).value(name)
+
+    @property
+    def gpu_count(self) -> int:
+        """Of all replicas together, on other machines too."""
+        widths = (self.option(name) or 1 for name in ("-tp", "-pp", "-pcp", "-dp"))
+        return 0 if self.on_cpu else math.prod(widths)
 
     @property
     def hardware(self) -> str:
         if not self.gpus:
-            return "CPU" if self.on_cpu else "AMD GPU"
-        return f"{len(self.gpus)} x {self.gpus[0].name}"
+            return "CPU" if self.on_cpu else f"{self.gpu_count} x AMD GPU"
+        cards = Counter(gpu.name for gpu in self.gpus)
+        here = " + ".join(f"{count} x {name}" for name, count in cards.items())
+        return here + (f" of {self.gpu_count} GPUs" if self.gpu_count > len(self.gpus) else "")
 
     def flags(self) -> list[str]:
-        """vLLM's engine arguments, but for the model. What the user passes through replaces ours."""
-        engine = self.settings
-        ours: dict[str, Any] = {
-            "--tokenizer": engine.tokenizer,
-            "--dtype": engine.dtype,
-            "--tensor-parallel-size": engine.tensor_parallel,
-            "--gpu-memory-utilization": engine.gpu_memory,
-            "--kv-cache-memory-bytes": _CPU_CACHE_BYTES if self.on_cpu else None,
-            "--max-model-len": engine.max_model_len or -1,  # -1: the longest that the cache holds
-            "--block-size": self.block_size,
-            "--reasoning-parser": engine.reasoning_parser,
-            "--load-format": "dummy" if engine.dummy_weights else None,
-            "--enforce-eager": bool(engine.eager),
-            "--enable-prefix-caching": bool(engine.prefix_caching),
-            "--no-enable-prefix-caching": engine.prefix_caching is False,
-            "--max-num-seqs": engine.max_num_seqs,
-            "--max-num-batched-tokens": engine.max_num_batched_tokens,
-            "--seed": engine.seed,
-            "--trust-remote-code": bool(engine.trust_remote_code),
-        }
-        passed = _flags_in(engine.vllm_args)
+        """vLLM's engine arguments, but for the model. What the user gave to vLLM itself is not repeated."""
+        engine, passed = self.settings, read_arguments(self.settings.vllm_args)
+        defaults = {"kv-cache-memory-bytes": _CPU_CACHE_BYTES if self.on_cpu else None, "max-model-len": -1}
+        ours = {name: value for name, value in defaults.items() if name not in self.config}
+        ours |= _options_of(engine) | {"block-size": self.block_size}
         flags = []
-        for flag, value in ours.items():
-            if value is not None and value is not False and flag not in passed:
-                flags.append(flag if value is True else f"{flag}={value}")
-        return [*flags, *engine.vllm_args]
+        for name, value in ours.items():
+            if value is not None and name not in passed and value != self.config.get(name):
+                switch = f"--{name}" if value else f"--no-{name}"
+                flags.append(switch if isinstance(value, bool) else f"--{name}={value}")
+        for word in engine.vllm_args:  # vLLM takes `--config=FILE` and then does not read the file
+            flags += word.split("=", 1) if word.startswith("--config=") else [word]
+        return flags
 
     def describe(self) -> list[str]:
         """The plan's lines on what will be started."""
@@ -152,58 +170,84 @@ class FittedEngine:
         context = f"{engine.max_model_len:,} tokens" if engine.max_model_len else "as long as the cache holds"
         how = "in this process" if engine.kind == "offline" else "as a server"
         memory = f", {engine.gpu_memory:.0%} of its memory" if engine.gpu_memory else ""
+        replicas = f", as {count} replicas" if (count := self.option("-dp") or 1) > 1 else ""
         return [
             f"{self.model} ({weights})",
-            f"vLLM starts {how} on {self.hardware}{memory}; context {context}",
+            f"vLLM starts {how} on {self.hardware}{memory}{replicas}; context {context}",
         ]
 
 
 def fit(given: Engine, block_size: int | None = None, gpus: list[Gpu] | None = None) -> FittedEngine:
     """Fill in the defaults for this machine's GPUs and for a trace with blocks of `block_size`."""
-    gpus = visible_gpus() if gpus is None else gpus
-    passed = _flags_in(given.vllm_args)
     # On AMD cards, which nvidia-smi does not list, vLLM's own defaults stand.
-    on_cpu = not gpus and not Path("/dev/kfd").exists()
-    share = given.gpu_memory or _memory_share(gpus)
-    width = given.tensor_parallel or _whole(passed.get("--tensor-parallel-size"))
-    used = gpus[: width or _widest(len(gpus), LARGE.heads)]
-    holds_large = sum(g.total_bytes * (share or 0) - _WORKSPACE_BYTES for g in used) >= _LARGE_NEEDS_BYTES
-    model = given.model or (LARGE if holds_large else TINY if on_cpu else SMALL).name
-    known = _KNOWN.get(model)
-    if gpus and not width and not passed.keys() & {"--pipeline-parallel-size", "--data-parallel-size"}:
-        width = _widest(len(gpus), known.heads if known else _heads(model))
-    context = given.max_model_len or _whole(passed.get("--max-model-len"))
-    if not context and known and (known is TINY or (known is LARGE and holds_large)):
-        context = known.context
-    engine = replace(
-        given,
-        model=model,
-        tensor_parallel=width,
-        gpu_memory=share,
-        max_model_len=context,
-        dtype=given.dtype or ("float32" if on_cpu else None),
-        eager=on_cpu if given.eager is None else given.eager,
-        # vLLM's 1,024 on large cards takes the memory that Qwen3-32B needs for its cache.
-        max_num_seqs=given.max_num_seqs or (16 if on_cpu else 256 if gpus else None),
-        dummy_weights=given.dummy_weights or passed.get("--load-format") == "dummy",
+    amd = gpus is None and has_amd_gpu()
+    gpus = visible_gpus() if gpus is None else gpus
+    on_cpu = not gpus and not amd
+    passed = read_arguments(given.vllm_args)
+    config = _config(passed.get("config"))
+    chosen = Options(config | _options_of(given) | passed)
+    if gpus and (ids := re.fullmatch(r"\d+(, ?\d+)*", str(chosen.get("device-ids")))):
+        gpus = [gpus[index] for index in map(int, ids[0].split(",")) if index < len(gpus)]
+    stages = math.prod(chosen.value(name) or 1 for name in ("-pp", "-pcp"))
+    replicas = chosen.value("-dp") or 1
+
+    def layout(heads: int | None) -> tuple[int, list[Gpu], float | None]:
+        """The tensor-parallel width, the cards of all replicas, and the share of each that is taken."""
+        width = chosen.value("-tp") or (_widest(len(gpus), heads) if stages * replicas == 1 else 1)
+        used = gpus[: width * stages * replicas]
+        return width, used, chosen.get("gpu-memory-utilization") or _memory_share(used)
+
+    width, used, share = layout(LARGE.heads)
+    each = min((gpu.total_bytes * (share or 0) - _WORKSPACE_BYTES for gpu in used), default=0)
+    holds_large = each * width * (chosen.value("-pp") or 1) >= _LARGE_NEEDS_BYTES  # each replica holds it all
+    model = given.model or str(
+        config.get("model") or (LARGE if holds_large else TINY if on_cpu else SMALL).name
     )
+    known = _KNOWN.get(model)
+    width, used, share = layout(known.heads if known else _heads(model))
+    defaults = {
+        "tensor_parallel": width if gpus else None,
+        "gpu_memory": share,
+        "max_model_len": known.context
+        if known and (known is TINY or (known is LARGE and holds_large))
+        else None,
+        "dtype": "float32" if on_cpu else None,
+        "eager": on_cpu or None,
+        # vLLM's 1,024 on large cards takes the memory that Qwen3-32B needs for its cache.
+        "max_num_seqs": 16 if on_cpu else 256 if gpus else None,
+    }
+    values: dict[str, Any] = {
+        field: chosen.get(name, defaults.get(field)) for field, name in _OPTION_OF.items()
+    }
+    if values["max_model_len"] == -1:  # the longest that the cache holds
+        values["max_model_len"] = None
+    engine = replace(given, model=model, dummy_weights=chosen.get("load-format") == "dummy", **values)
     # vLLM's attention kernels take multiples of 16.
-    allowed = block_size is not None and block_size % 16 == 0 and "--block-size" not in passed
-    return FittedEngine(engine, model, tuple(gpus[: width or None]), on_cpu, block_size if allowed else None)
+    allowed = block_size is not None and block_size % 16 == 0 and "block-size" not in chosen
+    return FittedEngine(engine, model, tuple(used), on_cpu, block_size if allowed else None, config)
 
 
-def _flags_in(arguments: tuple[str, ...]) -> dict[str, str | None]:
-    """Each flag, in its long and hyphenated spelling, with the word after it."""
-    flags = {}
-    for word, following in zip(arguments, (*arguments[1:], None), strict=False):
-        if word.startswith("-"):
-            flag, equals, value = word.partition("=")
-            flags[_SHORT_FLAGS.get(flag, flag.replace("_", "-"))] = value if equals else following
-    return flags
+def _options_of(engine: Engine) -> dict[str, Any]:
+    options = {name: getattr(engine, field) for field, name in _OPTION_OF.items()} | {
+        "load-format": "dummy" if engine.dummy_weights else None,
+        "trust-remote-code": engine.trust_remote_code or None,
+    }
+    return {name: value for name, value in options.items() if value is not None}
 
 
-def _whole(text: str | None) -> int | None:
-    return int(text) if text and text.isdigit() else None
+def _config(path: object) -> Options:
+    """A host or port in the file does no harm, since ours on the command line come first."""
+    config = Options() if path is None else read_config(path)
+    for name in _UNREACHABLE:
+        if config.get(name):
+            raise TraceError(f"Take `{name}` out of {path}: {_REFUSED_ARGUMENTS[name]}.")
+    keys = config.get("api-key")
+    if keys and (api_key() or "") not in map(str, keys if isinstance(keys, list) else [keys]):
+        raise TraceError(
+            f"{path} sets an api-key that is not the one we would send, so every request would be refused. "
+            f"Set {KEY_VARIABLES[0]} to it, or take it out of the file."
+        )
+    return config
 
 
 def _memory_share(gpus: list[Gpu]) -> float | None:

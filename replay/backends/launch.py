@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replay.backends.engine import PRIVATE_ENVIRONMENT, FittedEngine, without_secrets
-from replay.wire.endpoint import is_ready
+from replay.wire.endpoint import api_key, is_ready
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
@@ -130,7 +130,12 @@ def _started(engine: FittedEngine, log: Path) -> Iterator[Server]:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env={**PRIVATE_ENVIRONMENT, "PYTHONUNBUFFERED": "1", **os.environ},
+            env={
+                **PRIVATE_ENVIRONMENT,
+                "PYTHONUNBUFFERED": "1",
+                **os.environ,
+                "VLLM_API_KEY": api_key() or "",
+            },
             start_new_session=True,
         )
     # The guard kills the group when its input closes, which also happens when we are killed outright.

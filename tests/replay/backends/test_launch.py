@@ -18,6 +18,7 @@ import http.server, os, pathlib, signal, subprocess, sys, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 worker = subprocess.Popen(["sleep", "120"])
 pathlib.Path(__file__).with_name("pids").write_text(f"{os.getpid()} {worker.pid}")
+pathlib.Path(__file__).with_name("key").write_text(os.environ["VLLM_API_KEY"])
 model = sys.argv[2]
 if model == "picky" and "--block-size=16" in sys.argv:
     sys.exit("(EngineCore pid=7) ValueError: block_size not supported")
@@ -64,6 +65,14 @@ def test_the_whole_group_is_stopped_even_if_it_ignores_sigterm(command, tmp_path
         assert not all_gone(tmp_path)
     assert eventually(lambda: all_gone(tmp_path))
     assert "--enable-prompt-tokens-details" in (tmp_path / "vllm.log").read_text()
+
+
+def test_the_server_gets_the_key_that_we_send_and_only_in_its_environment(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "another")
+    monkeypatch.setenv("DATASYS_TRACE_API_KEY", " hunter2\n")
+    with serve("fine", command, tmp_path) as server:
+        assert (tmp_path / "key").read_text() == "hunter2"
+        assert "hunter2" not in str(server.process.args) + server.log.read_text()
 
 
 def test_a_failed_start_gives_the_root_cause_and_the_log(command, tmp_path):
