@@ -1,0 +1,1 @@
+"""A simulator of vLLM, and the calibration that ties it to a real card."""

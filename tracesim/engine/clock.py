@@ -1,0 +1,182 @@
+"""Time: requests pass a front end, the host plans and launches steps, and the card runs them in turn."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from analysis.cache.pool import Record, free_blocks
+from traceio.common.jit import kernel, step
+from tracesim.engine.scheduler import count_gap, hold_blocks, name_blocks, plan, settle
+from tracesim.engine.state import NONE, Fleet
+
+
+@kernel
+def advance(fleet: Fleet, sent: int, turns: int) -> tuple[int, bool]:
+    """Run for so many turns, so that Ctrl-C is heard. Gives the requests sent, and whether work is left."""
+    count = len(fleet.requests)
+    while sent < min(fleet.rules.concurrency or count, count):
+        _send(fleet, sent, fleet.requests[sent]["sent_s"])
+        sent += 1
+    finished = np.int64(0)
+    for _ in range(turns):
+        # Replicas affect each other only while the end of one request sends the next.
+        if sent < count:
+            number, horizon = _earliest(fleet)
+        else:
+            while finished < len(fleet.replicas) - 1 and fleet.replicas[finished]["clock"] == np.inf:
+                finished += 1
+            number, horizon = finished, np.inf
+        replica = fleet.replicas[number]
+        if replica["clock"] == np.inf:
+            return sent, False
+        if replica["must_settle"]:
+            for _ in range(min(settle(fleet, number), count - sent)):
+                _send(fleet, sent, replica["clock"])
+                sent += 1
+        _turn(fleet, number, horizon)
+    return sent, True
+
+
+@step
+def _earliest(fleet: Fleet) -> tuple[int, float]:
+    """The replica that acts next, and when another one does."""
+    first, second_s = 0, np.inf
+    for number in range(1, len(fleet.replicas)):
+        clock = fleet.replicas[number]["clock"]
+        second_s = min(second_s, max(clock, fleet.replicas[first]["clock"]))
+        if clock < fleet.replicas[first]["clock"]:
+            first = number
+    return first, second_s
+
+
+@step
+def _send(fleet: Fleet, index: int, now: float) -> None:
+    """Round-robin. A replica's front end takes one request at a time."""
+    request, costs, number = fleet.requests[index], fleet.costs, index % len(fleet.replicas)
+    replica = fleet.replicas[number]
+    work_s = costs.front + costs.front_token * request["prompt"]
+    replica["front_free_s"] = max(replica["front_free_s"], now) + work_s
+    request["sent_s"], request["ready_s"] = now, replica["front_free_s"] + costs.delay
+    request["replica"], request["next"] = number, NONE
+    if replica["waiting"] == NONE:
+        replica["waiting"] = index
+    else:
+        fleet.requests[replica["last_waiting"]]["next"] = index
+    replica["last_waiting"] = index
+    if replica["planned"] == replica["settled"] and not replica["must_settle"]:
+        replica["clock"] = min(replica["clock"], request["ready_s"])
+
+
+@step
+def _turn(fleet: Fleet, number: int, horizon: float) -> None:
+    """Plan a step. Then wait for the oldest in flight, unless there is room to plan another."""
+    replica = fleet.replicas[number]
+    planned_s, running = replica["clock"], replica["running"]
+    batch = plan(fleet, number)
+    if batch["size"]:
+        _launch(fleet, number, batch)
+    in_flight = replica["planned"] - replica["settled"]
+    replica["must_settle"] = in_flight == fleet.rules.depth or (in_flight > 0 and batch["size"] == 0)
+    if replica["must_settle"]:
+        replica["clock"] = max(replica["clock"], fleet.batches[number, replica["settled"] % 2]["end_s"])
+        if replica["steady"] >= 2 and not len(fleet.log):
+            _coast(fleet, number, min(horizon, _next_ready(fleet, number, planned_s)), planned_s)
+    elif not in_flight and not running:
+        replica["clock"] = _next_ready(fleet, number, planned_s)
+
+
+@step
+def _next_ready(fleet: Fleet, number: int, after_s: float) -> float:
+    """When the head of either queue can first be seen. One that was seen and left waits for room."""
+    soonest = np.inf
+    for index in (fleet.replicas[number]["waiting"], fleet.replicas[number]["loading"]):
+        if index != NONE and fleet.requests[index]["ready_s"] > after_s:
+            soonest = min(soonest, fleet.requests[index]["ready_s"])
+    return soonest
+
+
+@step
+def _launch(fleet: Fleet, number: int, batch: Record) -> None:
+    """The host's time for a step overlaps the card's time for the one before, and most of its own."""
+    replica, costs = fleet.replicas[number], fleet.costs
+    prepare_s = costs.host + costs.host_seq * batch["size"]
+    start_s = max(replica["card_free_s"], replica["clock"] + prepare_s)
+    card_s = _card_s(fleet, number, batch)
+    if batch["prompts"]:
+        replica["heat"] *= np.exp((replica["heat_s"] - start_s) / costs.tau)
+        work_s = card_s - costs.curve[1]
+        after = 1 - (1 - replica["heat"]) * np.exp(-work_s / costs.tau)
+        card_s += costs.heat * work_s * (replica["heat"] + after) / 2
+        replica["heat"], replica["heat_s"] = after, start_s + card_s
+    replica["clock"] += prepare_s + (costs.launch[batch["tokens"]] if batch["prompts"] else 0.0)
+    batch["end_s"] = replica["card_free_s"] = max(start_s + card_s, replica["clock"])
+    replica["busy_s"] += card_s
+    replica["planned"] += 1
+
+    reach, covered = fleet.reach[0], fleet.reach[1]
+    reach["seqs"], reach["tokens"] = max(reach["seqs"], batch["size"]), max(reach["tokens"], batch["tokens"])
+    reach["context"] = max(reach["context"], batch["context"])
+    reach["length"] = max(reach["length"], batch["longest"])
+    if (
+        batch["size"] > covered["seqs"]
+        or batch["tokens"] > covered["tokens"]
+        or batch["context"] > covered["context"]
+        or batch["longest"] > covered["length"]
+    ):
+        reach["outside_s"] += card_s
+
+
+@step
+def _card_s(fleet: Fleet, number: int, batch: Record) -> float:
+    costs, pool = fleet.costs, fleet.pool
+    distinct = fleet.rules.usable_blocks - free_blocks(pool, number)
+    read_again = min((fleet.replicas[number]["held"] - distinct) * pool.block_size, batch["decode_context"])
+    context = batch["context"] - (1 - costs.shared) * read_again
+    if batch["prompts"]:
+        context += costs.mixed * batch["decode_context"]
+    fixed = costs.curve[batch["tokens"]] + costs.seq * batch["size"]
+    return fixed + costs.context * context + costs.pair * batch["pairs"]
+
+
+@step
+def _coast(fleet: Fleet, number: int, horizon: float, planned_s: float) -> None:
+    """Settle and plan many steps at once, while they only decode. The result is that of taking each in turn.
+
+    Free blocks only shrink meanwhile, so a request that was refused stays refused.
+    """
+    replica, size = fleet.replicas[number], fleet.pool.block_size
+    count, waiting = replica["running"], replica["waiting"]
+    if fleet.rules.offload_blocks and waiting != NONE and fleet.requests[waiting]["ready_s"] <= planned_s:
+        return  # what it would have to load can change
+    most = slack = 2**31
+    for place in range(count):
+        index = fleet.running[number, place]
+        request = fleet.requests[index]
+        if request["known"] == request["prompt"] or request["last_s"] != planned_s:
+            return
+        most = min(most, request["end"] - request["known"] - request["pending"])
+        slack = min(slack, fleet.claims[index]["held"] * size - request["computed"])
+    most = min(most, slack + free_blocks(fleet.pool, number) // count * size)
+
+    steps, last_s, max_gap_s = 0, planned_s, 0.0
+    while steps < most and replica["clock"] < horizon:
+        max_gap_s = max(max_gap_s, replica["clock"] - last_s)
+        count_gap(fleet, replica["clock"] - last_s, count)
+        last_s = replica["clock"]
+        replica["settled"] += 1
+        slot = replica["planned"] % 2
+        batch, last = fleet.batches[number, slot], fleet.batches[number, 1 - slot]
+        batch["context"] = batch["decode_context"] = last["context"] + count
+        batch["longest"] = last["longest"] + 1
+        _launch(fleet, number, batch)
+        replica["clock"] = max(replica["clock"], fleet.batches[number, replica["settled"] % 2]["end_s"])
+        steps += 1
+
+    for place in range(count if steps else 0):
+        index = fleet.running[number, place]
+        request = fleet.requests[index]
+        request["known"] += steps
+        request["computed"] += steps
+        request["last_s"], request["max_gap_s"] = last_s, max(request["max_gap_s"], max_gap_s)
+        hold_blocks(fleet, number, index, request["computed"])
+        name_blocks(fleet, number, index, min(request["computed"], request["known"]))

@@ -1,0 +1,242 @@
+"""vLLM's scheduler: `plan` chooses a step's tokens, and `settle` takes in its result. No time passes here."""
+
+from __future__ import annotations
+
+from analysis.cache.pool import Record, allocate, fill, free_blocks, look_up, release, take_hits
+from traceio.common.jit import step
+from tracesim.engine.offload import copy_to_cpu, loadable, owed_blocks
+from tracesim.engine.state import DONE, FINE_GAPS, GAP_BINS, LOADING, NONE, RUNNING, WAITING, Fleet
+
+
+@step
+def plan(fleet: Fleet, number: int) -> Record:
+    """Running requests go first, in the order of admission. Waiting ones follow unless one was preempted."""
+    replica = fleet.replicas[number]
+    slot = replica["planned"] % 2
+    batch, before = fleet.batches[number, slot], replica["running"]
+    batch["size"] = batch["tokens"] = batch["context"] = batch["decode_context"] = 0
+    batch["prompts"] = batch["longest"] = batch["pairs"] = 0
+    _continue_running(fleet, number, batch)
+    if replica["running"] == before:
+        _admit_waiting(fleet, number, batch)
+    same = 0 < batch["size"] == fleet.batches[number, 1 - slot]["size"] == before == replica["running"]
+    replica["steady"] = replica["steady"] + 1 if same and not batch["prompts"] else 0
+    return batch
+
+
+@step
+def settle(fleet: Fleet, number: int) -> int:
+    """The oldest step in flight has ended. Gives how many requests ended with it."""
+    replica, offloads = fleet.replicas[number], fleet.rules.offload_blocks > 0
+    slot, ended = replica["settled"] % 2, 0
+    replica["settled"] += 1
+    for place in range(fleet.batches[number, slot]["size"]):
+        entry = fleet.entries[number, slot, place]
+        index = entry["request"]
+        request = fleet.requests[index]
+        request["in_flight"] -= entry["tokens"]
+        if entry["samples"]:
+            _deliver(fleet, request, replica["clock"])
+        ends = request["known"] == request["end"]
+        if request["status"] == RUNNING:  # one that was preempted meanwhile only gets its token
+            computed = request["computed"] - request["in_flight"]
+            request["pending"] -= entry["samples"]
+            name_blocks(fleet, number, index, computed)
+            if offloads and (ends or computed - entry["tokens"] < request["prompt"]):
+                copy_to_cpu(fleet, number, index, computed)
+        if ends:
+            ended += 1
+            request["status"] = DONE
+            _release(fleet, number, index)
+    if ended:
+        _drop_ended(fleet, number)
+    return ended
+
+
+@step
+def hold_blocks(fleet: Fleet, number: int, index: int, tokens: int) -> bool:
+    """Let a request hold the blocks of this many tokens, if that many are free."""
+    claim, size = fleet.claims[index], fleet.pool.block_size
+    if tokens > claim["held"] * size:
+        more = -(-tokens // size) - claim["held"]
+        if more > free_blocks(fleet.pool, number):
+            return False
+        allocate(fleet.pool, number, claim, claim["held"] + more)
+        fleet.replicas[number]["held"] += more
+    return True
+
+
+@step
+def name_blocks(fleet: Fleet, number: int, index: int, tokens: int) -> None:
+    claim, size = fleet.claims[index], fleet.pool.block_size
+    if fleet.rules.prefix_caching and tokens >= (claim["full"] + 1) * size:
+        fill(fleet.pool, number, claim, tokens // size)
+
+
+@step
+def count_gap(fleet: Fleet, gap_s: float, times: int) -> None:
+    place = int(gap_s * 1e6 + 0.5)
+    if place > FINE_GAPS:
+        place = min(FINE_GAPS + (place - FINE_GAPS + 500) // 1000, GAP_BINS - 1)
+    fleet.gaps[place] += times
+
+
+@step
+def _continue_running(fleet: Fleet, number: int, batch: Record) -> None:
+    replica, place = fleet.replicas[number], 0
+    while place < replica["running"] and batch["tokens"] < fleet.rules.max_tokens:
+        index = fleet.running[number, place]
+        request = fleet.requests[index]
+        place += 1
+        expected = request["known"] + request["pending"]
+        if expected == request["end"]:
+            continue  # the steps in flight will end it
+        tokens = min(expected - request["computed"], fleet.rules.max_tokens - batch["tokens"])
+        while not hold_blocks(fleet, number, index, request["computed"] + tokens):
+            victim = fleet.running[number, replica["running"] - 1]
+            # Beside a CPU tier, blocks are freed only after their step, so preempting would gain nothing.
+            if fleet.rules.offload_blocks and fleet.requests[victim]["in_flight"]:
+                return
+            _preempt(fleet, number, victim)
+            if victim == index:
+                return
+        _schedule(fleet, number, batch, index, tokens)
+
+
+@step
+def _preempt(fleet: Fleet, number: int, index: int) -> None:
+    """Its blocks can still be hit. It keeps its output, and waits at the head of the queue."""
+    replica, request = fleet.replicas[number], fleet.requests[index]
+    _release(fleet, number, index)
+    replica["running"] -= 1
+    request["status"] = WAITING
+    request["computed"] = request["pending"] = 0
+    request["preemptions"] += 1
+    request["next"] = replica["waiting"]
+    if replica["waiting"] == NONE:
+        replica["last_waiting"] = index
+    replica["waiting"] = index
+
+
+@step
+def _admit_waiting(fleet: Fleet, number: int, batch: Record) -> None:
+    """The first request that does not fit stops admission. Those whose blocks have loaded go first."""
+    replica, rules = fleet.replicas[number], fleet.rules
+    while batch["tokens"] < rules.max_tokens and replica["running"] < rules.max_seqs:
+        index = replica["loading"]
+        if index == NONE or fleet.requests[index]["ready_s"] > replica["clock"]:
+            index = replica["waiting"]
+        if index == NONE or fleet.requests[index]["ready_s"] > replica["clock"]:
+            return
+        request = fleet.requests[index]
+        if request["status"] == DONE:  # it was preempted with its last token in flight
+            replica["waiting"] = request["next"]
+            continue
+        if request["status"] == LOADING:
+            name_blocks(fleet, number, index, request["computed"])
+            lacking = -(-request["known"] // fleet.pool.block_size) - fleet.claims[index]["held"]
+            if lacking > free_blocks(fleet.pool, number):
+                return
+            replica["loading"] = request["next"]
+        elif not _take_cached(fleet, number, index):
+            return
+        elif request["status"] == LOADING:
+            continue
+        request["status"] = RUNNING
+        fleet.running[number, replica["running"]] = index
+        replica["running"] += 1
+        tokens = min(request["known"] - request["computed"], rules.max_tokens - batch["tokens"])
+        hold_blocks(fleet, number, index, request["computed"] + tokens)
+        _schedule(fleet, number, batch, index, tokens)
+
+
+@step
+def _take_cached(fleet: Fleet, number: int, index: int) -> bool:
+    """Take the head of the queue if all that it knows would fit. Nothing is set aside for its output."""
+    replica, request, claim = fleet.replicas[number], fleet.requests[index], fleet.claims[index]
+    pool, size = fleet.pool, fleet.pool.block_size
+    most = (request["known"] - 1) // size  # the last token is always computed
+    hits, idle = look_up(pool, number, claim, most)
+    to_load = loadable(fleet, number, index, hits, most) if fleet.rules.offload_blocks else 0
+    owed = owed_blocks(fleet, number) if to_load else 0
+    if most + 1 - hits + idle > free_blocks(pool, number) - owed:
+        return False
+    replica["waiting"] = request["next"]
+    replica["held"] += take_hits(pool, number, claim, hits)
+    request["computed"] = (hits + to_load) * size
+    if not request["preemptions"]:
+        request["cached"], request["loaded"] = request["computed"], to_load * size
+        request["queue_s"] = replica["clock"] - request["ready_s"]
+    if to_load:
+        _start_loading(fleet, number, index, to_load)
+    return True
+
+
+@step
+def _start_loading(fleet: Fleet, number: int, index: int, blocks: int) -> None:
+    """It holds its blocks while others pass it. Loads share one link, in turn."""
+    replica, request = fleet.replicas[number], fleet.requests[index]
+    hold_blocks(fleet, number, index, request["computed"])
+    copy_to_cpu(fleet, number, index, request["computed"])
+    replica["link_free_s"] = max(replica["link_free_s"], replica["clock"]) + blocks * fleet.rules.load_block_s
+    request["status"], request["ready_s"], request["next"] = LOADING, replica["link_free_s"], NONE
+    if replica["loading"] == NONE:
+        replica["loading"] = index
+    else:
+        fleet.requests[replica["last_loading"]]["next"] = index
+    replica["last_loading"] = index
+
+
+@step
+def _schedule(fleet: Fleet, number: int, batch: Record, index: int, tokens: int) -> None:
+    replica, request = fleet.replicas[number], fleet.requests[index]
+    before = request["computed"]
+    after = before + tokens
+    name_blocks(fleet, number, index, min(after, request["known"]))  # hits need not wait for the step
+    samples = after == request["known"] + request["pending"]
+    request["computed"] = after
+    request["in_flight"] += tokens
+    request["pending"] += samples
+    entry = fleet.entries[number, replica["planned"] % 2, batch["size"]]
+    entry["request"], entry["tokens"], entry["samples"] = index, tokens, samples
+    batch["size"] += 1
+    batch["tokens"] += tokens
+    batch["context"] += after
+    batch["longest"] = max(batch["longest"], after)
+    if tokens == 1 and samples:
+        batch["decode_context"] += after
+    else:
+        batch["prompts"] += 1
+        batch["pairs"] += tokens * (before + tokens / 2)
+    row = fleet.reach[0]["logged"]
+    if row < len(fleet.log):
+        fleet.log[row, 0], fleet.log[row, 1] = number, replica["planned"]
+        fleet.log[row, 2], fleet.log[row, 3] = index, tokens
+        fleet.reach[0]["logged"] += 1
+
+
+@step
+def _deliver(fleet: Fleet, request: Record, now: float) -> None:
+    if request["known"] == request["prompt"]:
+        request["first_s"] = now
+    else:
+        request["max_gap_s"] = max(request["max_gap_s"], now - request["last_s"])
+        count_gap(fleet, now - request["last_s"], 1)
+    request["last_s"] = now
+    request["known"] += 1
+
+
+@step
+def _release(fleet: Fleet, number: int, index: int) -> None:
+    fleet.replicas[number]["held"] -= fleet.claims[index]["held"]
+    release(fleet.pool, number, fleet.claims[index])
+
+
+@step
+def _drop_ended(fleet: Fleet, number: int) -> None:
+    replica, kept = fleet.replicas[number], 0
+    for place in range(replica["running"]):
+        index = fleet.running[number, place]
+        fleet.running[number, kept] = index
+        kept += fleet.requests[index]["status"] != DONE
+    replica["running"], replica["steady"] = kept, 0
