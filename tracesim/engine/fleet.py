@@ -31,6 +31,7 @@ class Traffic:
     starts: Array
     counts: Array
     id_tokens: Array
+    told_hits: Array | int = state.NONE  # in blocks, where a real run is repeated
 
 
 def run_fleet(
@@ -46,7 +47,7 @@ def run_fleet(
     """Every request must fit a cache. `covered` is the profile's seqs, tokens, context and length."""
     count = len(traffic.prompts)
     requests = np.zeros(count, state.REQUEST)
-    requests["sent_s"] = traffic.sent_s
+    requests["sent_s"], requests["told_hits"] = traffic.sent_s, traffic.told_hits
     requests["prompt"] = requests["known"] = traffic.prompts
     requests["end"] = traffic.prompts + traffic.outputs
     needs = -(-requests["end"].astype(np.int64) // block_size)

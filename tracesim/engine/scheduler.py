@@ -156,14 +156,15 @@ def _take_cached(fleet: Fleet, number: int, index: int) -> bool:
     replica, request, claim = fleet.replicas[number], fleet.requests[index], fleet.claims[index]
     pool, size = fleet.pool, fleet.pool.block_size
     most = (request["known"] - 1) // size  # the last token is always computed
-    hits, idle = look_up(pool, number, claim, most)
+    told = NONE if request["preemptions"] else min(request["told_hits"], most)
+    hits, idle = look_up(pool, number, claim, most if told == NONE else told)
     to_load = loadable(fleet, number, index, hits, most) if fleet.rules.offload_blocks else 0
     owed = owed_blocks(fleet, number) if to_load else 0
     if most + 1 - hits + idle > free_blocks(pool, number) - owed:
         return False
     replica["waiting"] = request["next"]
     replica["held"] += take_hits(pool, number, claim, hits)
-    request["computed"] = (hits + to_load) * size
+    request["computed"] = max(hits + to_load, told) * size
     if not request["preemptions"]:
         request["cached"], request["loaded"] = request["computed"], to_load * size
         request["queue_s"] = replica["clock"] - request["ready_s"]

@@ -23,9 +23,10 @@ def _record(floats: str, counts: str, width: str = "i8") -> np.dtype:
 
 # `ready_s` is when the scheduler can first see it, or when its blocks will have loaded. `known` counts its
 # prompt and the tokens that have come back, up to `end`, and `pending` those that steps in flight will give.
+# `told_hits` are the blocks that it hit in a real run, which its first admission then repeats, or NONE.
 REQUEST = _record(
     "sent_s ready_s queue_s first_s last_s max_gap_s",
-    "prompt end known computed pending in_flight cached loaded preemptions replica status next",
+    "prompt end known computed pending in_flight told_hits cached loaded preemptions replica status next",
     "i4",
 )
 # `clock` is when the scheduler next acts; the other times are when each resource is free again. `steady`

@@ -1,0 +1,1 @@
+"""From real runs, or a probe of a server, to a profile."""
