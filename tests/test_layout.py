@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "datasys_trace": {"traceio"},
     "analysis": {"traceio"},
     "replay": {"traceio", "analysis"},
+    "tracesim": {"traceio", "analysis"},
 }
 NOT_INSTALLED = {"benchmarks", "fakeserver", "tests"}
 HEAVY = {"datasets", "matplotlib", "numba", "pandas", "torch", "transformers", "vllm"}

@@ -22,25 +22,25 @@ Record = Any  # one element of a structured array, which kernels change in place
 CLAIM = np.dtype(
     [
         ("start", "i8"),  # where its numbers begin
+        ("first_name", "i8"),  # see `first_names`
         ("private", "i8"),
-        ("id_tokens", "i4"),
+        ("id_tokens", "i8"),
         ("listed", "i4"),
         ("held", "i4"),  # blocks
         ("full", "i4"),  # of those, how many have a name
-        ("last", "i4"),  # its hold on the last of them
+        ("last", "u4"),  # its hold on the last of them
     ],
     align=True,
 )
 # `before` and `after` are a ring for each cache's free queue. `older` and `newer` are a ring for each slot of
 # the table, in the order of naming, so a search meets the oldest copy first.
-_BLOCK = np.dtype(
-    [("name", "i8"), *((field, "i4") for field in ("holders", "before", "after", "older", "newer"))],
-    align=True,
-)
-_HOLD = np.dtype([("block", "i4"), ("previous", "i4")])
+# Links are unsigned, which spares each use a test for an index from the end.
+_LINKS = [(field, "u4") for field in ("before", "after", "older", "newer")]
+_BLOCK = np.dtype([("name", "i8"), ("holders", "i4"), *_LINKS], align=True)
+_HOLD = np.dtype([("block", "u4"), ("previous", "u4")])
 # `room` counts the blocks that hold nothing. They are alike and always at the front of the free queue.
 _CACHE = np.dtype([(field, "i8") for field in ("room", "queued", "overdrawn", "first_slot", "mask")])
-_STOCK = np.dtype([(field, "i8") for field in ("new_block", "spare_block", "new_hold", "spare_hold")])
+_STOCK = np.dtype([(field, "u4") for field in ("new_block", "spare_block", "new_hold", "spare_hold")])
 _PARTIAL, _UNLISTED = 0, -1
 _MOST_ENTRIES = 2**31 - 1
 _MOST_SLOTS = 2**28
@@ -67,7 +67,7 @@ class Pool(NamedTuple):
         entries = np.zeros(1 + len(sizes) + blocks, _BLOCK)
         entries["before"][heads] = entries["after"][heads] = heads
         stock = np.array([(1 + len(sizes), 0, 1, 0)], _STOCK)
-        table = np.zeros(slots.sum(), np.int32)
+        table = np.zeros(slots.sum(), np.uint32)
         return cls(block_size, numbers, entries, np.zeros(1 + holds, _HOLD), table, caches, stock)
 
     def with_space(self, more: int) -> Pool:
@@ -80,29 +80,44 @@ class Pool(NamedTuple):
         return self._replace(blocks=blocks, holds=holds)
 
 
+def first_names(numbers: Array, id_tokens: Array, block_size: int) -> Array:
+    """For claims whose ids differ in size: each size gets a range of names of its own."""
+    sizes = np.unique(id_tokens).astype(np.int64)
+    spans = (int(numbers.max(initial=0)) + 1) * -(-sizes // block_size)
+    return (np.cumsum(spans) - spans)[np.searchsorted(sizes, id_tokens)]
+
+
 @step
 def free_blocks(pool: Pool, cache: int) -> int:
     return pool.caches[cache]["room"] + pool.caches[cache]["queued"]
 
 
 @step
-def look_up(pool: Pool, cache: int, claim: Record, most: int) -> tuple[int, int]:
-    """How many of the first `most` blocks hit, and how many of those hits now count as free."""
-    hits = idle = 0
-    while hits < most:
-        block = _find(pool, cache, _name(pool, claim, hits))
-        if not block:
-            break
-        hits += 1
-        idle += pool.blocks[block]["holders"] == 0
-    return hits, idle
+def look_up(pool: Pool, cache: int, claim: Record, first: int, stop: int) -> int:
+    """Where the blocks that hit from `first` on end, at most at `stop`."""
+    while first < stop and _find(pool, cache, block_name(pool, claim, first)):
+        first += 1
+    return first
+
+
+@step
+def held_hits(pool: Pool, cache: int, claim: Record, most: int) -> int:
+    """How many hits among the first `most` blocks are held already, so that taking them uses no free one."""
+    held = 0
+    for index in range(most):
+        block = _find(pool, cache, block_name(pool, claim, index))
+        if pool.blocks[block]["holders"]:
+            held += 1
+        elif not block or pool.blocks[block]["newer"] == block:
+            break  # no copy of it is held, so no block after it is
+    return held
 
 
 @step
 def take_hits(pool: Pool, cache: int, claim: Record, most: int) -> int:
-    """Hold what `look_up` would find, for a claim that holds nothing yet. Gives the hits."""
+    """Hold the hits among the first `most` blocks, for a claim that holds nothing yet. Gives the hits."""
     while claim["held"] < most:
-        block = _find(pool, cache, _name(pool, claim, claim["held"]))
+        block = _find(pool, cache, block_name(pool, claim, claim["held"]))
         if not block:
             break
         if not pool.blocks[block]["holders"]:
@@ -115,20 +130,8 @@ def take_hits(pool: Pool, cache: int, claim: Record, most: int) -> int:
 @step
 def allocate(pool: Pool, cache: int, claim: Record, count: int) -> None:
     """Hold `count` blocks in all. A cache with none free is overdrawn, until blocks are released."""
-    state, stock = pool.caches[cache], pool.stock[0]
-    while claim["held"] < count:
-        if state["room"] <= 0 and state["queued"]:
-            _evict(pool, cache)
-        elif state["room"] <= 0:
-            state["overdrawn"] += 1
-        state["room"] -= 1
-        block = stock["spare_block"]
-        if block:
-            stock["spare_block"] = pool.blocks[block]["after"]
-        else:
-            block = stock["new_block"]
-            stock["new_block"] += 1
-        _hold(pool, claim, block)
+    for _ in range(claim["held"], count):
+        _hold(pool, claim, _new_block(pool, cache))
 
 
 @step
@@ -137,7 +140,7 @@ def fill(pool: Pool, cache: int, claim: Record, count: int) -> None:
     hold = claim["last"]
     for index in range(claim["held"] - 1, claim["full"] - 1, -1):
         if index < count:
-            _enter_table(pool, cache, pool.holds[hold]["block"], _name(pool, claim, index))
+            _enter_table(pool, cache, pool.holds[hold]["block"], block_name(pool, claim, index))
         hold = pool.holds[hold]["previous"]
     claim["full"] = max(claim["full"], count)
 
@@ -145,24 +148,20 @@ def fill(pool: Pool, cache: int, claim: Record, count: int) -> None:
 @step
 def release(pool: Pool, cache: int, claim: Record) -> None:
     """Let go of every block, the last one first."""
-    state, stock, blocks = pool.caches[cache], pool.stock[0], pool.blocks
-    head = 1 + cache
-    while claim["last"]:
-        hold = claim["last"]
-        block = pool.holds[hold]["block"]
-        claim["last"] = pool.holds[hold]["previous"]
-        pool.holds[hold]["previous"], stock["spare_hold"] = stock["spare_hold"], hold
-        blocks[block]["holders"] -= 1
-        if blocks[block]["name"] == _PARTIAL:
+    state, stock, hold = pool.caches[cache], pool.stock[0], claim["last"]
+    while hold:
+        block, previous = pool.holds[hold]["block"], pool.holds[hold]["previous"]
+        if not previous:  # the whole chain becomes spare
+            pool.holds[hold]["previous"], stock["spare_hold"] = stock["spare_hold"], claim["last"]
+        hold, entry = previous, pool.blocks[block]
+        entry["holders"] -= 1
+        if entry["name"] == _PARTIAL:
             _make_spare(pool, cache, block)
-        elif not blocks[block]["holders"]:
-            tail = blocks[head]["before"]
-            blocks[block]["before"], blocks[block]["after"] = tail, head
-            blocks[tail]["after"] = blocks[head]["before"] = block
-            state["queued"] += 1
-    claim["held"] = claim["full"] = 0
+        elif not entry["holders"]:
+            _join_queue(pool, cache, block)
+    claim["held"] = claim["full"] = claim["last"] = 0
     while state["room"] < 0 and state["queued"]:
-        _evict(pool, cache)
+        _make_spare(pool, cache, _evict(pool, cache))
 
 
 @step
@@ -173,15 +172,31 @@ def grow(pool: Pool, cache: int, claim: Record, tokens: int) -> None:
 
 
 @step
-def _name(pool: Pool, claim: Record, index: int) -> int:
+def refresh(pool: Pool, cache: int, claim: Record, first: int, stop: int, add: bool) -> None:
+    """For a cache whose blocks nobody holds: these become the last to go, the tail before the head."""
+    for index in range(stop - 1, first - 1, -1):
+        name = block_name(pool, claim, index)
+        block = _find(pool, cache, name)
+        if block:
+            _leave_queue(pool, cache, block)
+        elif add:
+            block = _new_block(pool, cache)
+            _enter_table(pool, cache, block, name)
+        if block:
+            _join_queue(pool, cache, block)
+
+
+@step
+def block_name(pool: Pool, claim: Record, index: int) -> int:
     """A listed block is named by the id that holds its last token, and by its place within that id."""
     size, id_tokens = pool.block_size, claim["id_tokens"]
     if index >= claim["listed"]:
         return -claim["private"] - index - 1 if claim["private"] else _UNLISTED
     if id_tokens == size:
-        return 1 + pool.numbers[claim["start"] + index]
+        return 1 + claim["first_name"] + pool.numbers[claim["start"] + index]
     position, offset = divmod((index + 1) * size - 1, id_tokens)
-    return 1 + pool.numbers[claim["start"] + position] * -(-id_tokens // size) + offset // size
+    number = pool.numbers[claim["start"] + position]
+    return 1 + claim["first_name"] + number * -(-id_tokens // size) + offset // size
 
 
 @step
@@ -212,7 +227,25 @@ def _enter_table(pool: Pool, cache: int, block: int, name: int) -> None:
 
 
 @step
-def _evict(pool: Pool, cache: int) -> None:
+def _new_block(pool: Pool, cache: int) -> int:
+    state, stock = pool.caches[cache], pool.stock[0]
+    if state["room"] <= 0:
+        if state["queued"]:
+            return _evict(pool, cache)
+        state["overdrawn"] += 1
+    state["room"] -= 1
+    block = stock["spare_block"]
+    if block:
+        stock["spare_block"] = pool.blocks[block]["after"]
+    else:
+        block = stock["new_block"]
+        stock["new_block"] += 1
+    return block
+
+
+@step
+def _evict(pool: Pool, cache: int) -> int:
+    """Empty the block at the front of the free queue, and give it."""
     state, block = pool.caches[cache], pool.blocks[1 + cache]["after"]
     entry = pool.blocks[block]
     _leave_queue(pool, cache, block)
@@ -223,7 +256,7 @@ def _evict(pool: Pool, cache: int) -> None:
             pool.table[slot] = 0 if newer == block else newer
         pool.blocks[older]["newer"], pool.blocks[newer]["older"] = newer, older
     entry["name"] = _PARTIAL
-    _make_spare(pool, cache, block)
+    return block
 
 
 @step
@@ -231,6 +264,15 @@ def _make_spare(pool: Pool, cache: int, block: int) -> None:
     stock = pool.stock[0]
     pool.blocks[block]["after"], stock["spare_block"] = stock["spare_block"], block
     pool.caches[cache]["room"] += 1
+
+
+@step
+def _join_queue(pool: Pool, cache: int, block: int) -> None:
+    head, entry = pool.blocks[1 + cache], pool.blocks[block]
+    entry["before"], entry["after"] = head["before"], 1 + cache
+    pool.blocks[head["before"]]["after"] = block
+    head["before"] = block
+    pool.caches[cache]["queued"] += 1
 
 
 @step

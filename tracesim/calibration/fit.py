@@ -22,7 +22,6 @@ from tracesim.profile import StepTime
 
 ROUNDS = 8
 _FIRST_REACH, _REACH, _MOST_REACH = 0.25, 3.0, 0.7
-SUB=0.0
 _MOVES = (1.0, 0.6, 0.3, 0.1)
 _BOUND = 4.0  # spreads from the start
 _LEAST_NOISE = 0.015  # of one request's time: the formula is no better than that
@@ -46,17 +45,16 @@ def solve(recordings: Sequence[Recording], advance: Callable[[float], None], see
         def misses(points: Array) -> Array:
             return np.array(list(threads.map(lambda one: _misses(recordings, prior.terms(one)), points)))
 
-        reach, points = _FIRST_REACH * np.eye(prior.size), []
+        reach = _FIRST_REACH * np.eye(prior.size)
         for _ in range(ROUNDS):
             # Each direction is tried both ways, which cancels the curvature.
             directions = np.linalg.qr(random.normal(size=(prior.size, prior.size)))[0] * np.sqrt(prior.size)
             offsets = directions @ reach
             here, up, down = misses(point[None])[0], misses(point + offsets), misses(point - offsets)
             slopes = np.linalg.solve(offsets, (up - down) / 2)
-            jitter = np.linalg.solve(offsets, (up + down - (up + down).mean(axis=0)) / 2)
             noise, share = _noise(recordings, here)
             weights = share / noise**2 / (1 + (here / noise / 2) ** 2)
-            seen, axes = np.linalg.eigh((slopes * weights) @ slopes.T - SUB * (jitter * weights) @ jitter.T)
+            seen, axes = np.linalg.eigh((slopes * weights) @ slopes.T)
             kept = 1 / (1 + np.maximum(seen, 0))
             spread = axes * kept @ axes.T
             reach = (axes * np.minimum(_REACH * np.sqrt(kept), _MOST_REACH)).T
@@ -64,18 +62,17 @@ def solve(recordings: Sequence[Recording], advance: Callable[[float], None], see
             tried = np.clip(point + np.outer((*_MOVES, 0), move), -_BOUND, _BOUND)
             losses = _loss(misses(tried), noise, share) + (tried**2).sum(axis=1)
             point = tried[losses.argmin()]
-            if os.environ.get("DBG"): print(losses.round(1), (point**2).sum().round(1), np.log(noise).dot(share).round(1), seen[::4].round(1))
             advance(1)
     return Solution(prior.terms(point), recordings, prior.unsettled(spread, _UNSETTLED))
 
 
 def _misses(recordings: Sequence[Recording], terms: StepTime) -> Array:
     """For TTFT and TPOT in each run: the log of simulated over real, for the mean and for each request."""
-    parts = []
+    parts: list[Array] = []
     for recording in recordings:
         for simulated, real in recording.against(terms)[:2]:
             if len(real):
-                parts += [[np.log(simulated.mean() / real.mean())], np.log(simulated / real)]
+                parts += [np.log([simulated.mean() / real.mean()]), np.log(simulated / real)]
     return np.concatenate(parts)
 
 

@@ -36,13 +36,17 @@ class Recording:
         )
         numbers, starts = guess_prefixes(prompts // size, cached // size)
         id_tokens = np.full(len(rows), size)
-        traffic = Traffic(sent_s, prompts, outputs, numbers, starts, prompts // size, id_tokens, cached // size)
+        traffic = Traffic(
+            sent_s, prompts, outputs, numbers, starts, prompts // size, id_tokens, cached // size
+        )
         return cls(name, limits, concurrency, rows, traffic)
 
     @cached_property
     def times(self) -> list[Array]:
         """The real TTFT, TPOT and latency in seconds, of the requests that have each."""
-        return [self.rows[name].to_numpy()[known] / 1e3 for name, known in zip(TIMES, self._known, strict=True)]
+        return [
+            self.rows[name].to_numpy()[known] / 1e3 for name, known in zip(TIMES, self._known, strict=True)
+        ]
 
     @property
     def computed(self) -> Array:
@@ -59,7 +63,9 @@ class Recording:
         sent_s, first_s, last_s = done["sent_s"], done["first_s"], done["last_s"]
         tpot_s = (last_s - first_s) / np.maximum(self.traffic.outputs - 1, 1)
         simulated = (first_s - sent_s, tpot_s, last_s - sent_s)
-        return [(ours[known], real) for ours, known, real in zip(simulated, self._known, self.times, strict=True)]
+        return [
+            (ours[known], real) for ours, known, real in zip(simulated, self._known, self.times, strict=True)
+        ]
 
     @cached_property
     def _known(self) -> list[Array]:

@@ -14,7 +14,7 @@ _NEIGHBOURS = 5  # lengths of hit on either side, which show how often chance re
 
 
 def guess_prefixes(blocks: Array, hits: Array) -> tuple[Array, Array]:
-    """A number for each whole block of each prompt, equal where they are shared, and where each prompt starts.
+    """A number for each whole block of each prompt, equal where shared, and where each prompt starts.
 
     A hit of a length that is far commoner than its neighbours is one common prefix, such as a system prompt.
     Any other continues the latest prompt of just that length, or failing that, repeats the latest such hit.
@@ -39,7 +39,7 @@ def guess_prefixes(blocks: Array, hits: Array) -> tuple[Array, Array]:
 
 
 def _first_to_compute(blocks: Array, hits: Array, request: int) -> int | None:
-    """Of the recent requests that computed the hit's last block, the one whose prompt ends soonest after it."""
+    """Of the recent requests that computed the hit's last block, the one whose prompt ends soonest."""
     recent = np.arange(max(request - _LOOK_BACK, 0), request)[::-1]
     able = recent[(blocks[recent] >= hits[request]) & (hits[recent] < hits[request])]
     return int(able[blocks[able].argmin()]) if len(able) else None

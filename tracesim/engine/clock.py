@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from analysis.cache.pool import Record, free_blocks
+from analysis.cache.blocks import Array
+from analysis.cache.pool import free_blocks
 from traceio.common.jit import kernel, step
 from tracesim.engine.scheduler import count_gap, hold_blocks, name_blocks, plan, settle
-from tracesim.engine.state import NONE, Fleet
+from tracesim.engine.state import NONE, PASSED, Fleet
+from tracesim.engine.timing import launch
 
 
 @kernel
@@ -17,11 +19,13 @@ def advance(fleet: Fleet, sent: int, turns: int) -> tuple[int, bool]:
     while sent < min(fleet.rules.concurrency or count, count):
         _send(fleet, sent, fleet.requests[sent]["sent_s"])
         sent += 1
-    finished = np.int64(0)
+    finished, ranks = 0, np.arange(-len(fleet.replicas), len(fleet.replicas))
+    for place in range(len(fleet.replicas) - 1, 0, -1):
+        ranks[place] = _winner(fleet, ranks, place)
     for _ in range(turns):
         # Replicas affect each other only while the end of one request sends the next.
         if sent < count:
-            number, horizon = _earliest(fleet)
+            number, horizon = _earliest(fleet, ranks)
         else:
             while finished < len(fleet.replicas) - 1 and fleet.replicas[finished]["clock"] == np.inf:
                 finished += 1
@@ -32,21 +36,40 @@ def advance(fleet: Fleet, sent: int, turns: int) -> tuple[int, bool]:
         if replica["must_settle"]:
             for _ in range(min(settle(fleet, number), count - sent)):
                 _send(fleet, sent, replica["clock"])
+                _rank(fleet, ranks, fleet.requests[sent]["replica"])
                 sent += 1
         _turn(fleet, number, horizon)
+        if sent < count:
+            _rank(fleet, ranks, number)
     return sent, True
 
 
 @step
-def _earliest(fleet: Fleet) -> tuple[int, float]:
-    """The replica that acts next, and when another one does."""
-    first, second_s = 0, np.inf
-    for number in range(1, len(fleet.replicas)):
-        clock = fleet.replicas[number]["clock"]
-        second_s = min(second_s, max(clock, fleet.replicas[first]["clock"]))
-        if clock < fleet.replicas[first]["clock"]:
-            first = number
-    return first, second_s
+def _earliest(fleet: Fleet, ranks: Array) -> tuple[int, float]:
+    """The replica that acts next, and when another one does.
+
+    `ranks` is a tournament: its second half lists the replicas, and place p has the earlier of 2p and 2p + 1.
+    """
+    place, second_s = len(fleet.replicas) + ranks[1], np.inf
+    while place > 1:
+        second_s = min(second_s, fleet.replicas[ranks[place ^ 1]]["clock"])
+        place >>= 1
+    return ranks[1], second_s
+
+
+@step
+def _rank(fleet: Fleet, ranks: Array, number: int) -> None:
+    """A replica's clock has changed."""
+    place = len(fleet.replicas) + number
+    while place > 1:
+        place >>= 1
+        ranks[place] = _winner(fleet, ranks, place)
+
+
+@step
+def _winner(fleet: Fleet, ranks: Array, place: int) -> int:
+    one, other = ranks[2 * place], ranks[2 * place + 1]
+    return one if (fleet.replicas[one]["clock"], one) < (fleet.replicas[other]["clock"], other) else other
 
 
 @step
@@ -74,7 +97,7 @@ def _turn(fleet: Fleet, number: int, horizon: float) -> None:
     planned_s, running = replica["clock"], replica["running"]
     batch = plan(fleet, number)
     if batch["size"]:
-        _launch(fleet, number, batch)
+        launch(fleet, number, batch)
     in_flight = replica["planned"] - replica["settled"]
     replica["must_settle"] = in_flight == fleet.rules.depth or (in_flight > 0 and batch["size"] == 0)
     if replica["must_settle"]:
@@ -88,54 +111,13 @@ def _turn(fleet: Fleet, number: int, horizon: float) -> None:
 @step
 def _next_ready(fleet: Fleet, number: int, after_s: float) -> float:
     """When the head of either queue can first be seen. One that was seen and left waits for room."""
-    soonest = np.inf
-    for index in (fleet.replicas[number]["waiting"], fleet.replicas[number]["loading"]):
+    soonest, waiting = np.inf, fleet.replicas[number]["waiting"]
+    while waiting != NONE and fleet.requests[waiting]["status"] == PASSED:
+        waiting = fleet.requests[waiting]["next"]
+    for index in (waiting, fleet.replicas[number]["loading"]):
         if index != NONE and fleet.requests[index]["ready_s"] > after_s:
             soonest = min(soonest, fleet.requests[index]["ready_s"])
     return soonest
-
-
-@step
-def _launch(fleet: Fleet, number: int, batch: Record) -> None:
-    """The host's time for a step overlaps the card's time for the one before, and most of its own."""
-    replica, costs = fleet.replicas[number], fleet.costs
-    prepare_s = costs.host + costs.host_seq * batch["size"]
-    start_s = max(replica["card_free_s"], replica["clock"] + prepare_s)
-    card_s = _card_s(fleet, number, batch)
-    if batch["prompts"]:
-        replica["heat"] *= np.exp((replica["heat_s"] - start_s) / costs.tau)
-        work_s = card_s - costs.curve[1]
-        after = 1 - (1 - replica["heat"]) * np.exp(-work_s / costs.tau)
-        card_s += costs.heat * work_s * (replica["heat"] + after) / 2
-        replica["heat"], replica["heat_s"] = after, start_s + card_s
-    replica["clock"] += prepare_s + (costs.launch[batch["tokens"]] if batch["prompts"] else 0.0)
-    batch["end_s"] = replica["card_free_s"] = max(start_s + card_s, replica["clock"])
-    replica["busy_s"] += card_s
-    replica["planned"] += 1
-
-    reach, covered = fleet.reach[0], fleet.reach[1]
-    reach["seqs"], reach["tokens"] = max(reach["seqs"], batch["size"]), max(reach["tokens"], batch["tokens"])
-    reach["context"] = max(reach["context"], batch["context"])
-    reach["length"] = max(reach["length"], batch["longest"])
-    if (
-        batch["size"] > covered["seqs"]
-        or batch["tokens"] > covered["tokens"]
-        or batch["context"] > covered["context"]
-        or batch["longest"] > covered["length"]
-    ):
-        reach["outside_s"] += card_s
-
-
-@step
-def _card_s(fleet: Fleet, number: int, batch: Record) -> float:
-    costs, pool = fleet.costs, fleet.pool
-    distinct = fleet.rules.usable_blocks - free_blocks(pool, number)
-    read_again = min((fleet.replicas[number]["held"] - distinct) * pool.block_size, batch["decode_context"])
-    context = batch["context"] - (1 - costs.shared) * read_again
-    if batch["prompts"]:
-        context += costs.mixed * batch["decode_context"]
-    fixed = costs.curve[batch["tokens"]] + costs.seq * batch["size"]
-    return fixed + costs.context * context + costs.pair * batch["pairs"]
 
 
 @step
@@ -146,7 +128,7 @@ def _coast(fleet: Fleet, number: int, horizon: float, planned_s: float) -> None:
     """
     replica, size = fleet.replicas[number], fleet.pool.block_size
     count, waiting = replica["running"], replica["waiting"]
-    if fleet.rules.offload_blocks and waiting != NONE and fleet.requests[waiting]["ready_s"] <= planned_s:
+    if replica["loading"] != NONE and waiting != NONE and fleet.requests[waiting]["ready_s"] <= planned_s:
         return  # what it would have to load can change
     most = slack = 2**31
     for place in range(count):
@@ -168,7 +150,7 @@ def _coast(fleet: Fleet, number: int, horizon: float, planned_s: float) -> None:
         batch, last = fleet.batches[number, slot], fleet.batches[number, 1 - slot]
         batch["context"] = batch["decode_context"] = last["context"] + count
         batch["longest"] = last["longest"] + 1
-        _launch(fleet, number, batch)
+        launch(fleet, number, batch)
         replica["clock"] = max(replica["clock"], fleet.batches[number, replica["settled"] % 2]["end_s"])
         steps += 1
 

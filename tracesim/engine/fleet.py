@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from analysis.cache.blocks import Array
-from analysis.cache.pool import CLAIM, Pool
+from analysis.cache.pool import CLAIM, Pool, first_names
 from tracesim.engine import state
 from tracesim.engine.clock import advance
 from tracesim.engine.state import Costs, Fleet, Rules
@@ -51,14 +51,11 @@ def run_fleet(
     requests["prompt"] = requests["known"] = traffic.prompts
     requests["end"] = traffic.prompts + traffic.outputs
     needs = -(-requests["end"].astype(np.int64) // block_size)
-    claims = np.zeros(count + 1, CLAIM)
-    own = claims[:count]
-    own["start"], own["id_tokens"], own["private"] = (
-        traffic.starts,
-        traffic.id_tokens,
-        np.cumsum(needs) - needs + 1,
-    )
-    own["listed"] = np.minimum(traffic.prompts, traffic.counts * traffic.id_tokens) // block_size
+    claims = np.zeros(count, CLAIM)
+    claims["start"], claims["id_tokens"] = traffic.starts, traffic.id_tokens
+    claims["first_name"] = first_names(traffic.numbers, traffic.id_tokens, block_size)
+    claims["private"] = np.cumsum(needs) - needs + 1
+    claims["listed"] = np.minimum(traffic.prompts, traffic.counts * traffic.id_tokens) // block_size
 
     total, seqs = int(needs.sum()), min(rules.max_seqs, count)  # a cache larger than the total never fills
     rules = rules._replace(

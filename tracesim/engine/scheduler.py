@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from analysis.cache.pool import Record, allocate, fill, free_blocks, look_up, release, take_hits
+from analysis.cache.pool import Record, allocate, fill, free_blocks, held_hits, look_up, release, take_hits
 from traceio.common.jit import step
-from tracesim.engine.offload import copy_to_cpu, loadable, owed_blocks
-from tracesim.engine.state import DONE, FINE_GAPS, GAP_BINS, LOADING, NONE, RUNNING, WAITING, Fleet
+from tracesim.engine.offload import copy_to_cpu, lacking, loadable, on_their_way, owed_blocks
+from tracesim.engine.state import DONE, FINE_GAPS, GAP_BINS, LOADING, NONE, PASSED, RUNNING, WAITING, Fleet
+
+_MOST_PASSED = 256  # vLLM has no such limit, and may search its whole queue in every step of a load
 
 
 @step
@@ -37,14 +39,13 @@ def settle(fleet: Fleet, number: int) -> int:
         request["in_flight"] -= entry["tokens"]
         if entry["samples"]:
             _deliver(fleet, request, replica["clock"])
-        ends = request["known"] == request["end"]
         if request["status"] == RUNNING:  # one that was preempted meanwhile only gets its token
             computed = request["computed"] - request["in_flight"]
             request["pending"] -= entry["samples"]
             name_blocks(fleet, number, index, computed)
-            if offloads and (ends or computed - entry["tokens"] < request["prompt"]):
-                copy_to_cpu(fleet, number, index, computed)
-        if ends:
+            if offloads:
+                copy_to_cpu(fleet, number, index, computed - entry["tokens"], computed)
+        if request["known"] == request["end"]:
             ended += 1
             request["status"] = DONE
             _release(fleet, number, index)
@@ -120,72 +121,99 @@ def _preempt(fleet: Fleet, number: int, index: int) -> None:
 
 @step
 def _admit_waiting(fleet: Fleet, number: int, batch: Record) -> None:
-    """The first request that does not fit stops admission. Those whose blocks have loaded go first."""
     replica, rules = fleet.replicas[number], fleet.rules
+    passed, passes = NONE, 0
     while batch["tokens"] < rules.max_tokens and replica["running"] < rules.max_seqs:
         index = replica["loading"]
-        if index == NONE or fleet.requests[index]["ready_s"] > replica["clock"]:
-            index = replica["waiting"]
-        if index == NONE or fleet.requests[index]["ready_s"] > replica["clock"]:
-            return
-        request = fleet.requests[index]
-        if request["status"] == DONE:  # it was preempted with its last token in flight
-            replica["waiting"] = request["next"]
-            continue
-        if request["status"] == LOADING:
-            name_blocks(fleet, number, index, request["computed"])
-            lacking = -(-request["known"] // fleet.pool.block_size) - fleet.claims[index]["held"]
-            if lacking > free_blocks(fleet.pool, number):
+        if index != NONE and fleet.requests[index]["ready_s"] <= replica["clock"]:
+            if not _end_loading(fleet, number, index):
                 return
-            replica["loading"] = request["next"]
-        elif not _take_cached(fleet, number, index):
-            return
-        elif request["status"] == LOADING:
-            continue
-        request["status"] = RUNNING
-        fleet.running[number, replica["running"]] = index
-        replica["running"] += 1
-        tokens = min(request["known"] - request["computed"], rules.max_tokens - batch["tokens"])
-        hold_blocks(fleet, number, index, request["computed"] + tokens)
-        _schedule(fleet, number, batch, index, tokens)
+        else:
+            index = replica["waiting"] if passed == NONE else fleet.requests[passed]["next"]
+            if index == NONE or fleet.requests[index]["ready_s"] > replica["clock"] or passes == _MOST_PASSED:
+                return
+            request = fleet.requests[index]
+            if request["status"] != DONE:  # which it is if it was preempted with its last token in flight
+                request["status"] = _take_cached(fleet, number, index)
+            if request["status"] == WAITING:
+                return  # the first that does not fit stops admission
+            if request["status"] == PASSED:
+                passed, passes = index, passes + 1
+                continue
+            _leave_waiting(fleet, number, index, passed)
+            if request["status"] == LOADING:
+                _start_loading(fleet, number, index)
+        request = fleet.requests[index]
+        if request["status"] == RUNNING:
+            fleet.running[number, replica["running"]] = index
+            replica["running"] += 1
+            tokens = min(request["known"] - request["computed"], rules.max_tokens - batch["tokens"])
+            hold_blocks(fleet, number, index, request["computed"] + tokens)
+            _schedule(fleet, number, batch, index, tokens)
 
 
 @step
-def _take_cached(fleet: Fleet, number: int, index: int) -> bool:
-    """Take the head of the queue if all that it knows would fit. Nothing is set aside for its output."""
+def _take_cached(fleet: Fleet, number: int, index: int) -> int:
+    """Take its hits if all that it knows would fit, with nothing set aside for output. Gives its status."""
     replica, request, claim = fleet.replicas[number], fleet.requests[index], fleet.claims[index]
     pool, size = fleet.pool, fleet.pool.block_size
     most = (request["known"] - 1) // size  # the last token is always computed
     told = NONE if request["preemptions"] else min(request["told_hits"], most)
-    hits, idle = look_up(pool, number, claim, most if told == NONE else told)
-    to_load = loadable(fleet, number, index, hits, most) if fleet.rules.offload_blocks else 0
-    owed = owed_blocks(fleet, number) if to_load else 0
-    if most + 1 - hits + idle > free_blocks(pool, number) - owed:
-        return False
-    replica["waiting"] = request["next"]
-    replica["held"] += take_hits(pool, number, claim, hits)
+    hits = most if told == NONE else told
+    room = free_blocks(pool, number) + held_hits(pool, number, claim, hits)
+    to_load = 0
+    if fleet.rules.offload_blocks and (most < room or replica["loading"] != NONE):
+        hits = look_up(pool, number, claim, 0, hits)
+        to_load = loadable(fleet, number, index, hits)
+        if on_their_way(fleet, number, index, hits, hits + to_load):
+            return PASSED
+    if most >= room or (to_load and hits + to_load > room - owed_blocks(fleet, number)):
+        return WAITING
+    hits = take_hits(pool, number, claim, hits)
+    replica["held"] += hits
     request["computed"] = max(hits + to_load, told) * size
     if not request["preemptions"]:
         request["cached"], request["loaded"] = request["computed"], to_load * size
         request["queue_s"] = replica["clock"] - request["ready_s"]
-    if to_load:
-        _start_loading(fleet, number, index, to_load)
-    return True
+    return LOADING if to_load else RUNNING
 
 
 @step
-def _start_loading(fleet: Fleet, number: int, index: int, blocks: int) -> None:
+def _leave_waiting(fleet: Fleet, number: int, index: int, previous: int) -> None:
+    replica, following = fleet.replicas[number], fleet.requests[index]["next"]
+    if previous == NONE:
+        replica["waiting"] = following
+    else:
+        fleet.requests[previous]["next"] = following
+    if following == NONE:
+        replica["last_waiting"] = previous
+
+
+@step
+def _start_loading(fleet: Fleet, number: int, index: int) -> None:
     """It holds its blocks while others pass it. Loads share one link, in turn."""
     replica, request = fleet.replicas[number], fleet.requests[index]
+    blocks = request["computed"] // fleet.pool.block_size - fleet.claims[index]["held"]
     hold_blocks(fleet, number, index, request["computed"])
-    copy_to_cpu(fleet, number, index, request["computed"])
     replica["link_free_s"] = max(replica["link_free_s"], replica["clock"]) + blocks * fleet.rules.load_block_s
-    request["status"], request["ready_s"], request["next"] = LOADING, replica["link_free_s"], NONE
+    request["ready_s"], request["next"] = replica["link_free_s"], NONE
     if replica["loading"] == NONE:
         replica["loading"] = index
     else:
         fleet.requests[replica["last_loading"]]["next"] = index
     replica["last_loading"] = index
+
+
+@step
+def _end_loading(fleet: Fleet, number: int, index: int) -> bool:
+    """Its blocks have come, so it goes before those that wait, once the rest of it fits."""
+    request = fleet.requests[index]
+    name_blocks(fleet, number, index, request["computed"])
+    if lacking(fleet, index) > free_blocks(fleet.pool, number):
+        return False
+    fleet.replicas[number]["loading"] = request["next"]
+    request["status"], request["computed"] = RUNNING, min(request["computed"], request["known"] - 1)
+    return True
 
 
 @step

@@ -10,7 +10,7 @@ from analysis.cache.blocks import Array
 from analysis.cache.pool import Pool
 
 NONE = -1
-WAITING, LOADING, RUNNING, DONE = range(4)
+WAITING, PASSED, LOADING, RUNNING, DONE = range(5)  # one that waits for another's load is PASSED
 # A gap between tokens is counted to the microsecond up to a second, and then to the millisecond.
 FINE_GAPS = 1_000_000
 GAP_BINS = 2 * FINE_GAPS
@@ -80,7 +80,7 @@ class Fleet(NamedTuple):
     costs: Costs
     pool: Pool
     requests: Array
-    claims: Array  # one for each request, and a last one that the CPU tiers borrow
+    claims: Array  # one for each request
     replicas: Array
     running: Array  # [replica, place]: requests in the order of admission
     batches: Array  # [replica, step % 2]
