@@ -10,11 +10,12 @@ import click
 import polars as pl
 
 from analysis.pages.page import Element, Figure, Section, Titled, write_page
-from replay.store.folder import Run, as_text, dotted, load, scan, settings_of, summary_of
+from replay.store.folder import FILES, Run, as_text, dotted, load, scan, settings_of, summary_of
 from replay.store.summary import caveats
 from traceio.cli.commandline import print_json, run_command
 from traceio.common.display import print_table, printable
 from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_source
 
 FORMAT_VERSION = 1
 
@@ -61,6 +62,7 @@ class Comparison:
         """One self-contained page, with the runs' distributions drawn over each other."""
         from replay.report.plots import cdfs
 
+        refuse_source([run.path / name for run in self.runs.values() for name in FILES], path)
         caveat = caveats(*map(summary_of, self.runs.values()))
         figures: list[Element] = []
         for column, title in _TIMES.items():

@@ -32,6 +32,7 @@ from replay.wire.client import STREAMING
 from replay.writing import write_report, write_run
 from traceio.common.display import note
 from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_source
 from traceio.reading import read
 from traceio.trace import Trace
 
@@ -106,6 +107,7 @@ class Replay:
     def run(self, out: str | os.PathLike[str] | None, resume: bool) -> Run:
         """A run that its server cut short comes back unfinished. After Ctrl-C the folder is written too."""
         path, header = folder.claim(out, resume)
+        refuse_source(self._trace.files, *(path / name for name in folder.FILES))
         engine = self._engine
         # What a resumed run must have in common with its start. A server's address may change.
         fixed: dict[str, Any] = {"trace": self._trace.fingerprint}

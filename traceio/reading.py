@@ -68,7 +68,9 @@ def read(
         if libraries & {"polars", "pandas", "pyarrow", "datasets"}:
             trace = _build([source], type(source).__name__, options, None)
         else:
-            trace = _read_files(source if isinstance(source, list | tuple) else [source], options, cache)
+            paths = sources.files(source if isinstance(source, list | tuple) else [source])
+            trace = _read_files(paths, options, cache)
+            trace = dataclasses.replace(trace, files=tuple(path.absolute() for path in paths))
         _tell(trace)
     if not keep_duplicates:
         return trace
@@ -79,9 +81,8 @@ def read(
     return whole
 
 
-def _read_files(named: Sequence[Any], options: Options, use_cache: bool) -> Trace:
+def _read_files(paths: list[Path], options: Options, use_cache: bool) -> Trace:
     try:
-        paths = sources.files(named)
         name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
         if not all(path.is_file() for path in paths):
             return _build([path if path.is_file() else _spool(path) for path in paths], name, options, None)
@@ -89,7 +90,7 @@ def _read_files(named: Sequence[Any], options: Options, use_cache: bool) -> Trac
             return _converted(paths[0], facts, options)
         stamps = [cache.stamp(path) for path in paths]
     except OSError as error:
-        raise TraceError(f"Cannot read {error.filename or named[0]}: {error.strerror}.") from error
+        raise TraceError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from error
     if not use_cache:
         return _build(paths, name, options, None)
     source = cache.digest([(str(path.resolve()), path.name) for path in paths], options.key())

@@ -16,6 +16,7 @@ from traceio.common.ahead import read_ahead
 from traceio.common.atomic import replacing
 from traceio.common.display import progress
 from traceio.common.errors import TraceError, damaged_parquet
+from traceio.common.overwrite import refuse_source
 from traceio.trace import SCHEMA, Condition, Quality, Trace
 
 # A file states the oldest version whose readers get it right. Version 1 knows nothing of `id_scope`, so a
@@ -31,7 +32,8 @@ _GROUP_ROWS = 32_768  # whoever wants one row decodes its whole group
 
 def describe(trace: Trace) -> dict[str, Any]:
     """All of a trace but its rows."""
-    names = (field.name for field in dataclasses.fields(trace) if field.name not in ("requests", "_stored"))
+    unstored = ("requests", "_stored", "files")
+    names = (field.name for field in dataclasses.fields(trace) if field.name not in unstored)
     facts = {name: getattr(trace, name) for name in names}
     return facts | {"selected_by": sorted(trace.selected_by), "quality": dataclasses.asdict(trace.quality)}
 
@@ -118,6 +120,7 @@ def _without_copies(rows: pl.LazyFrame, quality: Quality) -> pl.LazyFrame:
 
 def convert(trace: Trace, path: str | os.PathLike[str]) -> None:
     """Write the trace's requests, with their raw parameters, as a Parquet file that `read` takes back."""
+    refuse_source(trace.files, path)
     rows = trace.requests.with_columns(model_parameters=pl.lit(None, pl.String))
     if trace._stored is not None:
         rows = _without_copies(trace._stored, trace.quality)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from enum import StrEnum
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -103,6 +104,7 @@ class Trace:
     fingerprint: str = ""  # changes with the source's content, the read options and the selection
     _stored: pl.LazyFrame | None = None  # the same rows with their raw parameters, and any duplicates
     selected_by: frozenset[Condition] = frozenset()  # the kinds of condition in `selection`
+    files: tuple[Path, ...] = ()  # what was read, which no writer may replace
 
     def __post_init__(self) -> None:
         present = self.requests.collect_schema()

@@ -14,6 +14,7 @@ from analysis.cli.reuse_command import reuse_command
 from analysis.cli.terminal import by_option, group_option, json_option, only_for, out_option, parse_seconds
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note, printable
+from traceio.common.overwrite import refuse_source
 
 if TYPE_CHECKING:
     from traceio.trace import Trace
@@ -118,6 +119,7 @@ def report_command(trace: Trace, out: Path, **options: Any) -> None:
 def _run(
     name: str, trace: Trace, by: str | None, out: tuple[Path, ...], as_json: bool, **options: Any
 ) -> None:
+    refuse_source(trace.files, *out)
     given = {key: value for key, value in options.items() if value is not None}
     table = getattr(analysis, name)(trace, by, **given)
     terminal.save_table(table, out)

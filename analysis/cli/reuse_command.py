@@ -16,6 +16,7 @@ from analysis.cli import terminal
 from analysis.cli.terminal import by_option, json_option, only_for, out_option, parse_seconds
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import print_table, printable
+from traceio.common.overwrite import refuse_source
 
 if TYPE_CHECKING:
     from analysis.cache.study import Reuse
@@ -93,6 +94,7 @@ def reuse_command(
     trace: Trace, table: str | None, by: str | None, out: tuple[Path, ...], as_json: bool, **options: Any
 ) -> None:
     """Bucket and prefix reuse, and the exact hit rate at every cache size. Also takes --by request."""
+    refuse_source(trace.files, *out)
     capacities = [*options["capacity_blocks"], *options["capacity_tokens"], *options["capacity_gib"]] or None
     table = _implied_table(table, by, capacities, options)
     study = analysis.Reuse(

@@ -12,7 +12,6 @@ import click
 from traceio.common import words
 from traceio.common.atomic import replacing
 from traceio.common.display import note, print_table, printable
-from traceio.common.overwrite import refuse_source
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -86,7 +85,6 @@ def save_table(table: Table, paths: Iterable[Path], draw: Callable[[Axes], Axes]
 
             style.save((draw or partial(tables.draw, table))(style.blank()), path)
         else:
-            refuse_source(path, map(Path, click.get_current_context().params["trace_sources"]))
             with replacing(path) as temporary:
                 (table.write_csv if kind == "csv" else table.write_parquet)(temporary)
         note(f"Wrote {path}. {table.account}")

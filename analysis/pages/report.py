@@ -22,6 +22,7 @@ from analysis.tables.overview import overview, row_sentences, summary
 from analysis.tables.tokens import tokens
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_source
 from traceio.trace import Trace
 
 _REASONING = {"reasoning": ["*thinking*", "*reason*", "*-r1", "*-r1-*", "*qwq*", "*gpt-oss*", "*magistral*"]}
@@ -44,12 +45,15 @@ def report(
     Rows.of(trace)  # refuses what is not a Trace
     if figure_format not in style.FORMATS:
         raise TraceError(f"Cannot save figures as {figure_format!r}. Choose from {', '.join(style.FORMATS)}.")
+    refuse_source(trace.files, path)
     with progress("Analysing", _STEPS, "tables") as advance:
         sections = _sections(trace, groups, advance)
     if figures is not None:
-        for block in (block for section in sections for block in section.blocks):
-            if isinstance(block, Figure):
-                style.save(block.axes, Path(figures, f"{block.name}.{figure_format}"))
+        drawn = [block for section in sections for block in section.blocks if isinstance(block, Figure)]
+        files = {Path(figures, f"{figure.name}.{figure_format}"): figure.axes for figure in drawn}
+        refuse_source(trace.files, *files)
+        for file, axes in files.items():
+            style.save(axes, file)
     span = f"It has {trace.describe_span()}."
     subtitle = f"Synthetic data: these figures describe no real service. {span}" if trace.synthetic else span
     return write_page(path, f"Trace report: {trace.name}", sections, subtitle=subtitle)

@@ -19,7 +19,7 @@ from replay.store.journal import FORMAT_VERSION, Journal, check_settings, read_h
 from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
-from traceio.common.overwrite import refuse_filled
+from traceio.common.overwrite import refuse_filled, refuse_source
 
 WORK = ".progress"  # hidden, so that `load_dataset` does not take the journal for data
 # Those of an engine's settings that change what it answers.
@@ -79,6 +79,8 @@ class _Job:
         self._url = target.url
         self._journal = out / WORK / "journal.jsonl"
         self._header = read_header(self._journal)
+        if isinstance(source, str | os.PathLike):
+            refuse_source([Path(source).expanduser()], out)
         if not self._header:
             refuse_filled(out, ours=[WORK])
         elif not resume:

@@ -24,6 +24,7 @@ SUMMARY = "summary.json"
 REPORT = "report.html"
 LOG = "vllm.log"
 RESULTS = (SUMMARY, REQUESTS, REPORT)
+FILES = (*RESULTS, JOURNAL, LOG)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,6 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -102,13 +101,6 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
 
     _add_options(with_trace, _READ)
     return click.argument("trace_sources", nargs=-1, required=True, metavar="TRACE...")(with_trace)
-
-
-def source_files() -> list[Path]:
-    """The files behind the running command's TRACE... argument."""
-    from traceio.ingest import sources
-
-    return sources.files(click.get_current_context().params["trace_sources"])
 
 
 def _report_selection(whole: Trace, trace: Trace) -> None:

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from traceio.cli.commandline import print_json, selection_options, source_files, trace_options
+from traceio.cli.commandline import print_json, selection_options, trace_options
 from traceio.common.display import note
 from traceio.common.errors import TraceError
-from traceio.common.overwrite import refuse_source
 from traceio.swissai.locate import CONFIGS, find_local
 
 if TYPE_CHECKING:
@@ -67,7 +66,6 @@ def convert(trace: Trace, out: str) -> None:
     """
     from traceio import stored
 
-    refuse_source(Path(out), source_files())
     stored.convert(trace, out)
     note(f"Wrote {trace.num_requests:,} requests to {out}.")
 
@@ -163,5 +161,4 @@ def mooncake(trace: Trace, out: Path) -> None:
     """Write JSON lines with chained ids, for AIPerf and vllm bench serve."""
     from traceio.export.mooncake import export_mooncake
 
-    refuse_source(out, source_files())
     export_mooncake(trace, out)

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import os
+from collections.abc import Collection
 from pathlib import Path
 
 from traceio.common.errors import TraceError
 
 
-def refuse_source(out: Path, sources: Iterable[Path]) -> None:
-    """Refuse an output that is one of the files being read, under whatever name."""
-    if out.exists() and any(source.exists() and source.samefile(out) for source in sources):
-        raise TraceError(f"{out} is a source of the trace, and would be lost. Give another name.")
+def refuse_source(sources: Collection[Path], *outputs: str | os.PathLike[str]) -> None:
+    """Refuse an output that is one of the files being read, or a folder above one, under whatever name.
+
+    For a trace, `sources` is `Trace.files`: what its folders and patterns stood for when it was read.
+    """
+    for out in map(Path, outputs):
+        # Resolved first, as a writer makes the missing folder of `new/../log.csv`.
+        if not (place := Path(os.path.realpath(out))).exists():
+            continue
+        for source in filter(Path.exists, sources):
+            if source.samefile(place):
+                raise TraceError(f"{out} is a source of this command, and would be lost. Give another name.")
+            if source.resolve().is_relative_to(place):
+                raise TraceError(f"{out} holds {source.name}, which is being read. Give another name.")
 
 
 def refuse_filled(folder: Path, ours: Collection[str] = ()) -> None:

@@ -13,6 +13,7 @@ from traceio import scopes
 from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_source
 from traceio.export.chain import Chain
 from traceio.formats.mooncake import MOONCAKE_BLOCK_SIZE
 from traceio.trace import Trace
@@ -21,6 +22,7 @@ from traceio.values import blockcounts
 
 def export_mooncake(trace: Trace, out: Path) -> None:
     """Write the requests that succeeded and have both lengths, in arrival order, timed from the first."""
+    refuse_source(trace.files, out)
     block_size = trace.block_size or MOONCAKE_BLOCK_SIZE
     left_out: Counter[str] = Counter()
     written = without_ids = 0

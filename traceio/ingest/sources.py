@@ -25,8 +25,11 @@ def files(sources: Sequence[str | os.PathLike[str]]) -> list[Path]:
             raise TraceError(
                 f"Cannot read a {type(source).__name__}. Give paths, a config name, a frame or a Dataset."
             )
-        for path in _expand(os.fspath(source)):
-            found.setdefault(path.resolve(), path)
+        try:
+            for path in _expand(os.fspath(source)):
+                found.setdefault(path.resolve(), path)
+        except OSError as error:
+            raise TraceError(f"Cannot read {error.filename or source}: {error.strerror}.") from error
     return list(found.values())
 
 

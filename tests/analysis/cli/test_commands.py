@@ -100,7 +100,7 @@ def test_a_table_never_overwrites_its_trace(run, tmp_path):
     log, text = tmp_path / "log.csv", "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 00:00:00,5,6\n"
     log.write_text(text)
     status, _, err = run("tokens", log, "-o", log)
-    assert (status, log.read_text()) == (2, text) and "is a source of the trace" in err
+    assert (status, log.read_text()) == (2, text) and "is a source of this command" in err
 
 
 def test_report_with_reuse_and_saved_figures(run, samples, tmp_path):

@@ -107,7 +107,7 @@ def test_mooncake_refusals_lose_nothing(command, write, tmp_path):
     path = write("t.jsonl", {"status": "ERROR", "reported_token_input": -1, "reported_token_output": -1})
     before = path.read_text()
     assert "1 failed" in command("export", "mooncake", path, "-o", "m.jsonl", status=2)
-    assert "a source of the trace" in command("export", "mooncake", path, "-o", path.name, status=2)
+    assert "a source of this command" in command("export", "mooncake", path, "-o", path.name, status=2)
     assert path.read_text() == before
     assert not (tmp_path / "m.jsonl").exists()
 
