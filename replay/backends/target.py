@@ -11,6 +11,7 @@ from replay.backends.launch import serve
 from replay.backends.offline import OfflineEngine
 from replay.store.summary import ServerFacts
 from replay.wire.endpoint import Address, ServerInfo, api_key, probe
+from traceio.common.display import note
 from traceio.common.errors import TraceError
 
 # These say something about a server that is already running; the others would start one.
@@ -37,6 +38,11 @@ class Target:
         """Ask a server that is already running what it serves."""
         if self.url and self.info is None:
             self.info = probe(self.url, api_key(), self.engine.model)
+            if self.engine.trust_remote_code and not self.trusts_tokenizer:
+                note(
+                    f"The server names the tokenizer {self.tokenizer!r}, so none of its code is run. "
+                    "--trust-remote-code applies once you name it with --tokenizer."
+                )
 
     @property
     def in_process(self) -> bool:
@@ -49,6 +55,11 @@ class Target:
     @property
     def tokenizer(self) -> str:
         return self.engine.tokenizer or (self.info.root if self.info else None) or self.model
+
+    @property
+    def trusts_tokenizer(self) -> bool:
+        """--trust-remote-code covers a name that the user gave, never one that a server gave."""
+        return self.engine.trust_remote_code and self.tokenizer in (self.engine.tokenizer, self.engine.model)
 
     @property
     def context(self) -> int | None:

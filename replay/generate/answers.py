@@ -119,7 +119,7 @@ class Builder:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         name = self._target.tokenizer
-        tokenizer = load_tokenizer(name, trust_remote_code=self._target.engine.trust_remote_code)
+        tokenizer = load_tokenizer(name, trust_remote_code=self._target.trusts_tokenizer)
         if tokenizer.problem:
             note(f"There is no tokenizer for {name!r}, so the server decides which prompts are too long.")
         return tokenizer

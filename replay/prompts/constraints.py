@@ -1,7 +1,7 @@
 """Constrained output: what to ask vLLM for, and our own check of what came back.
 
-vLLM accepts `guided_*` fields and per-request logits processors and then ignores them, so every
-spelling of a constraint is sent as `structured_outputs`.
+JSON is asked for in `response_format`, which every server knows. The other kinds have only vLLM's
+`structured_outputs`: it accepts `guided_*` fields and per-request logits processors and then ignores them.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class Constraint:
         if len(kinds) != 1 or kinds[0] not in KINDS:
             raise _bad(f"it needs exactly one of json, regex, choice and grammar, and has {kinds!r:.80}")
         self.kind = kinds[0]
-        value, self._sent = self.spec[self.kind], self.spec
+        value, sent = self.spec[self.kind], self.spec
         if self.kind == "json":
             self.spec["json"] = _decoded(value, "the JSON schema")
             self._validator = _validator(self.spec["json"])
@@ -56,23 +56,27 @@ class Constraint:
         elif self.kind == "regex":
             self._pattern = _pattern(value)
             # Only we need the groups' names. xgrammar cannot read `(?P<name>`, and vLLM 0.26 fails the row.
-            self._sent = self.spec | {"regex": _GROUP_NAME.sub(lambda match: match[1] or "(", value)}
+            sent = self.spec | {"regex": _GROUP_NAME.sub(lambda match: match[1] or "(", value)}
+        self._sent = {"structured_outputs": sent}
+        if list(sent) == ["json"]:
+            described = {"name": "output", "schema": sent["json"]}
+            self._sent = {"response_format": {"type": "json_schema", "json_schema": described}}
+        elif list(sent) == ["json_object"]:
+            self._sent = {"response_format": {"type": "json_object"}}
 
     @staticmethod
     def of(row: Mapping[str, Any]) -> Constraint | None:
         """A row's own constraint, in any spelling. Raises TraceError for a bad one."""
-        specs = [
-            spec for key in ROW_KEYS if row.get(key) not in (None, "") and (spec := _spec(key, row[key]))
-        ]
-        if len(specs) > 1:
+        keys = [key for key in ROW_KEYS if row.get(key) not in (None, "") and _spec(key, row[key])]
+        if len(keys) > 1:
             raise _bad("the row has more than one")
-        return _shared(msgspec.json.encode(specs[0])) if specs else None
+        return _shared(keys[0], msgspec.json.encode(row[keys[0]])) if keys else None
 
     def apply(self, body: dict[str, Any]) -> None:
         """Constrain a request. Past the constraint's end, a forced length would go on with free text."""
         for key in (*ROW_KEYS, "ignore_eos", "min_tokens"):
             body.pop(key, None)
-        body["structured_outputs"] = self._sent
+        body |= self._sent
 
     def check(self, text: str | None, finish_reason: str | None) -> Verdict:
         complete = None if finish_reason is None else finish_reason == "stop"
@@ -165,8 +169,22 @@ def _spec(key: str, value: Any) -> dict[str, Any] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _shared(spec: bytes) -> Constraint:
-    return Constraint(msgspec.json.decode(spec))
+def _shared(key: str, encoded: bytes) -> Constraint:
+    """A row that uses a field which servers obey keeps that field, with its `strict` and its name."""
+    value = _decoded(encoded.decode(), key)
+    constraint = Constraint(_spec(key, value) or {})
+    if key == "response_format":
+        value = _decoded(value, key)
+        if constraint.kind == "json":  # vLLM refuses it without a name
+            value["json_schema"] = {
+                "name": "output",
+                **value["json_schema"],
+                "schema": constraint.spec["json"],
+            }
+        constraint._sent = {key: value}
+    elif key == "structured_outputs" and key not in constraint._sent:
+        constraint._sent = {key: constraint.spec}
+    return constraint
 
 
 def _decoded(value: Any, what: str) -> Any:
@@ -174,6 +192,8 @@ def _decoded(value: Any, what: str) -> Any:
         return msgspec.json.decode(value) if isinstance(value, str) else value
     except msgspec.DecodeError as error:
         raise _bad(f"{what} is not JSON ({error})") from None
+    except RecursionError:
+        raise _bad(f"{what} is nested too deeply") from None
 
 
 def _validator(schema: Any) -> Any:
@@ -188,6 +208,8 @@ def _validator(schema: Any) -> Any:
         kind.check_schema(schema, format_checker=None)
     except SchemaError as error:
         raise _bad(f"the JSON schema is not valid at {error.json_path}: {error.message:.120}") from None
+    except RecursionError:
+        raise _bad("the JSON schema is nested too deeply") from None
     return kind(schema, registry=Registry())  # the default registry would fetch a remote `$ref`
 
 
@@ -196,7 +218,7 @@ def _pattern(text: str) -> Any:
 
     try:
         return regex.compile(text)
-    except regex.error as error:
+    except (regex.error, RecursionError) as error:
         raise _bad(f"the regex {text!r:.80} does not compile: {error}") from None
 
 

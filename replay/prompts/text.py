@@ -96,7 +96,7 @@ class TextRow:
         """With `api="chat"`, a text `prompt` becomes one user message. Raises TraceError for a bad row."""
         try:
             row = row if isinstance(row, Mapping) else msgspec.json.decode(row, type=dict)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise TraceError(f"The request is not a JSON object ({error}).") from None
         token_ids = next((row[key] for key in _ID_KEYS if _is_ids(row.get(key))), None)
         fields = {key: row[key] for key in (*ROW_KEYS, "add_special_tokens") if row.get(key) is not None}

@@ -14,17 +14,35 @@ SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
     [
         ({"structured_outputs": {"json": SCHEMA, "regex": None}}, {"json": SCHEMA}),
         ({"structured_outputs": '{"choice": ["a"]}'}, {"choice": ["a"]}),
-        ({"guided_json": json.dumps(SCHEMA)}, {"json": SCHEMA}),
         ({"guided_choice": ["a"]}, {"choice": ["a"]}),
         ({"guided_regex": "a+", "response_format": {"type": "text"}}, {"regex": "a+"}),
-        ({"response_format": {"type": "json_object"}}, {"json_object": True}),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {"json": SCHEMA}),
     ],
 )
-def test_every_spelling_is_sent_as_structured_outputs_and_never_forced(row, spec):
+def test_what_only_vllm_knows_is_sent_as_structured_outputs_and_never_forced(row, spec):
     body = {**row, "max_tokens": 9, "min_tokens": 9, "ignore_eos": True}
     Constraint.of(row).apply(body)
     assert body == {"max_tokens": 9, "structured_outputs": spec}
+
+
+NAMED = {"type": "json_schema", "json_schema": {"name": "count", "strict": True, "schema": SCHEMA}}
+UNNAMED = {"type": "json_schema", "json_schema": {"name": "output", "schema": SCHEMA}}
+
+
+@pytest.mark.parametrize(
+    ("row", "sent"),
+    [
+        ({"response_format": NAMED}, NAMED),
+        ({"response_format": json.dumps(NAMED)}, NAMED),
+        ({"response_format": {"type": "json_object"}}, {"type": "json_object"}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, UNNAMED),
+        ({"guided_json": json.dumps(SCHEMA)}, UNNAMED),
+        ({}, UNNAMED),
+    ],
+)
+def test_json_is_asked_for_in_the_field_that_every_server_knows(row, sent):
+    body = {**row, "ignore_eos": True}
+    (Constraint.of(row) or Constraint({"json": SCHEMA})).apply(body)
+    assert body == {"response_format": sent}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +65,9 @@ def test_free_rows(row):
         {"json": SCHEMA, "regex": "a"},
         {"schema": SCHEMA},
         "text",
+        pytest.param({"json": '{"items":' * 200 + "{}" + "}" * 200}, id="deep schema"),
+        pytest.param({"json": "[" * 100_000}, id="deep text"),
+        pytest.param({"regex": "(" * 2000 + ")" * 2000}, id="deep regex"),
     ],
 )
 def test_bad_constraints(spec):
