@@ -41,7 +41,9 @@ class Behaviour(msgspec.Struct, forbid_unknown_fields=True):
     code: int = 500
     usage: bool = True
     done: bool = True  # end with [DONE]
-    cached: int | Literal["absent", "null", "prefix"] = 0  # "prefix": a cache that never evicts
+    # "prefix" is a cache that never evicts. "hits only" is the same with no count for a miss, as in SGLang,
+    # and "transferred" is all but one token, as after a disaggregated prefill.
+    cached: int | Literal["absent", "null", "prefix", "hits only", "transferred"] = 0
     prompt_extra: int = 0  # added to the reported prompt tokens
     natural_tokens: int | None = None  # where a reply stops by itself, unless `ignore_eos` is sent
     text: str | None = None  # the whole output, sent as one token
@@ -56,7 +58,11 @@ class Setup(Behaviour):
     model: str = "loopback"
     max_model_len: int | None = 131072  # a longer prompt is a 400, and output is shortened to fit, as in vLLM
     version: str | None = "loopback"  # None: /version is a 404
+    owned_by: str = "vllm"
     metrics: bool = True
+    cache_labels: dict[str, Any] = {}  # more labels of vllm:cache_config_info
+    samples: dict[str, int] = {}  # more of vLLM's metrics, or fixed values for the usual ones
+    scheduler: dict[str, Any] | None = None  # the scheduler_config in /server_info; None: it is a 404
     health: int = 200  # the status of /health
     block_size: int = 16
     num_blocks: int = 1_000_000

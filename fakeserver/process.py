@@ -151,10 +151,11 @@ class FakeServer:
 
     def usage(self, request: Asked, how: Behaviour, prompt: int, output: int) -> dict[str, Any]:
         prompt += how.prompt_extra
-        cached = self.cached(request) if how.cached == "prefix" else how.cached
+        cached = self.cached(request) if how.cached in ("prefix", "hits only") else how.cached
+        cached = prompt - 1 if cached == "transferred" else cached
         usage: dict[str, Any] = {"prompt_tokens": prompt, "completion_tokens": output}
         usage["total_tokens"] = prompt + output
-        if cached != "absent":
+        if cached != "absent" and (cached or how.cached != "hits only"):
             usage["prompt_tokens_details"] = None if cached == "null" else {"cached_tokens": cached}
         self.counts["prompt_tokens"] += prompt
         self.counts["generation_tokens"] += output
@@ -224,13 +225,21 @@ class FakeServer:
         settings, counts = self.settings, self.counts
         if path == "/v1/models":
             card = {"id": settings.model, "object": "model", "max_model_len": settings.max_model_len}
-            return response(200, {"object": "list", "data": [card | {"root": settings.model}]})
+            return response(
+                200,
+                {"object": "list", "data": [card | {"root": settings.model, "owned_by": settings.owned_by}]},
+            )
         if path == "/version" and settings.version is not None:
             return response(200, {"version": settings.version})
         if path == "/metrics" and settings.metrics:
-            cache = f'block_size="{settings.block_size}",num_gpu_blocks="{settings.num_blocks}"'
+            labels: dict[str, Any] = {
+                "block_size": settings.block_size,
+                "num_gpu_blocks": settings.num_blocks,
+            }
+            labels |= {"enable_prefix_caching": True} | settings.cache_labels
+            cache = ",".join(f'{name}="{value}"' for name, value in labels.items())
             samples = {
-                f'cache_config_info{{{cache},enable_prefix_caching="True"}}': 1,
+                f"cache_config_info{{{cache}}}": 1,
                 "prompt_tokens_total": counts["prompt_tokens"],
                 "generation_tokens_total": counts["generation_tokens"],
                 "prompt_tokens_cached_total": counts["cached_tokens"],
@@ -240,8 +249,10 @@ class FakeServer:
                 "num_preemptions_total": 0,
                 "num_requests_running": self.running,
                 "num_requests_waiting": len(self.waiting),
-            }
+            } | settings.samples
             return response(200, "".join(f"vllm:{name} {n}.0\n" for name, n in samples.items()).encode())
+        if path == "/server_info?config_format=json" and settings.scheduler is not None:
+            return response(200, {"vllm_config": {"scheduler_config": settings.scheduler}})
         if path == "/control/configure":
             self.configure(msgspec.json.decode(body, type=Setup))
             self.admit()

@@ -8,6 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from replay.wire.published import Feature
+
 
 class TraceFacts(Struct):
     name: str
@@ -30,6 +32,10 @@ class ServerFacts(Struct, kw_only=True):
     dummy_weights: bool = False
     hardware: str | None = None
     flags: list[str] | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    async_scheduling: bool | None = None
+    features: list[Feature] = []  # what it publishes, and in a summary also what its responses showed
 
 
 class PlanFacts(Struct, kw_only=True):

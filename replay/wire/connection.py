@@ -5,8 +5,10 @@ The protocol is driven by callbacks, so no task wakes between a token's arrival 
 """
 
 import asyncio
+import re
 import sys
-from time import perf_counter
+from email.utils import mktime_tz, parsedate_tz
+from time import perf_counter, time
 from typing import cast
 
 import httptools
@@ -87,8 +89,11 @@ class Connection(asyncio.Protocol):
         self._http = None  # it points back at us, and the collector may be off during a run
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if name.lower() in (b"content-length", b"transfer-encoding"):
+        name = name.lower()
+        if name in (b"content-length", b"transfer-encoding"):
             self._framed = True
+        elif name == b"retry-after":
+            self._stream.reply.retry_after_s = _wait_s(value.decode("latin-1").strip())
 
     def on_headers_complete(self) -> None:
         assert self._http is not None
@@ -153,3 +158,13 @@ class Connection(asyncio.Protocol):
         waiter, self._waiter = self._waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(answered)
+
+
+def _wait_s(retry_after: str) -> float | None:
+    """The header holds seconds or a date."""
+    if re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    try:
+        return max(0.0, mktime_tz(date) - time()) if (date := parsedate_tz(retry_after)) else None
+    except (ValueError, OverflowError):
+        return None

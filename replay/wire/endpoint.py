@@ -4,12 +4,16 @@ import http.client
 import json
 import os
 import re
+import socket
+import threading
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
+from replay.wire.published import Feature, Limits, Metrics, configured_limits, positive
 from replay.wire.stream import error_message, one_line
+from traceio.common.display import note
 from traceio.common.errors import TraceError
 
 KEY_VARIABLES = ("DATASYS_TRACE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
@@ -17,16 +21,7 @@ KEY_VARIABLES = ("DATASYS_TRACE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
 _TIMEOUT_S = 10.0
 _NO_ANSWER = (OSError, http.client.HTTPException)
 _MAX_BYTES = 32 << 20
-_SAMPLE = re.compile(r"^(vllm:\w+)(?:\{(.*)\})?[ \t]+(\S+)", re.MULTILINE)
-_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
-_COUNTERS = {
-    "vllm:prompt_tokens_total": "prompt_tokens",
-    "vllm:generation_tokens_total": "generation_tokens",
-    "vllm:prompt_tokens_cached_total": "cached_tokens",
-    "vllm:prefix_cache_hits_total": "prefix_cache_hits",
-    "vllm:num_preemptions_total": "preemptions",
-    "vllm:request_success_total": "requests",
-}
+_OPENAI_HOST = re.compile(r"(.+\.)?api\.openai\.com\.?")
 
 
 class Address(NamedTuple):
@@ -75,6 +70,8 @@ class ServerInfo:
     prefix_caching: bool | None = None
     root: str | None = None  # the name or path that the model was loaded from: a likely tokenizer
     vocab_size: int | None = None
+    features: tuple[Feature, ...] = ()
+    limits: Limits = field(default_factory=Limits)
 
 
 class _Unserved(TraceError):
@@ -83,9 +80,32 @@ class _Unserved(TraceError):
         self.reason = reason
 
 
+def key_variable() -> str | None:
+    """The first of `KEY_VARIABLES` that is set."""
+    return next((name for name in KEY_VARIABLES if os.environ.get(name, "").strip()), None)
+
+
 def api_key() -> str | None:
-    """The key from the environment: the first of `KEY_VARIABLES` that is set."""
-    return next((key for name in KEY_VARIABLES if (key := os.environ.get(name, "").strip())), None)
+    return os.environ[name].strip() if (name := key_variable()) else None
+
+
+def describe_key(url: str | None) -> str | None:
+    """For a plan: whose key goes where, if one is set. No `url` stands for a server that we start."""
+    if (name := key_variable()) is None:
+        return None
+    if url is None:
+        return f"the key in {name} goes to the vLLM that we start"
+    address = Address.parse(url)
+    return f"the key in {name} goes to {address.netloc}{'' if address.tls else ', unencrypted'}"
+
+
+def warn_of_foreign_key(url: str | None) -> None:
+    """Call this before the first request, as the probe carries the key too."""
+    if url and key_variable() == "OPENAI_API_KEY" and not _OPENAI_HOST.fullmatch(Address.parse(url).host):
+        note(
+            f"Warning: OPENAI_API_KEY is sent to {Address.parse(url).netloc}, which is not OpenAI's. "
+            f"Unset it, or put this server's key in {KEY_VARIABLES[0]}."
+        )
 
 
 def request_headers(address: Address, api_key: str | None) -> dict[str, str]:
@@ -98,7 +118,7 @@ def request_headers(address: Address, api_key: str | None) -> dict[str, str]:
 
 
 def probe(url: str, api_key: str | None = None, model: str | None = None) -> ServerInfo:
-    """Read /v1/models, /version and /metrics, of which only the first must exist.
+    """Read /v1/models, /version, /metrics and /server_info, of which only the first must exist.
 
     `model` picks one of the served models and must be among them; the default is the first.
     """
@@ -113,29 +133,27 @@ def probe(url: str, api_key: str | None = None, model: str | None = None) -> Ser
     card = cards.get(model, {})
     card = cards.get(str(card.get("parent")), card)  # an adapter has the limits of its base model
     meta = card["meta"] if isinstance(card.get("meta"), dict) else {}  # llama.cpp
-    samples = _metrics(address, api_key)
-    engines = [dict(_LABEL.findall(text)) for name, text, _ in samples if name == "vllm:cache_config_info"]
-    cache = engines[0] if engines else {}
+    metrics = _metrics(address, api_key)
     version = _object(_optional(address, "/version", api_key)).get("version")
+    config = _optional(address, "/server_info?config_format=json", api_key) if _is_vllm(cards) else b""
+    context = positive(card.get("max_model_len")) or positive(meta.get("n_ctx"))
     return ServerInfo(
         model=model,
-        max_model_len=_positive(card.get("max_model_len")) or _positive(meta.get("n_ctx")),
+        max_model_len=context,
         version=one_line(version, api_key) if isinstance(version, str) else None,
-        block_size=_positive(cache.get("block_size")),
-        num_blocks=_positive(cache.get("num_gpu_blocks")) if len(engines) == 1 else None,
-        prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),
+        block_size=metrics.block_size,
+        num_blocks=metrics.num_blocks,
+        prefix_caching=metrics.prefix_caching,
         root=card["root"] if isinstance(card.get("root"), str) else None,
-        vocab_size=_positive(meta.get("n_vocab")),
+        vocab_size=positive(meta.get("n_vocab")),
+        features=metrics.features(context),
+        limits=configured_limits(_object(config)),
     )
 
 
 def read_counters(url: str, api_key: str | None = None) -> dict[str, int]:
-    """vLLM's totals from /metrics, summed over its engines. Those it does not publish are left out."""
-    totals: dict[str, int] = {}
-    for name, _, text in _metrics(Address.parse(url), api_key):
-        with suppress(KeyError, ValueError, OverflowError):  # another metric, or no finite number
-            totals[_COUNTERS[name]] = totals.get(_COUNTERS[name], 0) + round(float(text))
-    return totals
+    """The totals in vLLM's or SGLang's /metrics."""
+    return _metrics(Address.parse(url), api_key).counters()
 
 
 def is_ready(url: str) -> bool:
@@ -149,7 +167,8 @@ def why_unhealthy(url: str, api_key: str | None = None) -> str | None:
     """Why the server cannot serve, or None if it seems able to."""
     address = Address.parse(url)
     try:
-        _model_cards(address, api_key)
+        if not _is_vllm(_model_cards(address, api_key)):
+            return None  # SGLang and LiteLLM answer /health by generating
         status, _ = _get(address, "/health", api_key)
     except _Unserved as error:
         return error.reason
@@ -157,6 +176,10 @@ def why_unhealthy(url: str, api_key: str | None = None) -> str | None:
         return None  # not every server has /health
     # vLLM's API server can outlive its engine. 501 only says that there is no such page.
     return f"{address.url}/health gives HTTP {status}" if status >= 500 and status != 501 else None
+
+
+def _is_vllm(cards: dict[str, dict[str, Any]]) -> bool:
+    return any(str(card.get("owned_by")).startswith("vllm") for card in cards.values())
 
 
 def _model_cards(address: Address, api_key: str | None) -> dict[str, dict[str, Any]]:
@@ -179,11 +202,25 @@ def _model_cards(address: Address, api_key: str | None) -> dict[str, dict[str, A
 def _get(
     address: Address, path: str, api_key: str | None, timeout_s: float = _TIMEOUT_S
 ) -> tuple[int, bytes]:
+    """`timeout_s` bounds the whole answer: a socket's own limit starts again with each byte."""
     kind = http.client.HTTPSConnection if address.tls else http.client.HTTPConnection
     with closing(kind(address.host, address.port, timeout=timeout_s)) as connection:
         connection.request("GET", address.prefix + path, headers=request_headers(address, api_key))
-        response = connection.getresponse()
-        return response.status, response.read(_MAX_BYTES)
+        sock, late = connection.sock, threading.Event()
+
+        def hang_up() -> None:
+            late.set()
+            with suppress(OSError):
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
+
+        (timer := threading.Timer(timeout_s, hang_up)).start()
+        try:
+            with connection.getresponse() as response:
+                return response.status, response.read(_MAX_BYTES)
+        finally:
+            timer.cancel()
+            if late.is_set():
+                raise TimeoutError("timed out")
 
 
 def _optional(address: Address, path: str, api_key: str | None) -> bytes:
@@ -193,8 +230,8 @@ def _optional(address: Address, path: str, api_key: str | None) -> bytes:
     return b""
 
 
-def _metrics(address: Address, api_key: str | None) -> list[tuple[str, str, str]]:
-    return _SAMPLE.findall(_optional(address, "/metrics", api_key).decode(errors="replace"))
+def _metrics(address: Address, api_key: str | None) -> Metrics:
+    return Metrics(_optional(address, "/metrics", api_key).decode(errors="replace"))
 
 
 def _object(body: bytes) -> dict[str, Any]:
@@ -203,8 +240,3 @@ def _object(body: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
-
-
-def _positive(value: object) -> int | None:
-    text = str(value)
-    return (int(text) or None) if re.fullmatch(r"[0-9]{1,18}", text) else None

@@ -27,6 +27,7 @@ class Outcome(msgspec.Struct, kw_only=True, gc=False):
     finish_reason: str | None = None
     text: str | None = None
     reasoning: str | None = None
+    first_tokens: int | None = None  # in the first chunk that had any, where each chunk has a count
 
 
 class Reply(Outcome):
@@ -38,4 +39,5 @@ class Reply(Outcome):
     last_token_at: float | None = None
     ended_at: float | None = None
     gaps_s: list[float] = []  # between the chunks that carried tokens
+    retry_after_s: float | None = None  # the wait that the server asked for; it can be any length
     too_long: bool = False  # we refused it ourselves, as past the context length

@@ -247,7 +247,7 @@ def test_a_bad_address_is_refused(given):
 def captured(folder):
     def answer(path):
         name = {"/v1/models": "models.json", "/version": "version.json", "/metrics": "metrics_excerpt.txt"}
-        file = WIRE / folder / name[path]
+        file = WIRE / folder / name.get(path, "none")
         return b"HTTP/1.0 200 OK\r\n\r\n" + file.read_bytes() if file.exists() else b"HTTP/1.0 404 No\r\n\r\n"
 
     return canned(answer)
