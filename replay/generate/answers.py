@@ -86,6 +86,8 @@ class Builder:
             size = len(msgspec.json.encode(text.fields))
         except (TraceError, TypeError) as error:
             return Answer(number, "failed", error=str(error))
+        except RecursionError:
+            return Answer(number, "failed", error="The row's JSON is nested too deeply to be sent.")
         limit, context = settings.max_tokens, self._context
         # A token is at least a byte, so a prompt this small needs no counting.
         if context and size + _TEMPLATE_TOKENS + limit > context:

@@ -1,15 +1,26 @@
-"""The data set card, and the command that reproduces a generation."""
+"""The data set card, and the command that reproduces a generation.
+
+The card may be uploaded, so it holds no address, key or folder of the machine that made it.
+"""
 
 import json
 import re
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from replay.backends.engine import Engine, without_secrets
 from replay.backends.engine_options import given_options
 from replay.generate.settings import SAMPLING, GenerationSettings, flag
+from replay.prompts.tokenizer import HUB_NAME
+
+_HIDDEN = "***"
+_PRIVATE_NAME = re.compile(
+    r"(?:^|[-_.])(?:addr|address|host|hostname|ip|endpoint|key|token|secret|password|dpa)s?$", re.I
+)
+_ADDRESS = re.compile(r"://|@|\d+\.\d+\.\d+\.\d+|:\d+$")
 
 
 def command_line(
@@ -38,15 +49,56 @@ def _constraint_words(settings: GenerationSettings) -> list[str]:
     return [f"--{kind}", value]
 
 
-def card(summary: Mapping[str, Any], settings: GenerationSettings) -> str:
+def _public(value: Any, name: str = "") -> Any:
+    """A path becomes its last part, and an address or a key is hidden, also inside JSON.
+
+    `name` is the option or key that has this value, where it was passed on to vLLM.
+    """
+    if _PRIVATE_NAME.search(name):
+        return _HIDDEN
+    if isinstance(value, dict):
+        return {key: _public(each, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_public(each, name) for each in value]
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith(("{", "[")):
+        try:
+            return json.dumps(_public(json.loads(value), name))
+        except (ValueError, RecursionError):
+            return _HIDDEN
+    if "/" not in value and "\\" not in value:
+        return _HIDDEN if name and _ADDRESS.search(value) else value
+    if HUB_NAME.fullmatch(value) and not Path(value).exists():
+        return value
+    return _HIDDEN if "://" in value else PureWindowsPath(value).name  # which splits at either slash
+
+
+def _public_engine(engine: Engine) -> Engine:
+    words, name = [], ""
+    for word in engine.vllm_args:
+        if re.match(r"--?[A-Za-z]", word):
+            name, equals, value = word.partition("=")
+            words.append(name + equals + (_public(value, name) if equals else ""))
+        else:
+            words.append(_public(word, name))
+    model, tokenizer = _public(engine.model), _public(engine.tokenizer)
+    return replace(engine, model=model, tokenizer=tokenizer, vllm_command=None, vllm_args=tuple(words))
+
+
+def card(
+    summary: Mapping[str, Any], out: Path, url: str | None, used: Engine, settings: GenerationSettings
+) -> str:
+    source, used = _public(summary["source"]), _public_engine(used)
+    command = command_line(source, Path(out.name), url and "SERVER_URL", used, settings)
     rows, tokens, engine = summary["rows"], summary["tokens"], summary["engine"]
     version = f", version {_code(engine['version'])}" if engine["version"] else ""
     context = f"{engine['max_model_len']:,} tokens" if engine["max_model_len"] else "not published"
     unreported = f" ({tokens['unreported_rows']:,} rows reported none)" if tokens["unreported_rows"] else ""
     run = {
-        "Source": f"{_code(summary['source'])}, split {_code(settings.split)}",
+        "Source": f"{_code(source)}, split {_code(settings.split)}",
         "Input column": _code(settings.input_column),
-        "Model": _code(engine["model"]),
+        "Model": _code(str(used.model)),
         "Engine": engine["kind"] + version,
         "Context length": context,
         "Hardware": engine["hardware"] or "unknown: the server was started elsewhere",
@@ -64,7 +116,7 @@ def card(summary: Mapping[str, Any], settings: GenerationSettings) -> str:
     }
     sampling = {f"`{name}`": _code(json.dumps(value)) for name, value in settings.deciding().items()}
     seeding = "" if settings.seed is None else " Row *n* is sampled with `seed` + *n*."
-    fence = "`" * max(3, _longest_ticks(summary["command"]) + 1)
+    fence = "`" * max(3, _longest_ticks(command) + 1)
     dummy = "\n**The model had random weights, so the text means nothing.**\n"
     return f"""\
 ---
@@ -104,8 +156,10 @@ Every row and column of the source, with a model's answer in {_code(settings.out
 
 ## Reproduce
 
+Local paths are cut to their last part, and addresses and keys are left out.
+
 {fence}bash
-{summary["command"]}
+{command}
 {fence}
 """
 

@@ -73,7 +73,8 @@ def generate(
 class _Job:
     def __init__(self, source: Any, out: Path, target: Target, settings: GenerationSettings, resume: bool):
         """Checks the folder and the source, and writes nothing."""
-        from replay.generate.source import fingerprint, open_source
+        from replay.generate.pinned import Pinned
+        from replay.generate.source import open_source
 
         self._out, self._target, self._engine, self._settings = out, target, target.engine, settings
         self._url = target.url
@@ -98,8 +99,10 @@ class _Job:
                 f"{self._source.name} already has a column {settings.output_column!r}. "
                 "Give the new one another name with --output-column."
             )
-        self._columns = [column, *(key for key in ROW_KEYS if key in self._source.features)]
-        self._rows, self._digest = fingerprint(self._source, self._columns)
+        self._pinned = Pinned(
+            self._source, [column, *(key for key in ROW_KEYS if key in self._source.features)]
+        )
+        self._rows = self._pinned.count
         if not self._rows:
             raise TraceError(f"{self._source.name} has no rows.")
 
@@ -115,8 +118,8 @@ class _Job:
                     answered[answer.row] = answer.status != "failed"
                 note(f"Resuming: {answered.count(1):,} of {self._rows:,} rows are done.")
             if journal is None or not all(answered):
-                if self._target.fitted:
-                    note("\n".join(self._target.describe()))
+                self._target.reach()
+                note("\n".join(self._target.describe()))
                 with self._target.started(self._out / WORK / "vllm.log") as backend:
                     identity = self._identity(backend.info.model)
                     # Started only now, so that an engine that fails to start binds no settings.
@@ -141,7 +144,7 @@ class _Job:
                 advance(1)
 
             def questions() -> Iterator[Question]:
-                for number, row in zip(range(self._rows), self._source.rows(self._columns), strict=False):
+                for number, row in enumerate(self._pinned.rows()):
                     if answered[number]:
                         continue
                     if number in broken:
@@ -155,22 +158,19 @@ class _Job:
 
     def _write(self, journal: Journal) -> dict[str, Any]:
         from replay.generate.output import write_dataset
-        from replay.generate.source import fingerprint
 
-        if fingerprint(self._source, self._columns) != (self._rows, self._digest):
-            raise TraceError(
-                f"{self._source.name} changed while it was answered. Restore it and use --resume."
-            )
         column = self._settings.output_column
-        counts = write_dataset(self._source, self._rows, self._journal, self._out, column)
+        counts = write_dataset(self._pinned, self._journal, self._out, column)
         summary = self._summary(journal) | counts
         with replacing(self._out / "README.md") as draft:
-            draft.write_text(card(summary, self._settings), encoding="utf-8")
+            engine = replace(self._engine, model=summary["engine"]["model"])
+            text = card(summary, self._out, self._url, engine, self._settings)
+            draft.write_text(text, encoding="utf-8")
         return summary
 
     def _identity(self, served: str) -> dict[str, Any]:
         engine = {key: getattr(self._engine, key) for key in _ENGINE_KEYS}
-        source = {"rows": self._rows, "content": self._digest}
+        source = {"rows": self._rows, "content": self._pinned.digest}
         return source | self._settings.deciding() | engine | {"model": self._engine.model or served}
 
     def _notes(self) -> dict[str, Any]:

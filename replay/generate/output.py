@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 
 from replay.generate.answers import Answer
-from replay.generate.source import BATCH_ROWS, Source
+from replay.generate.pinned import Pinned
 from replay.store.journal import read_at, read_records
 from traceio.common.shards import write_shards
 
@@ -23,9 +23,10 @@ _DTYPES = {"prompt_tokens": "int64", "completion_tokens": "int64", "complete": "
 _OUTPUTS = {name: datasets.Value(_DTYPES.get(name, "string")) for name in Answer.__struct_fields__[1:]}
 
 
-def write_dataset(source: Source, rows: int, journal: Path, out: Path, column: str) -> dict[str, Any]:
+def write_dataset(pinned: Pinned, journal: Path, out: Path, column: str) -> dict[str, Any]:
     """Replace `out/data`, and give the counts of rows and tokens."""
-    schema = datasets.Features({**source.features, column: _OUTPUTS}).arrow_schema
+    rows = pinned.count
+    schema = datasets.Features({**pinned.source.features, column: _OUTPUTS}).arrow_schema
     totals: Counter[str] = Counter()
     first_error = None
     answers = _in_source_order(journal, rows)
@@ -34,7 +35,7 @@ def write_dataset(source: Source, rows: int, journal: Path, out: Path, column: s
 
     def joined() -> Iterator[pa.Table]:
         nonlocal first_error
-        for table in source.tables(list(source.features), BATCH_ROWS):
+        for table in pinned.tables():
             batch = list(islice(answers, table.num_rows))
             for answer in batch:
                 _tally(answer, totals)

@@ -2,7 +2,6 @@
 
 import functools
 import glob
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from replay.generate.text_files import JSON_SUFFIXES, SEPARATORS, suffix
-from replay.generate.text_source import TextSource
+from replay.generate.text_source import BATCH_ROWS, TextSource
 from replay.prompts.tokenizer import HUB_NAME
 from traceio.common.errors import TraceError
 
-BATCH_ROWS = 500
 _STREAMED_ROWS = 10_000  # a sample up to this size is streamed into memory, sparing the whole download
 _BUILDERS = {".txt": "text", ".arrow": "arrow"}
 _SUFFIXES = (".jsonl", ".json", ".parquet", *SEPARATORS, *_BUILDERS)
@@ -34,20 +32,21 @@ class ArrowSource:
 
     def rows(self, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
         for table in self.tables(columns, BATCH_ROWS):
-            for row in table.to_pylist():
-                yield {name: _as_written(value, self.features[name]) for name, value in row.items()}
+            yield from self._rows_of(table)
+
+    def batches(self, columns: Sequence[str]) -> Iterator[tuple[pa.Table, list[dict[str, Any]]]]:
+        """Tables of every column, each with its `rows(columns)` from the same reading."""
+        for table in self.tables(list(self.features), BATCH_ROWS):
+            yield table, self._rows_of(table.select(columns))
+
+    def _rows_of(self, table: pa.Table) -> list[dict[str, Any]]:
+        return [
+            {name: _as_written(value, self.features[name]) for name, value in row.items()}
+            for row in table.to_pylist()
+        ]
 
 
 Source = ArrowSource | TextSource
-
-
-def fingerprint(source: Source, columns: Sequence[str]) -> tuple[int, str]:
-    """The number of rows, and a digest of what decides their requests."""
-    digest, count = hashlib.sha256(), 0
-    for row in source.rows(columns):
-        digest.update(msgspec.json.encode(row, enc_hook=repr))
-        count += 1
-    return count, digest.hexdigest()[:32]
 
 
 def open_source(source: Any, split: str, config: str | None, limit: int | None, column: str) -> Source:
@@ -158,7 +157,7 @@ def _as_written(value: Any, feature: Any) -> Any:
     if isinstance(value, str) and type(feature).__name__ == "Json":
         try:
             return msgspec.json.decode(value)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, RecursionError):
             return value
     if isinstance(value, list):
         return [_as_written(each, getattr(feature, "feature", None)) for each in value]

@@ -19,6 +19,8 @@ from traceio.parse import csvlines, textfile
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_MOST_LEVELS = 200  # well inside what Python's stack and the JSON reader of `datasets` take
+_TOO_DEEP = f"its values are nested more than {_MOST_LEVELS} levels deep. Store them as text"
 # Each row, or the reason that it cannot be read.
 Rows = Iterator[dict[str, Any] | str]
 
@@ -66,11 +68,27 @@ def _json_rows(path: Path) -> Rows:
     decode = msgspec.json.Decoder(dict[str, Any]).decode
     for place, number, item in _json_items(path):
         try:
-            yield decode(item)
-        except (ValueError, RecursionError) as error:
+            row = decode(item)
+            # Counting brackets spares nearly every row the walk.
+            if (text := bytes(item)).count(b"[") + text.count(b"{") > _MOST_LEVELS and _too_deep(row):
+                raise RecursionError
+        except RecursionError:
+            yield f"{path.name}, {place} {number}: {_TOO_DEEP}."
+        except ValueError as error:
             too_long = item == textfile.TOO_LONG
             problem = textfile.TOO_LONG_MESSAGE if too_long else f"not a JSON object ({error})"
             yield f"{path.name}, {place} {number}: {problem}."
+        else:
+            yield row
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MOST_LEVELS):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [each for each in chain.from_iterable(inner) if isinstance(each, dict | list)]):
+            return False
+    return True
 
 
 def _json_items(path: Path) -> Iterator[tuple[str, int, bytes | msgspec.Raw]]:
@@ -82,6 +100,8 @@ def _json_items(path: Path) -> Iterator[tuple[str, int, bytes | msgspec.Raw]]:
             items = msgspec.json.decode(b"".join(text), type=list[msgspec.Raw])
         except msgspec.DecodeError as error:
             raise TraceError(f"{path}: cannot be read ({error}).") from None
+        except RecursionError:
+            raise TraceError(f"{path}: {_TOO_DEEP}.") from None
         return (("item", number, item) for number, item in enumerate(items, start=1))
     lines = textfile.numbered(textfile.line_blocks(text))
     return (("line", number, line) for number, line in lines if not line.isspace())

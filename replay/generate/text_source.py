@@ -12,7 +12,9 @@ import pyarrow as pa
 from replay.generate.text_files import SEPARATORS, Rows, reader, suffix
 from traceio.common.errors import TraceError
 
+BATCH_ROWS = 500
 _MIXED = "mixed"
+_TYPED_LEVELS = 16  # Arrow takes 64, and pandas and datasets slow down long before
 _EXACT_IN_A_FLOAT = 2**53
 _DTYPES = {None: "null", "wide": "int64"}
 # None, a type's name, `_MIXED`, `[item shape]` or `{key: shape}`.
@@ -20,7 +22,7 @@ Shape = str | list[Any] | dict[str, Any] | None
 
 
 class TextSource:
-    """A column whose values have no one type is stored as JSON. A broken line is a row of nulls."""
+    """A column of mixed types or deep nesting is stored as JSON. A broken line is a row of nulls."""
 
     def __init__(self, name: str, paths: Sequence[Path], limit: int | None, column: str):
         self.name, self._limit = name, limit
@@ -44,12 +46,12 @@ class TextSource:
         for row in self._read():
             yield dict.fromkeys(columns) if isinstance(row, str) else {key: row.get(key) for key in columns}
 
-    def tables(self, columns: Sequence[str], size: int) -> Iterator[pa.Table]:
-        schema = datasets.Features({key: self.features[key] for key in columns}).arrow_schema
-        rows = self.rows(columns)
-        while batch := list(islice(rows, size)):
+    def batches(self, columns: Sequence[str]) -> Iterator[tuple[pa.Table, list[dict[str, Any]]]]:
+        """Tables of every column, each with its `rows(columns)` from the same reading."""
+        schema, rows = self.features.arrow_schema, self.rows(list(self.features))
+        while batch := list(islice(rows, BATCH_ROWS)):
             arrays = [self._array([row[field.name] for row in batch], field) for field in schema]
-            yield pa.Table.from_arrays(arrays, schema=schema)
+            yield pa.Table.from_arrays(arrays, schema=schema), [{k: row[k] for k in columns} for row in batch]
 
     def _array(self, values: list[Any], field: pa.Field) -> pa.Array:
         if field.name in self._mixed:
@@ -60,23 +62,25 @@ class TextSource:
         return islice((row for read in self._readers for row in read()), self._limit)
 
 
-def _widen(shape: Shape, value: Any) -> Shape:
+def _widen(shape: Shape, value: Any, level: int = 0) -> Shape:
     """The narrowest shape that holds `value` and all that `shape` held, without changing any of them."""
     if value is None or shape == _MIXED:
         return shape
+    if level > _TYPED_LEVELS:
+        return _MIXED
     if isinstance(value, list):
         if not isinstance(shape, list | None):
             return _MIXED
         item = shape[0] if shape else None
         for each in value:
-            item = _widen(item, each)
+            item = _widen(item, each, level + 1)
         return _MIXED if item == _MIXED else [item]
     if isinstance(value, dict):
         known = dict.fromkeys(value) if shape is None else shape
         # A struct would fill missing keys with nulls and fix their order; Parquet has no empty struct.
         if not isinstance(known, dict) or not value or list(known) != list(value):
             return _MIXED
-        fields = {key: _widen(known[key], each) for key, each in value.items()}
+        fields = {key: _widen(known[key], each, level + 1) for key, each in value.items()}
         return _MIXED if _MIXED in fields.values() else fields
     kind = _scalar(value)
     if shape in (None, kind):

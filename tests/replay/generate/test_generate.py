@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import time
+from pkgutil import resolve_name
 
 import datasets
 import numpy as np
@@ -19,7 +20,7 @@ from hypothesis import strategies as st
 
 from replay.backends.engine import Engine
 from replay.generate import answers, generate, output
-from replay.generate.card import command_line
+from replay.generate.card import card, command_line
 from replay.generate.command import main
 from replay.generate.settings import GenerationSettings
 from replay.generate.text_source import TextSource
@@ -283,7 +284,7 @@ _VALUES = st.recursive(
 def test_any_json_column_survives_parquet(tmp_path_factory, values):
     path = write_rows(tmp_path_factory.getbasetemp() / "values.jsonl", [{"v": value} for value in values])
     rows, sink = TextSource("values", [path], None, "v"), pa.BufferOutputStream()
-    pq.write_table(next(rows.tables(["v"], 10)), sink)
+    pq.write_table(next(rows.batches(["v"]))[0], sink)
     stored = pq.read_table(pa.BufferReader(sink.getvalue()))["v"].to_pylist()
     if isinstance(rows.features["v"], datasets.Json):
         stored = [None if text is None else json.loads(text) for text in stored]
@@ -455,7 +456,7 @@ def test_the_cards_command_sends_the_same_requests(loopback, numbered, out):
     done = run_module(
         "replay.generate", numbered(2), out, "--url", server.url, *options, "--json", env=NO_NETWORK
     )
-    summary, card = json.loads(done.stdout), (out / "README.md").read_text()
+    summary, text = json.loads(done.stdout), (out / "README.md").read_text()
     assert (done.returncode, summary["rows"]["failed"]) == (1, 1)
     for fact in (
         "rows.jsonl",
@@ -464,10 +465,12 @@ def test_the_cards_command_sends_the_same_requests(loopback, numbered, out):
         "| Processed | 1 |",
         "| Hardware |",
     ):
-        assert fact in card
-    command = shlex.split(card.split("````bash\n")[1].split("\n````")[0])
+        assert fact in text
+    command = shlex.split(text.split("````bash\n")[1].split("\n````")[0])
+    assert server.url not in text and str(out.parent) not in text
     out.rename(out.with_name("first"))
-    assert run_module(*command[2:], env=NO_NETWORK).returncode == 0
+    private = {"SERVER_URL": server.url, "rows.jsonl": numbered(2), "out": out}
+    assert run_module(*(private.get(word, word) for word in command[2:]), env=NO_NETWORK).returncode == 0
     bodies = server.bodies()
     assert sorted(bodies[:2], key=str) == sorted(bodies[2:], key=str)
 
@@ -488,3 +491,69 @@ def test_the_cards_command_holds_the_engines_settings(monkeypatch, out):
         main.main(shlex.split(command_line("source", out, None, engine, wanted))[3:], standalone_mode=False)
     assert seen["engine"] == engine
     assert {name: seen[name] for name in vars(wanted)} == vars(wanted)
+
+
+def test_the_card_tells_nothing_of_the_machine_that_made_it(loopback, numbered, out):
+    server = loopback(natural_tokens=1, model="/home/alice/models/tuned")
+    summary = generate(numbered(1), out, url=server.url).summary
+    assert "| Model | `tuned` |" in (out / "README.md").read_text()
+    assert "alice" not in (out / "README.md").read_text()
+    passed = (
+        *("--config=/home/alice/prod.yaml", "--data-parallel-address", "alice-node", "--max-num-seqs", "8"),
+        *("--kv-transfer-config", '{"kv_role": "both", "kv_ip": "alice", "extra": {"at": ["alice:80"]}}'),
+        *("--otlp-traces-endpoint=http://alice", "--lora-modules", "a=/alice/lora", "b=C:\\alice\\other"),
+    )
+    engine = Engine(model="org/name", tokenizer="~alice/tok", vllm_command="ssh alice vllm", vllm_args=passed)
+    text = card(summary, out, None, engine, GenerationSettings())
+    assert "alice" not in text
+    assert all(kept in text for kept in ("org/name", "prod.yaml", "--max-num-seqs 8", '"kv_role": "both"'))
+
+
+CHANGES = {
+    "reversed": lambda prompts: prompts[::-1],
+    "cut": lambda prompts: prompts[:2],
+    "longer": lambda prompts: [*prompts, "more"],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
+@pytest.mark.parametrize("step", ["replay.generate.job.ask", "replay.generate.output.write_shards"])
+def test_a_source_that_is_rewritten_never_gives_a_row_anothers_answer(
+    server, tmp_path, out, monkeypatch, step, name, change
+):
+    path, prompts, real = tmp_path / name, [" ".join("w" * n) for n in range(1, 7)], resolve_name(step)
+
+    def while_changed(*arguments):
+        WRITERS[name](path, CHANGES[change](prompts))
+        try:
+            return real(*arguments)
+        finally:
+            WRITERS[name](path, prompts)
+
+    WRITERS[name](path, prompts)
+    with monkeypatch.context() as patch, pytest.raises(TraceError, match=r"changed at row \d.*Restore it"):
+        patch.setattr(step, while_changed)
+        generate(path, out, url=server.url, prompt_column="prompt")
+    generate(path, out, url=server.url, prompt_column="prompt", resume=True)
+    assert (list(load(out)["prompt"]), outputs(out, "prompt_tokens")) == (prompts, [1, 2, 3, 4, 5, 6])
+
+
+@needs_json_type
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_deep_values_are_kept_and_a_row_past_the_limit_fails_alone(server, tmp_path, out, opening, closing):
+    def line(levels):
+        return f'{{"q": "a", "deep": {opening * levels}1{closing * levels}}}'
+
+    for number, levels in enumerate((16, 70, 199)):
+        source = write_rows(tmp_path / "rows.jsonl", map(line, (levels, 200, 100_000)))
+        folder = generate(source, out / str(number), url=server.url, prompt_column="q").path
+        assert load(folder)[0]["deep"] == json.loads(line(levels))["deep"]
+        assert outputs(folder, "status") == ["ok", "failed", "failed"]
+        assert all("nested more than 200 levels" in error for error in outputs(folder, "error")[1:])
+
+
+def test_deep_json_in_a_cell_fails_its_row(server, tmp_path, out):
+    (tmp_path / "a.csv").write_text(f"messages\n{'[' * 100_000}\n")
+    generate(tmp_path / "a.csv", out, url=server.url)
+    assert "nested too deeply" in outputs(out, "error")[0]
