@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from replay.backends.arguments import Options, read_arguments, read_config
 from replay.backends.gpus import Gpu, has_amd_gpu, visible_gpus
-from replay.wire.endpoint import KEY_VARIABLES, api_key
+from replay.wire.endpoint import KEY_VARIABLES, ServerInfo, api_key
+from replay.wire.published import CONNECTORS, Feature, Limits, logged_limits
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 
@@ -155,6 +156,22 @@ class FittedEngine:
         for word in engine.vllm_args:  # vLLM takes `--config=FILE` and then does not read the file
             flags += word.split("=", 1) if word.startswith("--config=") else [word]
         return flags
+
+    def completed(self, info: ServerInfo, log: str = "") -> ServerInfo:
+        """What the started engine says of itself, and where it is silent, what its log and options say."""
+        overlap = False if self.on_cpu else self.option("async-scheduling")  # vLLM turns it off on a CPU
+        asked = Limits(self.option("max-num-seqs"), self.option("max-num-batched-tokens"), overlap)
+        found = {
+            Feature.CPU_OFFLOAD: self.option("kv-offloading-size"),
+            Feature.SPECULATIVE: self.option("speculative-config"),
+            Feature.REPLICAS: (self.option("-dp") or 1) > 1,
+            Feature.KV_CONNECTOR: self.option("kv-transfer-config") and CONNECTORS.isdisjoint(info.features),
+        }
+        return replace(
+            info,
+            limits=info.limits.filled_from(logged_limits(log)).filled_from(asked),
+            features=tuple(feature for feature in Feature if feature in info.features or found.get(feature)),
+        )
 
     def describe(self) -> list[str]:
         """The plan's lines on what will be started."""

@@ -51,10 +51,13 @@ class Server:
         errors = [line for line in lines if _ERROR_LINE.search(line) and not _FOLLOW_ON_ERROR.search(line)]
         return (errors or lines or [""])[-1][:600].rstrip(".")
 
-    def _tail(self) -> list[str]:
+    def output(self, last_bytes: int = 20_000_000) -> str:
         with self.log.open("rb") as log:
-            log.seek(max(self.log_start, self.log.stat().st_size - 200_000))
-            return log.read().decode(errors="replace").splitlines()
+            log.seek(max(self.log_start, self.log.stat().st_size - last_bytes))
+            return log.read().decode(errors="replace")
+
+    def _tail(self) -> list[str]:
+        return self.output(200_000).splitlines()
 
     def wait(self) -> str | None:
         """Wait until it is healthy, or return why it died. There is no limit: a download can take hours."""

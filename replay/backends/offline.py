@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from replay.backends.engine import PRIVATE_ENVIRONMENT, FittedEngine
 from replay.wire.endpoint import ServerInfo
+from replay.wire.published import Feature, Limits
 from replay.wire.reply import Api, Reply
 from replay.wire.stream import one_line
 from traceio.common.display import note
@@ -174,16 +175,24 @@ class OfflineEngine:
         self._parser = ParserManager.get_parser(
             reasoning_parser_name=arguments.reasoning_parser or None, model_name=self._engine.model
         )
-        cache = self._llm.llm_engine.vllm_config.cache_config
+        config, model = self._llm.llm_engine.vllm_config, self._llm.model_config
+        cache, scheduler = config.cache_config, config.scheduler_config
+        window = model.get_sliding_window()
+        found = {
+            Feature.SLIDING_WINDOW: window and window < model.max_model_len,
+            Feature.HYBRID: model.is_hybrid or model.is_attention_free,
+        }
         self.info = ServerInfo(
             model=self._engine.model,
             max_model_len=self._llm.model_config.max_model_len,
             version=vllm.__version__,
-            block_size=cache.block_size,
+            block_size=getattr(cache, "effective_attention_block_size", None) or cache.block_size,
             num_blocks=cache.num_gpu_blocks,
             prefix_caching=cache.enable_prefix_caching,
             root=self._engine.model,
             vocab_size=self._llm.model_config.get_vocab_size(),
+            limits=Limits._make(getattr(scheduler, name) for name in Limits._fields),
+            features=tuple(feature for feature, there in found.items() if there),
         )
         return unused
 

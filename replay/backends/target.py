@@ -74,11 +74,12 @@ class Target:
             yield HttpBackend(self.url, self.info)
         elif self.in_process:
             with (engine := OfflineEngine(self.fitted, log)).loaded():
-                self.info = engine.info
+                self.info = self.fitted.completed(engine.info)
                 yield engine
         else:
             with serve(self.fitted, log) as server:
-                self.url, self.info = server.url, probe(server.url, api_key())
+                self.url = server.url
+                self.info = self.fitted.completed(probe(self.url, api_key()), server.output())
                 yield HttpBackend(self.url, self.info, server)
 
     def describe(self) -> list[str]:
@@ -97,9 +98,12 @@ class Target:
 
     def facts(self) -> ServerFacts:
         published = ("model", "version", "max_model_len", "block_size", "num_blocks", "prefix_caching")
+        assert self.info
         return ServerFacts(
             url=self.url,
             **{name: getattr(self.info, name) for name in published},
+            **self.info.limits._asdict(),
+            features=list(self.info.features),
             tokenizer=self.tokenizer,
             dummy_weights=self.engine.dummy_weights,
             hardware=self.fitted.hardware if self.fitted else None,

@@ -16,6 +16,7 @@ from replay.generate.card import card, command_line
 from replay.generate.settings import GenerationSettings
 from replay.prompts.constraints import ROW_KEYS, Constraint
 from replay.store.journal import FORMAT_VERSION, Journal, check_settings, read_header
+from replay.wire.endpoint import describe_key, warn_of_foreign_key
 from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
@@ -118,8 +119,10 @@ class _Job:
                     answered[answer.row] = answer.status != "failed"
                 note(f"Resuming: {answered.count(1):,} of {self._rows:,} rows are done.")
             if journal is None or not all(answered):
+                warn_of_foreign_key(self._url)
                 self._target.reach()
-                note("\n".join(self._target.describe()))
+                key = None if self._target.in_process else describe_key(self._url)
+                note("\n".join(filter(None, [*self._target.describe(), key])))
                 with self._target.started(self._out / WORK / "vllm.log") as backend:
                     identity = self._identity(backend.info.model)
                     # Started only now, so that an engine that fails to start binds no settings.

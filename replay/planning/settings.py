@@ -1,6 +1,7 @@
 """What the user asks of a replay, checked before anything is read or started."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -44,17 +45,22 @@ class Settings:
             raise TraceError("Give --speed (the trace's clock) or --concurrency (no clock), not both.")
         for name, least in (("limit", 1), ("concurrency", 1), ("max_output", 1), ("warmup", 0)):
             value = getattr(self, name)
-            if value is not None and not (type(value) is int and least <= value < 2**31):
+            if (value is not None or name == "warmup") and not (
+                type(value) is int and least <= value < 2**31
+            ):
                 raise _bad(name, f"a whole number from {least} to {2**31 - 1:,}", value)
-        for name in ("speed", "timeout"):
-            if (value := getattr(self, name)) is not None and not _is_positive(value):
-                raise _bad(name, "a finite number above 0", value)
+        if self.speed is not None and not _is_positive(self.speed):
+            raise _bad("speed", "a finite number above 0", self.speed)
+        if not (_is_positive(self.timeout) and self.timeout < 1e9):
+            raise _bad("timeout", "a finite number above 0 and below 1e9", self.timeout)
         if self.max_gap != math.inf and not _is_positive(self.max_gap):
             raise _bad("max_gap", "a number of seconds above 0, or inf for no cap", self.max_gap)
         if self.over_context not in ("skip", "clip"):
             raise _bad("over_context", "skip or clip", self.over_context)
         if self.api not in (None, "completions", "chat"):
             raise _bad("api", "completions or chat", self.api)
+        if not isinstance(self.goodput, Mapping | None):
+            raise _bad("goodput", 'a mapping, such as {"ttft_ms": 500}', self.goodput)
         for name, value in (self.goodput or {}).items():
             if name not in GOODPUT_LIMITS or not _is_positive(value):
                 raise _bad(

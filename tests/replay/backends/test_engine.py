@@ -7,6 +7,8 @@ import pytest
 from replay.backends import gpus as devices
 from replay.backends.engine import GIB, Engine, fit
 from replay.backends.gpus import Gpu, visible_gpus
+from replay.wire.endpoint import ServerInfo
+from replay.wire.published import Feature
 from traceio.common.errors import TraceError
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", 81559 * 2**20, 81000 * 2**20)
@@ -203,3 +205,13 @@ def test_integrated_radeon_graphics_are_not_a_gpu(tmp_path, monkeypatch, simds, 
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert fit(Engine()).hardware == hardware
+
+
+def test_what_a_started_server_does_not_publish_comes_from_its_log_and_options(tmp_path):
+    text = "max-num-seqs: 3\nspeculative-config: {method: ngram}\nkv-transfer-config: {kv_connector: Mine}"
+    fitted = configured(tmp_path, text, "-dp", "2", "--no-async-scheduling", cards=[H100] * 2)
+    info = fitted.completed(ServerInfo("m"), "Chunked prefill is enabled with max_num_batched_tokens=8192.")
+    assert info.limits == (3, 8192, False)
+    assert info.features == (Feature.KV_CONNECTOR, Feature.REPLICAS, Feature.SPECULATIVE)
+    plain = fit(Engine(), 16, [H100]).completed(ServerInfo("m"))
+    assert (plain.limits, plain.features) == ((256, None, None), ())

@@ -557,3 +557,29 @@ def test_deep_json_in_a_cell_fails_its_row(server, tmp_path, out):
     (tmp_path / "a.csv").write_text(f"messages\n{'[' * 100_000}\n")
     generate(tmp_path / "a.csv", out, url=server.url)
     assert "nested too deeply" in outputs(out, "error")[0]
+
+
+def test_the_key_and_its_host_are_named(server, numbered, out, monkeypatch, capsys):
+    for name in ("DATASYS_TRACE_API_KEY", "VLLM_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "hunter2")
+    generate(numbered(1), out, url=server.url)
+    said = capsys.readouterr().err
+    assert f"the key in OPENAI_API_KEY goes to 127.0.0.1:{server.port}" in said
+    assert "not OpenAI's" in said and "hunter2" not in said
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_server_does_not_choose_the_code_that_is_trusted(loopback, tmp_path, out, monkeypatch, named):
+    folder, trusted = str(small_tokenizer(tmp_path / "theirs")), []
+
+    def load_tokenizer(name, trust_remote_code):
+        trusted.append((name, trust_remote_code))
+        return real(name)
+
+    real = answers.load_tokenizer
+    monkeypatch.setattr(answers, "load_tokenizer", load_tokenizer)
+    server = loopback(model=folder, max_model_len=50, natural_tokens=1)
+    engine = Engine(trust_remote_code=True, tokenizer=folder if named else None)
+    generate(write_rows(tmp_path / "rows.jsonl", [ask("a")]), out, url=server.url, engine=engine)
+    assert trusted == [(folder, named)]

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from replay.generate.source import fingerprint, open_source
+from replay.generate.pinned import Pinned
+from replay.generate.source import open_source
 from traceio import TraceError
 from traceio.parse import textfile
 
@@ -33,7 +34,7 @@ def test_a_table_as_a_spreadsheet_saves_it(opened, above, separator, encoding):
     source = opened("a.csv", (above + TABLE).replace("|", separator).encode(encoding))
     plain = opened("b.csv", TABLE.replace("|", ","))
     assert rows(source) == ROWS
-    assert fingerprint(source, ["prompt"]) == fingerprint(plain, ["prompt"])
+    assert Pinned(source, ["prompt"]).digest == Pinned(plain, ["prompt"]).digest
 
 
 @pytest.mark.parametrize(
