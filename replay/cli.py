@@ -34,7 +34,9 @@ def _limits(context: click.Context, parameter: click.Parameter, values: tuple[st
 @click.command("replay", cls=EngineCommand, no_args_is_help=True)
 @click.option("--url", help="A running server. Without it, vLLM is started and stopped for you.")
 @click.option("--out", "-o", metavar="DIR", help="The run folder (default runs/DATE-TIME).")
-@click.option("--resume", is_flag=True, help="Finish the run in --out.")
+@click.option(
+    "--resume", is_flag=True, help="Finish the run in --out, and send again what a lost server failed."
+)
 @click.option("--dry-run", is_flag=True, help="Print the plan only.")
 @click.option("--all", is_flag=True, help="Replay every row. With no selection, the default is 1,000.")
 @click.option("--limit", type=int, metavar="N", help="Replay the first N usable rows.")
@@ -61,6 +63,7 @@ def _limits(context: click.Context, parameter: click.Parameter, values: tuple[st
     callback=_limits,
     help=f"A limit on {', '.join(GOODPUT_LIMITS)}. Repeatable.",
 )
+@click.option("--hardware", metavar="LABEL", help="What the server runs on. It is stored with the run.")
 @click.option("--strict", is_flag=True, help="Exit 1 when real and sent counts differ for no known reason.")
 @click.option("--json", "as_json", is_flag=True, help="Print summary.json, or with --dry-run the plan.")
 @thinking_option(
@@ -78,6 +81,7 @@ def main(
     resume: bool,
     dry_run: bool,
     as_json: bool,
+    hardware: str | None,
     **options: Any,
 ) -> int:
     """Replay TRACE on vLLM, then compare token counts and cache hits request by request.
@@ -86,7 +90,7 @@ def main(
     OPENAI_API_KEY.
     """
     settings = Settings(**{name: value for name, value in options.items() if value is not None})
-    replay = Replay(trace, settings, engine, url, note if as_json else click.echo)
+    replay = Replay(trace, settings, engine, url, note if as_json else click.echo, hardware)
     if dry_run:
         plan = replay.dry_run()
         if as_json:

@@ -21,12 +21,14 @@ FORMAT_VERSION = 1
 
 _LABELS = ("metric", "name")
 _TIMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "latency_ms": "Latency"}
+_RATES = ("requests", "input_tokens", "output_tokens")
 _METRICS = (  # paths in summary.json
     *("requests.ok", "requests.failed", "requests.skipped", "duration_s"),
-    *(f"throughput.{name}_per_s" for name in ("requests", "input_tokens", "output_tokens")),
+    *(f"{kind}.{name}_per_s" for kind in ("throughput", "steady") for name in _RATES),
     *("goodput.requests_per_s", "goodput.share"),
     *(f"{name}.{point}" for name in _TIMES for point in ("mean", "p50", "p90", "p99")),
     *("gap_ms.p50", "gap_ms.p99", "lag_ms.p99", "cache.predicted_hit_rate", "cache.real_hit_rate"),
+    "metrics.preemptions",
 )
 _INCIDENTAL = ("trace.fingerprint", "settings.cache_salt")  # the notes speak for the first
 
@@ -119,9 +121,14 @@ def _settings(runs: dict[str, Run]) -> pl.DataFrame:
     rows = [
         (name, *(as_text(one.get(name)) for one in settings))
         for name in names
-        if any(one.get(name) != settings[0].get(name) for one in settings)
+        if any(_given(one.get(name)) != _given(settings[0].get(name)) for one in settings)
     ]
     return pl.DataFrame(rows, dict.fromkeys(["name", *runs], pl.String), orient="row")
+
+
+def _given(value: object) -> object:
+    """A list that a run was stored without is the same as an empty one."""
+    return None if value == [] else value
 
 
 def _work(run: Run) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from replay.store.journal import Journal, check_settings
 from replay.store.records import End, History, Start
 from replay.store.summary import PlanFacts
 from replay.wire.client import STREAMING
+from replay.wire.endpoint import describe_key, warn_of_foreign_key
 from replay.writing import write_report, write_run
 from traceio.common.display import note
 from traceio.common.errors import TraceError
@@ -48,11 +50,13 @@ def run(
     model: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     engine: Engine | None = None,
+    hardware: str | None = None,
     **settings: Any,
 ) -> Run:
     """Replay a `Trace`, or anything that `traceio.read` takes, and give the stored run.
 
-    With no `url`, vLLM is started as `engine` says. `settings` are the command's options: `all`, `limit`,
+    With no `url`, vLLM is started as `engine` says. `hardware` is a label that is stored with the run.
+    `settings` are the command's options: `all`, `limit`,
     `speed`, `concurrency`, `max_gap`, `max_output`, `free_output`, `over_context`, `api`, `thinking`,
     `constraint` (such as `{"regex": "[0-9]+"}`), `timeout`, `warmup`, `shared_cache`, `goodput` (such as
     `{"ttft_ms": 500}`) and `strict`.
@@ -68,7 +72,7 @@ def run(
     name = os.fspath(tokenizer) if tokenizer else engine.tokenizer
     engine = replace(engine, model=model or engine.model, tokenizer=name)
     checked = Settings(**settings)
-    result = Replay(read(trace), checked, engine, url, note).run(out, resume)
+    result = Replay(read(trace), checked, engine, url, note, hardware).run(out, resume)
     summary = summary_of(result)
     if not summary.finished:
         raise TraceError(f"{summary.stopped} Finish {result.path} with resume=True.")
@@ -81,8 +85,17 @@ class Replay:
     """`show` prints the plan."""
 
     def __init__(
-        self, trace: Trace, settings: Settings, engine: Engine, url: str | None, show: Callable[[str], None]
+        self,
+        trace: Trace,
+        settings: Settings,
+        engine: Engine,
+        url: str | None,
+        show: Callable[[str], None],
+        hardware: str | None = None,
     ) -> None:
+        if hardware is not None and not (isinstance(hardware, str) and hardware.strip()):
+            raise TraceError(f"--hardware must be a label such as '1 x H100', not {hardware!r}.")
+        self._hardware = hardware
         self._trace, self._settings, self._engine, self._url, self._show = trace, settings, engine, url, show
         if engine.kind != "offline":
             self._concurrency = concurrency_for(trace, settings)
@@ -96,6 +109,7 @@ class Replay:
     def dry_run(self) -> PlanFacts:
         """Print the plan and give its totals. Nothing is started, sent or written."""
         target = Target(self._engine, self._url, self._trace.block_size)
+        warn_of_foreign_key(self._url)
         try:
             target.reach()
         except TraceError as error:
@@ -124,6 +138,7 @@ class Replay:
 
         with ExitStack() as stack, ExitStack() as running:
             target = Target(engine, self._url, self._trace.block_size)
+            warn_of_foreign_key(self._url)
             target.reach()
             prompts, workload = self._prepare(target, stack, keep=True)
             plan = self._plan(target, workload, prompts)
@@ -155,7 +170,7 @@ class Replay:
         if not all((path / name).is_file() for name in (folder.SUMMARY, folder.REQUESTS)):
             return None
         stored = folder.load(path)
-        if not (summary := summary_of(stored)).finished:
+        if not (summary := summary_of(stored)).finished or summary.resendable:
             return None
         note(f"{path} is already finished, so nothing is sent.")
         if self._settings.goodput not in (None, summary.goodput.limits if summary.goodput else {}):
@@ -173,12 +188,15 @@ class Replay:
     def _plan(self, target: Target, workload: Workload, prompts: Prompts) -> Plan:
         overhead = 0 if workload.lengths["own_prompt"].all() else prompts.overhead
         plan = make_plan(workload, self._settings, self._concurrency, target.context, overhead)
-        self._show(plan_text(self._trace, plan.facts, self._settings, target.describe(), target.in_process))
+        key = None if target.in_process else describe_key(self._url)
+        self._show(
+            plan_text(self._trace, plan.facts, self._settings, target.describe(), target.in_process, key)
+        )
         return plan
 
     def _send(self, plan: Plan, prompts: Prompts, target: Target, backend: Backend, journal: Journal) -> None:
         history = History(journal.path, len(plan.columns))
-        wanted, first_part = plan.to_send() & ~history.settled, not history.parts
+        wanted, first_part = plan.to_send() & (~history.settled | history.lost), not history.parts
         del history
         if journal.resumed:
             note(f"Resuming: {wanted.sum():,} of {plan.facts.requests:,} requests are left.")
@@ -189,7 +207,10 @@ class Replay:
             journal.path.with_name(name).unlink(missing_ok=True)
         salt = journal.notes["cache_salt"]
         known = self._url is None or (first_part and salt is not None)
-        journal.append(Start(datetime.now(UTC).isoformat(timespec="seconds"), target.facts(), known))
+        server = target.facts()
+        server.hardware = self._hardware or server.hardware
+        server.features = server.features or list(backend.info.features)
+        journal.append(Start(datetime.now(UTC).isoformat(timespec="seconds"), server, known))
         common = {"model": target.model} | ({"cache_salt": salt} if salt else {}) | STREAMING
         Sender(plan, wanted, prompts, self._settings, common, journal, backend).run()
 
@@ -203,7 +224,7 @@ class Replay:
         facts = RunFacts(
             trace=trace_facts(self._trace),
             plan=plan.facts,
-            server=history.parts[-1].start.server,
+            server=rows.server(),
             started_at=history.parts[0].start.started_at,
             duration_s=sum(part.duration_s for part in history.parts),
             settings=self._settings,
@@ -212,7 +233,8 @@ class Replay:
             trace_offset=plan.trace_offset(),
             stopped=None if finished else ends[-1].stopped or INTERRUPTED,
             ends=ends,
+            resendable=int(history.lost.sum()),
             prediction=rows.predictor.prediction,
-            notes=[prompts.tokenizer.problem] if prompts.tokenizer.problem else [],
+            notes=chain(rows.notes(), filter(None, [prompts.tokenizer.problem])),
         )
         return write_run(journal.path.parent, rows.batches(), facts)

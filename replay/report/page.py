@@ -43,7 +43,7 @@ def write_report(run: Run) -> Path:
             mark_synthetic(block.axes)
     server = summary.server
     version = f"server version {server.version}" if server.version else None
-    facts = (server.model, version, f"started {summary.started_at}")
+    facts = (server.model, server.hardware, version, f"started {summary.started_at}")
     title = f"Replay of {Path(summary.trace.name).name}{caveats(summary)}"
     return write_page(run.path / REPORT, title, sections, subtitle=" · ".join(filter(None, facts)))
 

@@ -18,7 +18,14 @@ from traceio.trace import Trace
 _wrapped = partial(textwrap.fill, width=110, break_on_hyphens=False)
 
 
-def plan_text(trace: Trace, facts: PlanFacts, settings: Settings, model: list[str], in_process: bool) -> str:
+def plan_text(
+    trace: Trace,
+    facts: PlanFacts,
+    settings: Settings,
+    model: list[str],
+    in_process: bool,
+    key: str | None = None,
+) -> str:
     timeout = f"{duration(settings.timeout)} a request (--timeout); no retries"
     lines = [
         ("Trace", f"{trace.name} ({trace.format}{', synthetic' if trace.synthetic else ''})"),
@@ -27,6 +34,7 @@ def plan_text(trace: Trace, facts: PlanFacts, settings: Settings, model: list[st
         ("Tokens", _tokens(facts, settings)),
         *_load(facts),
         *(("" if index else "Model", line) for index, line in enumerate(model)),
+        *([("Key", key)] if key else []),
         ("Timeout", "none in process" if in_process else timeout),
         *(("Note", text) for text in _plan_notes(facts, settings)),
     ]
@@ -139,6 +147,10 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     if rates.requests_per_s:
         tokens = rates.input_tokens_per_s or None, rates.output_tokens_per_s or None  # 0 is not worth saying
         yield "Served", _each_second(rates.requests_per_s, *tokens)
+    if steady := summary.steady:
+        tokens = steady.input_tokens_per_s or None, steady.output_tokens_per_s or None
+        span = f"{duration(steady.from_s)} to {duration(steady.to_s)}, without the ramp and the final drain"
+        yield "Steady", f"{_each_second(steady.requests_per_s, *tokens)} ({span})"
     if (goodput := summary.goodput) and goodput.requests_per_s is not None:
         limits = " and ".join(f"{name} <= {limit:g}" for name, limit in goodput.limits.items())
         rate = number(goodput.requests_per_s)
@@ -152,6 +164,10 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
         )
         verdict = f"differ from the responses': {differing}" if differing else "agree with the responses"
         yield "/metrics", f"the server's token totals {verdict}"
+    if metrics and metrics.preemptions is not None:
+        yield "Preempted", f"{plural(metrics.preemptions, 'time')}, by the server's counter"
+    if features := summary.server.features:
+        yield "Server", f"has {', '.join(features)}"
     if held := summary.constraints:
         text = f"{held.requests:,} constrained: {held.complete:,} complete, {held.valid:,} valid"
         yield "Outputs", text + (f", {held.unchecked:,} that we cannot check" if held.unchecked else "")

@@ -1,6 +1,6 @@
 """What a run's requests table cannot say, from whoever made the run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -34,8 +34,9 @@ class RunFacts:
     trace_offset: int = 0  # see `Plan.trace_offset`
     stopped: str | None = None  # why the run is unfinished
     ends: Sequence[End] = ()  # one for each part of a run that was really sent
+    resendable: int = 0
     prediction: Prediction = field(default_factory=Prediction)
-    notes: Sequence[str] = ()  # the maker's own, which follow the others
+    notes: Iterable[str] = ()  # the maker's own, which follow the others; read once, after the last batch
 
 
 def trace_facts(trace: Trace) -> TraceFacts:

@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from replay.planning.bodies import Prompts
 from replay.planning.plan import Plan, Row, rows_of
 from replay.prompts.text import Count
+from replay.results.evidence import features_of, omits_misses, restarted
 from replay.results.prediction import Predictor
 from replay.results.table import COLUMNS, planned_columns
 from replay.store.records import History, Result
+from replay.store.summary import ServerFacts
+from replay.wire.published import Feature
+from traceio.common.words import plural
 
 _BATCHES_A_GROUP = 16
+_BUNDLED = 1.5  # tokens a chunk; vLLM merges a few chunks when its engine gets ahead
 
 
 class Journalled:
@@ -25,6 +30,35 @@ class Journalled:
         shares = prompts.as_chat or plan.facts.without_block_ids < plan.facts.requests
         self.predictor = Predictor(history, shares)
         self._part_starts = [0.0, *accumulate(part.duration_s for part in history.parts)]
+        self._omits_misses = list(map(omits_misses, history.parts))
+        self._assumed_misses = self._bundled = 0
+
+    def server(self) -> ServerFacts:
+        """The last part's, with what any part showed of it."""
+        parts = self._history.parts
+        found = {feature for part in parts for feature in features_of(part)}
+        hardware = next(filter(None, (part.start.server.hardware for part in reversed(parts))), None)
+        return replace(parts[-1].start.server, features=[f for f in Feature if f in found], hardware=hardware)
+
+    def notes(self) -> Iterator[str]:
+        """What only the journal shows. These hold once the last batch is read."""
+        if self._assumed_misses:
+            yield (
+                "This server counts cached tokens only where there are some, so "
+                f"{plural(self._assumed_misses, 'response')} with no count had 0."
+            )
+        if self._bundled:
+            yield (
+                f"In {plural(self._bundled, 'response')} the chunks held several tokens each, and the server "
+                "did not say how many were in the first. TPOT takes one, and is too low if there were more."
+            )
+        if resent := int(self._history.resent.sum()):
+            yield f"--resume sent {plural(resent, 'failed request')} again; only the later results count."
+        if any(map(restarted, self._history.parts)):
+            yield (
+                "The server dropped connections and its /metrics totals are below ours: it restarted, "
+                "unless several replicas share the address."
+            )
 
     def batches(self) -> Iterator[pl.DataFrame]:
         batches = self._plan.batches()
@@ -56,10 +90,16 @@ class Journalled:
         if result is None:
             return {}
         part = int(self._history.part[row.number])
+        cached = result.cached_tokens
+        if cached is None and self._omits_misses[part] and result.prompt_tokens and result.error is None:
+            cached = 0
+            self._assumed_misses += 1
+        if result.gaps_us and not result.first_tokens and result.error is None:
+            self._bundled += (result.completion_tokens or 0) > _BUNDLED * (len(result.gaps_us) + 1)
         values = asdict(result) | {  # those that are no column are passed over
             "real_input": result.prompt_tokens,
             "real_output": result.completion_tokens,
-            "real_cached": result.cached_tokens,
+            "real_cached": cached,
             "predicted_cached": predicted,
             "template_overhead": count.template_overhead,
             "drift": count.drift,
@@ -80,8 +120,9 @@ def _timings_ms(result: Result) -> dict[str, float]:
     times["latency_ms"] = (result.end_s - result.sent_s) * 1000
     if result.first_s is not None and result.last_s is not None:
         times["ttft_ms"] = (result.first_s - result.sent_s) * 1000
-        if (tokens := result.completion_tokens or 0) > 1:
-            times["tpot_ms"] = (result.last_s - result.first_s) * 1000 / (tokens - 1)
+        later_tokens = (result.completion_tokens or 0) - (result.first_tokens or 1)
+        if later_tokens > 0 and result.gaps_us:  # a lone chunk says nothing of the pace
+            times["tpot_ms"] = (result.last_s - result.first_s) * 1000 / later_tokens
     return times
 
 

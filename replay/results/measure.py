@@ -13,8 +13,11 @@ from replay.results.table import TableWriter
 from replay.store import summary as records
 from replay.store.journal import FORMAT_VERSION
 from replay.store.records import End
+from replay.wire.published import Feature
 
 _SHARES = (0.5, 0.9, 0.99, 1.0)  # of a `Spread`
+_LONGEST_RAMP = 0.75  # as a share of the time in which requests were sent
+_STEADY_REQUESTS = 20  # fewer make no rate
 
 
 def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> records.Summary:
@@ -49,9 +52,11 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
         latency_ms=_spread(ok, "latency_ms"),
         traced_latency_ms=_spread(ok, "traced_latency_ms"),
         counts=written.audit.totals(),
-        cache=_cache(ok, requests.ok),
+        cache=_cache(ok, requests.ok, Feature.DISAGGREGATED in facts.server.features),
         constraints=_constraints(ok),
         metrics=_cross_check(facts.ends, real),
+        steady=_steady(rows, real) if len(facts.ends) <= 1 else None,
+        resendable=facts.resendable,
     )
 
 
@@ -82,6 +87,34 @@ def _gaps(seen: pl.DataFrame) -> records.Spread:
     return records.Spread(total, float(values @ counts) / total, *weighted_quantiles(values, counts, _SHARES))
 
 
+def _steady(rows: pl.LazyFrame, real: dict[str, int | None]) -> records.Steady | None:
+    """From when the first requests have had time to finish, to the last sending.
+
+    A request counts at its end, its prompt at its first token, and its output evenly between the two.
+    """
+    ok, sent = rows.filter(pl.col("status") == "ok"), pl.col("sent_s")
+    wait_s, latency_s = pl.coalesce("ttft_ms", "latency_ms") / 1000, pl.col("latency_ms") / 1000
+    began, to_s = _one(rows, began=sent.min(), last=sent.max()).values()
+    # Waits are left out, or an overloaded server, whose queue only grows, would never count as steady.
+    ramp_s = _one(ok, ramp=wait_s.min() + (latency_s - wait_s).quantile(0.9))["ramp"]
+    if began is None or ramp_s is None or ramp_s >= _LONGEST_RAMP * (to_s - began):
+        return None
+    from_s, first, end = began + ramp_s, sent + wait_s, sent + latency_s
+    ends_inside = end.is_between(from_s, to_s)
+    overlap = (end.clip(from_s, to_s) - first.clip(from_s, to_s)) / (end - first)
+    totals = _one(
+        ok,
+        requests=ends_inside.sum(),
+        input=(pl.col("real_input") * first.is_between(from_s, to_s)).sum(),
+        output=(pl.col("real_output") * pl.when(end > first).then(overlap).otherwise(ends_inside)).sum(),
+    )
+    if totals["requests"] < _STEADY_REQUESTS:
+        return None
+    known = (None if name in real and real[name] is None else total for name, total in totals.items())
+    requests, tokens_in, tokens_out = (_ratio(total, to_s - from_s) for total in known)
+    return records.Steady(requests, tokens_in, tokens_out, from_s, to_s)
+
+
 def _goodput(
     ok: pl.LazyFrame, limits: dict[str, float] | None, attempts: int, duration_s: float
 ) -> records.Goodput | None:
@@ -98,10 +131,11 @@ def _goodput(
     return records.Goodput(limits, good, unmeasured, _ratio(good, attempts), _ratio(good, duration_s))
 
 
-def _cache(ok: pl.LazyFrame, successes: int) -> records.CacheTotals:
+def _cache(ok: pl.LazyFrame, successes: int, transferred: bool) -> records.CacheTotals:
     """The totals are over the requests with a real count, or over all where none has one.
 
     Predictions often end early, when the cache is still cold, so a total of only some would mislead.
+    Tokens that were `transferred` from a prefill server are counted as cached, and make no hit rate.
     """
     predicted, real = pl.col("predicted_cached"), pl.col("real_cached")
     prompt, both = pl.coalesce("real_input", "sent_input"), predicted.is_not_null() & real.is_not_null()
@@ -113,6 +147,8 @@ def _cache(ok: pl.LazyFrame, successes: int) -> records.CacheTotals:
         predicted_tokens=pl.when(pl.len() > 0).then(_known_sum("predicted_cached")),
         real_tokens=pl.when(pl.len() > 0).then(_known_sum("real_cached")),
     )
+    if transferred:
+        tokens["real_tokens"] = None
     gap = _one(ok.filter(both), excess=100 * (real - predicted).sum(), prompt=prompt.sum())
     return records.CacheTotals(
         **counts,
@@ -142,4 +178,7 @@ def _cross_check(ends: Sequence[End], real: dict[str, int | None]) -> records.Cr
         records.Counted(moved.get("cached_tokens", moved.get("prefix_cache_hits")), real["cached"]),
     )
     compared = [total.agrees for total in totals if total.agrees is not None]
-    return records.CrossCheck(all(compared) if compared else None, *totals, moved.get("preemptions"))
+    # Totals below ours are those of one replica, or of the time since a restart.
+    partial = min(moved.values()) < 0 or (totals[0].server or 0) < (totals[0].responses or 0)
+    preemptions = None if partial else moved.get("preemptions")
+    return records.CrossCheck(all(compared) if compared else None, *totals, preemptions)

@@ -8,6 +8,7 @@ from replay.results.facts import Prediction, RunFacts
 from replay.sending.watch import STALL_S
 from replay.store.records import End
 from replay.store.summary import Summary
+from replay.wire.published import CONNECTORS, Feature
 from traceio.common.words import plural
 
 SYNTHETIC = "The trace is synthetic, so these figures describe no real traffic."
@@ -24,6 +25,7 @@ def notes(summary: Summary, facts: RunFacts) -> list[str]:
         *_workload(summary, facts.settings.max_output),
         *_load(summary, facts.ends),
         *_counts(summary),
+        *_totals(summary),
         *_cache(summary, facts.prediction),
         *facts.notes,
     ]
@@ -36,6 +38,11 @@ def _origin(summary: Summary, parts: int) -> Iterator[str]:
         yield DUMMY_WEIGHTS
     if not summary.finished:
         yield f"{summary.stopped} These figures are partial; add --resume to the same command to finish."
+    if summary.finished and summary.resendable:
+        yield (
+            f"{plural(summary.resendable, 'request')} failed as the server or the connection went away. "
+            "Add --resume to the same command to send them again."
+        )
     if parts > 1:
         yield (
             f"The run was made in {parts} parts, so its rates and timings are not those of an "
@@ -104,19 +111,44 @@ def _counts(summary: Summary) -> Iterator[str]:
         yield f"{plural(silent, 'response')} had no usage, so some real counts and token rates are unknown."
     if summary.plan.forced == summary.plan.requests and (short := output.requests_with(STOPPED_EARLY)):
         yield f"{plural(short, 'forced output')} stopped early: the server may not honour ignore_eos."
-    if (metrics := summary.metrics) and metrics.agrees is False:
+
+
+def _totals(summary: Summary) -> Iterator[str]:
+    if not (metrics := summary.metrics):
+        return
+    if metrics.preemptions:
+        yield (
+            f"The server preempted requests {plural(metrics.preemptions, 'time')} for lack of cache, and "
+            "computed them again, which is in their TPOT and latency."
+        )
+    tokens, features = metrics.input_tokens, summary.server.features
+    if tokens.server is not None and tokens.server < (tokens.responses or 0):
+        if Feature.REPLICAS in features:
+            yield (
+                "The server's /metrics totals are below the sum of its responses, so several replicas share "
+                "this address, each with its own cache and totals, or the server restarted while idle."
+            )
+    elif tokens.agrees is False or metrics.output_tokens.agrees is False:
         why = "it also counts failed requests" if summary.requests.failed else "it may have had other clients"
         yield f"The server's /metrics totals differ from the sum of its responses; {why}."
+    elif metrics.agrees is False and not CONNECTORS.intersection(features):
+        yield "The server's /metrics totals differ from the sum of its responses in cached tokens alone."
 
 
 def _cache(summary: Summary, prediction: Prediction) -> Iterator[str]:
-    cache = summary.cache
+    cache, features = summary.cache, summary.server.features
+    if Feature.DISAGGREGATED in features:
+        yield (
+            "With disaggregated prefill, a prompt that comes from the prefill server is counted as cached "
+            "but for its last token, so the responses give no hit rate. Read it from that server's /metrics."
+        )
     if cache.known_share is not None and cache.known_share < 1:
         known = round(cache.known_share * (ok := summary.requests.ok))
         yield (
             f"Real cached tokens are known for {known:,} of {plural(ok, 'successful request')}"
             f"{', and the hit rates are over those alone' if known else ''}. "
-            "vLLM reports them when started with --enable-prompt-tokens-details."
+            "vLLM reports them when started with --enable-prompt-tokens-details, "
+            "and SGLang with --enable-cache-report."
         )
     if prediction.reasons and cache.compared < summary.requests.ok:
         which = "some requests" if prediction.made else "this run"
@@ -124,6 +156,8 @@ def _cache(summary: Summary, prediction: Prediction) -> Iterator[str]:
     preemptions = summary.metrics.preemptions if summary.metrics else None
     if prediction.made and (prediction.pool_was_full or preemptions):
         yield "Running requests filled the cache, so some had to wait; predictions are estimates."
+    if prediction.made and Feature.SPECULATIVE in features:
+        yield "With speculative decoding a hit can be a block shorter; predictions are estimates."
     if (cache.gap_points or 0) > _EXCESS_POINTS:
         yield (
             f"The server hit {cache.gap_points:.1f} points more than predicted. If it ignores cache_salt, "

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from analysis.cache.engine_cache import EngineCache, Observed, Timeline, Tokens, admission_times
+from replay.results.evidence import features_of, restarted
 from replay.results.facts import Prediction
 from replay.store.records import History, Result
+from replay.wire.published import CONNECTORS, Feature
 
 _NEVER_ADMITTED = ("refused", "unreachable", "client")
 
@@ -26,8 +28,12 @@ class Predictor:
         self._admitted_s = history.first_s
         for number, part in enumerate(history.parts):
             server = part.start.server
-            if server.prefix_caching is False:
+            if server.prefix_caching is False and not CONNECTORS.intersection(features_of(part)):
                 self._always_zero.add(number)
+            elif unmodelled := [one for one in features_of(part) if one is not Feature.SPECULATIVE]:
+                self._give_up(
+                    f"the server has {' and '.join(unmodelled)}, which our model of the cache lacks"
+                )
             elif not server.block_size or not server.num_blocks or server.num_blocks < 2:
                 self._give_up("the server does not publish the size of one cache in /metrics")
             elif not part.start.cache_known:
@@ -47,6 +53,9 @@ class Predictor:
         # An earlier part may have sent this request and lost its result, but not its blocks.
         for earlier in [number for number in self._timelines if number < part] if self._shares else ():
             self._give_up("requests that were cut off left unknown blocks in the cache", earlier)
+        went_away = result and result.lost_connection and part in self._timelines and self._shares
+        if result and went_away and (result.fault == "unreachable" or restarted(self._history.parts[part])):
+            self._give_up("the server went away during the run, and may have lost its cache", part)
         if result is None or result.fault in _NEVER_ADMITTED or (result.http_status or 200) != 200:
             return None
         if part in self._always_zero or (part in self._timelines and not self._shares):

@@ -1,6 +1,7 @@
 """Send a plan's requests and journal each result. Everything else happens after the run."""
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass
 from time import perf_counter
@@ -25,6 +26,7 @@ from traceio.common.errors import TraceError
 INTERRUPTED = "The run was interrupted."
 _CHECKS = 3  # of a server that may be gone, so that a restarting proxy or a full backlog is not its end
 _CHECK_EVERY_S = 0.7
+_SUSPECT = 8  # failures in a row
 _COUNTERS_SETTLE_S = 0.3
 _SPARE_CONNECTIONS = 256
 _WARM_UP_TOKENS = 128, 16
@@ -54,8 +56,9 @@ class Sender:
         self._timed = not self.backend.in_process
         self._watch = Watch(int(self.wanted.sum()), self.plan.facts.speed, self._timed)
         self._origin: float | None = None
-        self._successes = 0
-        self._check: asyncio.Future[str | None] | None = None
+        self._successes = self._failures_in_a_row = 0
+        self._check: asyncio.Future[None] | None = None
+        self._checked_at = -math.inf
         self._gone: str | None = None
 
     def run(self) -> None:
@@ -86,10 +89,18 @@ class Sender:
             else:
                 source = Clock((row.planned_s - first_s, self._build(row)) for row in rows)
             watching = asyncio.ensure_future(self._watch.keep())
+            self._sending = asyncio.ensure_future(dispatch(source, self._send))
             try:
-                await dispatch(source, self._send)
+                await self._sending
+                if self._failures_in_a_row:
+                    await self._checked()
+            except asyncio.CancelledError:
+                if not self._gone:
+                    raise
             finally:
                 watching.cancel()
+            if self._gone:
+                raise Gone(self._gone)
 
     def _build(self, row: Row) -> Built:
         try:
@@ -106,22 +117,37 @@ class Sender:
             reply = await self.backend.send(job.api, job.body, job.keep_text)
         else:
             reply = Reply(error=job.error, fault="refused", sent_at=(now := perf_counter()), ended_at=now)
-        if self._gone:
-            raise Gone(self._gone)  # what was in flight stays pending
         result = Result.of(job.row, reply, self._origin, due, self._timed)
         self.journal.append(result)
         self._watch.add(result, reply.queue_age_s)
         if reply.error is None:
             self._successes += 1
-        elif result.blames_server and (reason := self.backend.exit_message() or await self._checked()):
-            self._gone = reason
-            raise Gone(reason)
+            self._failures_in_a_row = 0
+        elif result.blames_server:
+            self._failures_in_a_row += 1
+            # Waiting for the check keeps a closed loop from spending its rows on a dead server. On one that
+            # fails only some requests, it would lower the load that we measure.
+            if (
+                reply.fault == "unreachable"
+                or self._failures_in_a_row >= _SUSPECT
+                or self.backend.exit_message()
+            ):
+                await self._checked()
+            elif perf_counter() - self._checked_at > _CHECK_EVERY_S:
+                self._start_check()
 
-    async def _checked(self) -> str | None:
-        """Waiting for the one check in hand keeps a closed loop from spending its rows on a dead server."""
+    def _start_check(self) -> asyncio.Future[None]:
+        async def check() -> None:
+            self._gone = await self._why_gone()
+            if self._gone:
+                self._sending.cancel()  # what is in flight stays pending
+
         if self._check is None or self._check.done():
-            self._check = asyncio.ensure_future(self._why_gone())
-        return await asyncio.shield(self._check)
+            self._check, self._checked_at = asyncio.ensure_future(check()), perf_counter()
+        return self._check
+
+    async def _checked(self) -> None:
+        await asyncio.shield(self._start_check())
 
     async def _why_gone(self) -> str | None:
         successes, reason = self._successes, None
@@ -132,6 +158,7 @@ class Sender:
             reason = await asyncio.to_thread(self.backend.why_unhealthy)
             if reason is None or (attempt and self._successes > successes):
                 return None
+            self._watch.down_s.append(perf_counter() - (self._origin or 0))
             successes = self._successes
         return self.backend.exit_message() or reason
 
@@ -158,4 +185,5 @@ class Sender:
         if after.get("requests", 0) - before.get("requests", 0) < self._successes:
             time.sleep(_COUNTERS_SETTLE_S)  # vLLM counts a request just after its last chunk has left
             after = self.backend.counters()
-        return {name: after[name] - before[name] for name in after if name in before}
+        # SGLang lists a total only once it has counted something.
+        return {name: after[name] - before.get(name, 0) for name in after}

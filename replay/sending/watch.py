@@ -66,6 +66,7 @@ class Watch:
 
     def __init__(self, total: int, speed: float | None, timed: bool) -> None:
         self.started = self.done = self.failed = 0
+        self.down_s: list[float] = []
         self._total, self._timed = total, timed
         self._backlog = Backlog(speed) if speed else None
         self._began = perf_counter()
@@ -121,7 +122,7 @@ class Watch:
         if not self._timed:
             return End(stopped, gone, counters)
         speed = self._backlog.sustainable_speed if self._backlog else None
-        return End(stopped, gone, counters, self._longest_stall_s, self._cpu_share, speed)
+        return End(stopped, gone, counters, self._longest_stall_s, self._cpu_share, speed, self.down_s)
 
     def _say_once(self, key: str, text: str) -> None:
         if key not in self._said:

@@ -3,6 +3,7 @@
 A run has one part, and one more for each time that it is resumed.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -43,6 +44,11 @@ class Result(Outcome, tag="result", omit_defaults=True):
         """It failed in a way that a dying server causes."""
         return self.fault not in (None, "refused", "client") and self.http_status != 429
 
+    @property
+    def lost_connection(self) -> bool:
+        """The server went away, or its proxy says so."""
+        return self.fault in ("cut", "unreachable") or self.http_status == 502
+
     @classmethod
     def of(cls, row: int, reply: Reply, origin: float, due: float | None, timed: bool) -> Self:
         """`origin` and `due` are `perf_counter()` readings, as the reply's times are."""
@@ -69,9 +75,32 @@ class End(msgspec.Struct, tag="end"):
     longest_stall_s: float = 0.0
     cpu_share: float = 0.0
     sustainable_speed: float | None = None  # set where the server fell behind
+    down_s: list[float] = []  # when the server was found unable to serve
 
 
 Record = Start | Result | End
+
+
+class Usage(msgspec.Struct):
+    """Totals of the successful responses that count their prompt."""
+
+    responses: int = 0
+    prompt: int = 0
+    cached: int = 0
+    hits: int = 0  # responses that count some cached tokens
+    misses: int = 0  # and those that count 0
+    all_but_one: int = 0  # those that count the prompt as cached, but for its last token at most
+    off_block: int = 0  # those whose count is no whole number of blocks
+
+    def add(self, prompt: int, cached: int | None, block_size: int | None) -> None:
+        self.responses += 1
+        self.prompt += prompt
+        if cached is not None:
+            self.cached += cached
+            self.hits += cached > 0
+            self.misses += cached == 0
+            self.all_but_one += cached >= prompt - 1
+            self.off_block += cached % (block_size or 1) > 0
 
 
 class Part(msgspec.Struct):
@@ -79,6 +108,8 @@ class Part(msgspec.Struct):
     end: End | None = None
     duration_s: float = 0.0
     last_success_s: float = 0.0
+    usage: Usage = msgspec.field(default_factory=Usage)
+    lost: int = 0  # requests that failed as the server went away
 
 
 class History:
@@ -90,8 +121,13 @@ class History:
         self._offsets = np.zeros(rows, np.int64)
         self.part = np.full(rows, -1, np.int16)  # -1: no result
         self.first_s = np.full(rows, np.inf)  # the first token, or the end where that is not known
-        self.settled = np.zeros(rows, np.bool_)  # has a result that a resumed run keeps
+        self.settled = np.zeros(rows, np.bool_)  # has a result that a finished run can hold
+        self.lost = np.zeros(
+            rows, np.bool_
+        )  # failed as the server went away, so a resumed run sends it again
+        self.resent = np.zeros(rows, np.bool_)  # a later result replaced its failure
         self._suspects: list[tuple[int, float, Fault | None]] = []  # of the latest part: (row, end, fault)
+        self._down_s: list[float] = []  # when that part lost a connection
         for offset, record in read_records(path, Record):
             if isinstance(record, Start):
                 self._reopen_victims()
@@ -109,22 +145,33 @@ class History:
 
     def _add(self, offset: int, result: Result) -> None:
         part, row = self.parts[-1], result.row
+        self.resent[row], self.lost[row] = self.part[row] >= 0, False
         self._offsets[row], self.part[row], self.settled[row] = offset, len(self.parts) - 1, True
         part.duration_s = max(part.duration_s, result.end_s)
         self.first_s[row] = np.inf if result.first_s is None else result.first_s
         if result.blames_server:
             self._suspects.append((row, result.end_s, result.fault))
+        if result.lost_connection:
+            self._down_s.append(result.end_s)
         if result.error is None:
+            if result.prompt_tokens is not None:
+                part.usage.add(result.prompt_tokens, result.cached_tokens, part.start.server.block_size)
             part.last_success_s = max(part.last_success_s, result.end_s)
             if result.first_s is None:
                 self.first_s[row] = result.end_s if result.timed else result.sent_s
 
     def _reopen_victims(self) -> None:
-        """The last failures of a part that lost its server say nothing of their requests."""
-        suspects, self._suspects = self._suspects, []
+        """Failures say nothing of their requests where the server went away, for good or for a moment."""
+        suspects, down_s = self._suspects, self._down_s
+        self._suspects, self._down_s = [], []
         if not suspects:
             return
         end, last_success_s = self.parts[-1].end, self.parts[-1].last_success_s
+        moments = [*sorted(down_s + (end.down_s if end else [])), np.inf]
+        for row, end_s, fault in suspects:
+            if fault != "timeout" and moments[bisect_left(moments, end_s - _DYING_S)] <= end_s + _DYING_S:
+                self.lost[row] = True
+                self.parts[-1].lost += 1
         # The user may have stopped the run before it noticed.
         unnoticed = (end is None or end.stopped) and suspects[-1][2] == "unreachable"
         if (end and end.server_gone) or (unnoticed and suspects[-1][1] > last_success_s):

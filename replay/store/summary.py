@@ -74,6 +74,13 @@ class Throughput(Struct):
     output_tokens_per_s: float | None
 
 
+class Steady(Throughput):
+    """The rates from `from_s` to `to_s` of the run, which leaves out its ramp and its final drain."""
+
+    from_s: float
+    to_s: float
+
+
 class Goodput(Struct):
     limits: dict[str, float]
     requests: int | None
@@ -190,6 +197,8 @@ class Summary(Struct):
     cache: CacheTotals
     constraints: Constrained | None
     metrics: CrossCheck | None
+    steady: Steady | None = None
+    resendable: int = 0  # failed requests that --resume sends again
     notes: list[str] = []
 
 

@@ -15,12 +15,18 @@ import httptools
 
 from replay.wire.stream import StreamParser, error_message, fault_of
 
-_MAX_KEPT_BYTES = 64 << 20  # of a body that is not an event stream
+# What waits for its end: headers, one event, or a body that is not an event stream.
+_MAX_HELD_BYTES = 16 << 20
+_MAX_HELD_TOGETHER = 256 << 20  # by all connections; one that holds little is never given up for it
+_LITTLE_BYTES = 128 << 10
+_AFTER_DONE_S = 1.0  # for the HTTP response to end, once the stream has
 
 
 class Connection(asyncio.Protocol):
     def __init__(self, idle: dict["Connection", None], everyone: set["Connection"]) -> None:
         self.idle_since = 0.0
+        self.held = 0
+        self._lingering: asyncio.TimerHandle | None = None
         self._idle, self._everyone = idle, everyone
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # runs for every token, so it stays out of the interpreter
@@ -67,18 +73,31 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._reusable = False
             broken = None if self._complete else f"the answer is not valid HTTP ({error})"
-        pieces = self._pieces
+        pieces, stream = self._pieces, self._stream
+        self.held += len(data)
         if pieces:
             # The first byte is surer than Content-Type, which proxies and small servers get wrong.
-            if self._streaming is None and (first := pieces[0].lstrip()[:1] or b"".join(pieces).lstrip()[:1]):
-                self._streaming = self._stream.reply.http_status == 200 and first not in b"{<"
+            if self._streaming is None:
+                if first := pieces[0].lstrip()[:1] or b"".join(pieces).lstrip()[:1]:
+                    self._streaming = stream.reply.http_status == 200 and first not in b"{<"
+                else:
+                    pieces.clear()
             if self._streaming:
-                self._stream.feed(b"".join(pieces), now)
+                stream.feed(b"".join(pieces), now)
                 pieces.clear()
-            elif sum(map(len, pieces)) > _MAX_KEPT_BYTES:
-                broken = "the answer is too large"
+                self.held = stream.held
+        if stream.endless or (self.held > _LITTLE_BYTES and self._holds_too_much()):
+            broken = "the answer is too large: a line, a header or the body does not end"
+            stream.refuse(broken)
+            del pieces[1:]
         if self._complete or broken:
             self._finish(now, broken)
+        elif stream.done and self._lingering is None:
+            loop = self._waiter.get_loop()
+            self._lingering = loop.call_later(_AFTER_DONE_S, self._finish, now, "the response stayed open")
+
+    def _holds_too_much(self) -> bool:
+        return self.held > _MAX_HELD_BYTES or sum(one.held for one in self._everyone) > _MAX_HELD_TOGETHER
 
     def eof_received(self) -> None:
         self._lost(None)
@@ -155,6 +174,9 @@ class Connection(asyncio.Protocol):
         self._release(True)
 
     def _release(self, answered: bool) -> None:
+        if self._lingering is not None:
+            self._lingering.cancel()
+        self.held, self._lingering = 0, None
         waiter, self._waiter = self._waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(answered)

@@ -10,6 +10,8 @@ from replay.wire.reply import Fault, Reply
 
 _DONE = b"data: [DONE]\n\n"
 _MESSAGE_LIMIT = 1000
+MAX_CHUNKS = 1 << 20
+_MAX_CHARACTERS = 16 << 20
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -78,6 +80,15 @@ def _count(value: object) -> int | None:
     return value if type(value) is int and 0 <= value < 2**31 else None
 
 
+def _is_completion(payload: bytes) -> bool:
+    """Some servers name every event, their chunks too."""
+    try:
+        event = _decode(payload)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return False
+    return bool(event.choices or event.usage or event.error)
+
+
 def _text_of(content: object) -> str | None:
     if isinstance(content, list):
         texts = (part.get("text") for part in content if isinstance(part, dict))
@@ -91,6 +102,7 @@ class StreamParser:
     def __init__(self, reply: Reply, keep_text: bool = False) -> None:
         self.reply = reply
         self.done = False  # [DONE] has arrived
+        self.held = 0  # about how many bytes of an unfinished event are kept
         self._ended = False  # a finish reason or the closing usage has arrived
         self._events = 0
         self._times: list[float] = []  # of the chunks that may have carried tokens
@@ -98,10 +110,12 @@ class StreamParser:
         self._last_blank = False  # the finishing chunk is one of them
         self._text: list[str] | None = [] if keep_text else None
         self._reasoning: list[str] = []
+        self._characters = 0  # in those two
         self._line: list[bytes] = []
         self._data: list[bytes] = []
         self._skip_lf = False
         self._is_error = False
+        self._named = False  # the event in hand has a name of its own, such as ping
         self._flushing = False
 
     @property
@@ -109,11 +123,16 @@ class StreamParser:
         """The first token has arrived."""
         return bool(self._times)
 
+    @property
+    def endless(self) -> bool:
+        """More has come than any model writes in one answer."""
+        return len(self._times) > MAX_CHUNKS or self._characters > _MAX_CHARACTERS
+
     def feed(self, data: bytes, now: float) -> None:
         """Take the next piece of the body, which arrived at `now`."""
         if self.done or not data:
             return
-        between_events = not (self._line or self._data or self._is_error or self._skip_lf)
+        between_events = not (self._line or self._data or self._is_error or self._named or self._skip_lf)
         if between_events and data.startswith(b"data: ") and data.endswith(b"\n\n"):
             # Nearly every read holds whole, plain events. Any other fails to decode and is read by line.
             payloads = data[6:].split(b"\n\ndata: ")
@@ -156,6 +175,13 @@ class StreamParser:
             self._fail("server", f"not a completion: {error_message(body)}")
         return self._close(now)
 
+    def refuse(self, message: str) -> None:
+        """Give up on the response, and let go of what is kept of it."""
+        self._line, self._data = [], []
+        if not self.done:
+            self._fail("server", message)
+            self._times, self._blanks, self._text = self._times[:1], [], None
+
     def _close(self, now: float) -> Reply:
         reply = self.reply
         if reply.finish_reason in ("abort", "error"):
@@ -183,6 +209,7 @@ class StreamParser:
         if self._skip_lf and data.startswith(b"\n"):
             data = data[1:]
         self._skip_lf = data.endswith(b"\r")
+        self.held += len(data)
         lines = data.splitlines()  # on bytes this knows CR and LF alone, as the event format does
         rest = lines.pop() if lines and not data.endswith((b"\n", b"\r")) else None
         if lines and self._line:
@@ -202,16 +229,19 @@ class StreamParser:
                 self._data.append(value)
             if field == b"error" or (field == b"event" and value.strip() == b"error"):
                 self._is_error = True
+            elif field == b"event":
+                self._named = value.strip() not in (b"", b"message")
             return
         payload = b"\n".join(self._data).strip()
         if self._is_error:
             self._fail("server", error_message(payload) or "the server sent an error event")
         elif payload == b"[DONE]":
             self.done = True
-        elif payload:
+        elif payload and (not self._named or _is_completion(payload)):
             self._read_payload(payload, now)
         self._data.clear()
-        self._is_error = False
+        self._is_error = self._named = False
+        self.held = 0
 
     def _read_payload(self, payload: bytes, now: float) -> None:
         try:
@@ -241,6 +271,7 @@ class StreamParser:
                     times.append(now)
                     if texts is not None:
                         texts.append(text)
+                        self._characters += len(text)
                 else:
                     self._take_choice(choice, now)
             elif event.message and not event.error:
@@ -267,6 +298,7 @@ class StreamParser:
             if self._text is not None:
                 self._text.append(text or "")
                 self._reasoning.append(reasoning or "")
+                self._characters += len(text or "") + len(reasoning or "")
         elif finishing or (text is not None and (delta is None or delta.role is None)):
             self._blanks.append(len(self._times))
             self._times.append(now)
@@ -281,6 +313,8 @@ class StreamParser:
             reply.prompt_tokens = count
         if (count := _count(usage.get("completion_tokens"))) is not None:
             reply.completion_tokens = count
+            if not closing and len(self._times) == 1 and reply.first_tokens is None:
+                reply.first_tokens = count or None
             self._ended |= closing and bool(self._times)
         if isinstance(details, dict) and (count := _count(details.get("cached_tokens"))) is not None:
             reply.cached_tokens = count
