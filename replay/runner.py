@@ -181,7 +181,7 @@ class Replay:
 
     def _prepare(self, target: Target, stack: ExitStack, keep: bool) -> tuple[Prompts, Workload]:
         size, vocab_size = self._trace.block_size or 1, target.info.vocab_size if target.info else None
-        prompts = Prompts(self._settings, size, target.tokenizer, self._engine.trust_remote_code, vocab_size)
+        prompts = Prompts(self._settings, size, target.tokenizer, target.trusts_tokenizer, vocab_size)
         choice = choose(self._trace, self._settings)
         return prompts, stack.enter_context(Workload(self._trace, choice, prompts.inspect, keep))
 

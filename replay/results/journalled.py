@@ -32,6 +32,7 @@ class Journalled:
         self._part_starts = [0.0, *accumulate(part.duration_s for part in history.parts)]
         self._omits_misses = list(map(omits_misses, history.parts))
         self._assumed_misses = self._bundled = 0
+        self._salt_refused = False
 
     def server(self) -> ServerFacts:
         """The last part's, with what any part showed of it."""
@@ -52,6 +53,8 @@ class Journalled:
                 f"In {plural(self._bundled, 'response')} the chunks held several tokens each, and the server "
                 "did not say how many were in the first. TPOT takes one, and is too low if there were more."
             )
+        if self._salt_refused:
+            yield "The server refuses the field cache_salt. --shared-cache sends none."
         if resent := int(self._history.resent.sum()):
             yield f"--resume sent {plural(resent, 'failed request')} again; only the later results count."
         if any(map(restarted, self._history.parts)):
@@ -90,6 +93,7 @@ class Journalled:
         if result is None:
             return {}
         part = int(self._history.part[row.number])
+        self._salt_refused |= result.fault == "refused" and "cache_salt" in (result.error or "")
         cached = result.cached_tokens
         if cached is None and self._omits_misses[part] and result.prompt_tokens and result.error is None:
             cached = 0

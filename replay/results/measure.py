@@ -1,5 +1,6 @@
 """The totals of a run, read back from requests.parquet a column at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -179,6 +180,6 @@ def _cross_check(ends: Sequence[End], real: dict[str, int | None]) -> records.Cr
     )
     compared = [total.agrees for total in totals if total.agrees is not None]
     # Totals below ours are those of one replica, or of the time since a restart.
-    partial = min(moved.values()) < 0 or (totals[0].server or 0) < (totals[0].responses or 0)
+    partial = min(moved.values()) < 0 or moved.get("prompt_tokens", math.inf) < (real["input"] or 0)
     preemptions = None if partial else moved.get("preemptions")
     return records.CrossCheck(all(compared) if compared else None, *totals, preemptions)

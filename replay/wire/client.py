@@ -119,6 +119,10 @@ class Client:
             reply.error = one_line(reply.error, self._api_key)
         return reply
 
+    def last_token_at(self) -> float:
+        """When a request that is now in flight last got a token, or 0."""
+        return max((connection.last_token_at for connection in self._connections), default=0.0)
+
     def _join_queue(self, stream: StreamParser) -> None:
         waiting = self._waiting
         while waiting and next(reversed(waiting)).begun:

@@ -43,6 +43,10 @@ class Connection(asyncio.Protocol):
         stream.reply.sent_at = perf_counter()
         self.transport.write(request)
 
+    @property
+    def last_token_at(self) -> float:
+        return 0.0 if self._waiter is None else self._stream.last_token_at
+
     def time_out(self, seconds: float) -> None:
         if self._waiter is not None:
             reply = self._stream.reply

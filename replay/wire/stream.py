@@ -124,6 +124,10 @@ class StreamParser:
         return bool(self._times)
 
     @property
+    def last_token_at(self) -> float:
+        return self._times[-1] if self._times else 0.0
+
+    @property
     def endless(self) -> bool:
         """More has come than any model writes in one answer."""
         return len(self._times) > MAX_CHUNKS or self._characters > _MAX_CHARACTERS

@@ -17,7 +17,7 @@ from replay.planning.workload import Workload
 from replay.report.terminal import print_run
 from replay.results.facts import RunFacts, trace_facts
 from replay.results.table import planned_columns
-from replay.store.folder import summary_of
+from replay.store.folder import dotted, summary_of
 from replay.store.summary import PlanFacts, ServerFacts, TraceFacts
 from replay.writing import write_run
 from tests.replay.replaying import trace_of
@@ -59,7 +59,7 @@ def test_a_table_made_by_hand_becomes_an_ordinary_run(tmp_path, capsys):
 
     run, released = replay.load(tmp_path / "run"), replay.load(RELEASED)
     summary = summary_of(run)
-    assert list(run.summary) == list(released.summary)
+    assert [key for key in run.summary if key in released.summary] == list(released.summary)
     assert list(run.requests.schema.items()) == [*released.requests.schema.items(), ("replica", pl.Int64)]
     assert (summary.requests.ok, summary.failures, summary.goodput.share) == (2, {"timeout": 1}, 1 / 3)
     assert (summary.throughput.input_tokens_per_s, summary.ttft_ms.mean) == (16, 200)
@@ -95,7 +95,15 @@ def test_a_plan_needs_no_backend_and_explains_its_own_cuts(tmp_path, monkeypatch
 
 def test_the_typed_summary_holds_every_stored_key_in_order():
     run = replay.load(RELEASED)
-    assert json.dumps(msgspec.to_builtins(summary_of(run))) == json.dumps(run.summary)
+    stored, typed = dotted(run.summary), dotted(msgspec.to_builtins(summary_of(run)))
+    assert json.dumps({key: typed[key] for key in typed if key in stored}) == json.dumps(stored)
+
+
+def test_a_run_stored_without_batch_limits_has_them_as_null():
+    server = replay.load(RELEASED).summary["server"]
+    assert [server["max_num_seqs"], server["max_num_batched_tokens"], server["async_scheduling"]] == [
+        None
+    ] * 3
 
 
 def test_unknown_keys_are_kept_for_users_and_a_missing_one_is_named(tmp_path):
