@@ -209,7 +209,6 @@ class Replay:
         known = self._url is None or (first_part and salt is not None)
         server = target.facts()
         server.hardware = self._hardware or server.hardware
-        server.features = server.features or list(backend.info.features)
         journal.append(Start(datetime.now(UTC).isoformat(timespec="seconds"), server, known))
         common = {"model": target.model} | ({"cache_salt": salt} if salt else {}) | STREAMING
         Sender(plan, wanted, prompts, self._settings, common, journal, backend).run()

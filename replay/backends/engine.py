@@ -11,7 +11,7 @@ from typing import Any, Literal
 from replay.backends.arguments import Options, read_arguments, read_config
 from replay.backends.gpus import Gpu, has_amd_gpu, visible_gpus
 from replay.wire.endpoint import KEY_VARIABLES, ServerInfo, api_key
-from replay.wire.published import CONNECTORS, Feature, Limits, logged_limits
+from replay.wire.published import CONNECTORS, BatchLimits, Feature, logged_limits
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 
@@ -160,7 +160,7 @@ class FittedEngine:
     def completed(self, info: ServerInfo, log: str = "") -> ServerInfo:
         """What the started engine says of itself, and where it is silent, what its log and options say."""
         overlap = False if self.on_cpu else self.option("async-scheduling")  # vLLM turns it off on a CPU
-        asked = Limits(self.option("max-num-seqs"), self.option("max-num-batched-tokens"), overlap)
+        asked = BatchLimits(self.option("max-num-seqs"), self.option("max-num-batched-tokens"), overlap)
         found = {
             Feature.CPU_OFFLOAD: self.option("kv-offloading-size"),
             Feature.SPECULATIVE: self.option("speculative-config"),

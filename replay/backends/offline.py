@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from replay.backends.engine import PRIVATE_ENVIRONMENT, FittedEngine
 from replay.wire.endpoint import ServerInfo
-from replay.wire.published import Feature, Limits
+from replay.wire.published import BatchLimits, Feature
 from replay.wire.reply import Api, Reply
 from replay.wire.stream import one_line
 from traceio.common.display import note
@@ -191,7 +191,7 @@ class OfflineEngine:
             prefix_caching=cache.enable_prefix_caching,
             root=self._engine.model,
             vocab_size=self._llm.model_config.get_vocab_size(),
-            limits=Limits._make(getattr(scheduler, name) for name in Limits._fields),
+            limits=BatchLimits._make(getattr(scheduler, name) for name in BatchLimits._fields),
             features=tuple(feature for feature, there in found.items() if there),
         )
         return unused

@@ -15,7 +15,7 @@ import polars as pl
 
 from replay.store.journal import check_version, read_header
 from replay.store.summary import Summary
-from replay.wire.published import Limits
+from replay.wire.published import BatchLimits
 from traceio.common.atomic import replacing
 from traceio.common.errors import TraceError
 
@@ -57,7 +57,7 @@ def load(path: str | os.PathLike[str]) -> Run:
         raise TraceError(f"{file}: damaged ({error}). Delete it, and --resume writes it again.") from None
     check_version(summary, file)
     if isinstance(server := summary.get("server"), dict):  # earlier releases stored no batch limits
-        server |= {name: server.get(name) for name in Limits._fields}
+        server |= {name: server.get(name) for name in BatchLimits._fields}
     return Run(folder, summary)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-from replay.wire.published import Feature, Limits, Metrics, configured_limits, positive
+from replay.wire.published import BatchLimits, Feature, Metrics, configured_limits, positive
 from replay.wire.stream import error_message, one_line
 from traceio.common.display import note
 from traceio.common.errors import TraceError
@@ -71,7 +71,7 @@ class ServerInfo:
     root: str | None = None  # the name or path that the model was loaded from: a likely tokenizer
     vocab_size: int | None = None
     features: tuple[Feature, ...] = ()
-    limits: Limits = field(default_factory=Limits)
+    limits: BatchLimits = field(default_factory=BatchLimits)
 
 
 class _Unserved(TraceError):

@@ -19,15 +19,15 @@ class Feature(StrEnum):
     SPECULATIVE = "speculative decoding"
 
 
-class Limits(NamedTuple):
+class BatchLimits(NamedTuple):
     """The scheduler's settings, under vLLM's names. What is not known is None."""
 
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     async_scheduling: bool | None = None
 
-    def filled_from(self, other: "Limits") -> "Limits":
-        return Limits._make(b if a is None else a for a, b in zip(self, other, strict=True))
+    def filled_from(self, other: "BatchLimits") -> "BatchLimits":
+        return BatchLimits._make(b if a is None else a for a, b in zip(self, other, strict=True))
 
 
 _SAMPLE = re.compile(r"^((?:vllm|sglang|lmcache):\w+)(?:\{(.*)\})?[ \t]+(\S+)", re.MULTILINE)
@@ -114,23 +114,23 @@ class Metrics:
             return 0
 
 
-def configured_limits(server_info: dict[str, Any]) -> Limits:
+def configured_limits(server_info: dict[str, Any]) -> BatchLimits:
     """From /server_info, which vLLM has under VLLM_SERVER_DEV_MODE=1."""
     config = server_info.get("vllm_config")
     scheduler = config.get("scheduler_config") if isinstance(config, dict) else None
     if not isinstance(scheduler, dict):
-        return Limits()
-    sequences, tokens, overlap = map(scheduler.get, Limits._fields)
-    return Limits(positive(sequences), positive(tokens), overlap if isinstance(overlap, bool) else None)
+        return BatchLimits()
+    sequences, tokens, overlap = map(scheduler.get, BatchLimits._fields)
+    return BatchLimits(positive(sequences), positive(tokens), overlap if isinstance(overlap, bool) else None)
 
 
-def logged_limits(log: str) -> Limits:
+def logged_limits(log: str) -> BatchLimits:
     """From what one vLLM wrote while it started. Which of these it writes depends on its version."""
 
     def last(pattern: str) -> str | None:
         return next(reversed(re.findall(pattern, log)), None)
 
-    return Limits(
+    return BatchLimits(
         positive(last(r"non-default args: .*'max_num_seqs': (\d+)")),
         positive(last(r"(?:with max_num_batched_tokens=|'max_num_batched_tokens': )(\d+)")),
         {"enabled": True, "disabled": False}.get(last(r"Asynchronous scheduling is (\w+)") or ""),
