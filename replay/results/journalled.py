@@ -33,6 +33,7 @@ class Journalled:
         self._omits_misses = list(map(omits_misses, history.parts))
         self._assumed_misses = self._bundled = 0
         self._salt_refused = False
+        self._models: set[str] = set()  # that the trace names for the rows to send
 
     def server(self) -> ServerFacts:
         """The last part's, with what any part showed of it."""
@@ -52,6 +53,11 @@ class Journalled:
             yield (
                 f"In {plural(self._bundled, 'response')} the chunks held several tokens each, and the server "
                 "did not say how many were in the first. TPOT takes one, and is too low if there were more."
+            )
+        if len(self._models) > 1:
+            yield (
+                f"The requests are of {len(self._models):,} models, and all went to {self.server().model}. "
+                "--only-model chooses one, and --model the served model."
             )
         if self._salt_refused:
             yield "The server refuses the field cache_salt. --shared-cache sends none."
@@ -76,6 +82,7 @@ class Journalled:
             streamed = result.gaps_us if result and not result.error and result.first_s is not None else None
             gaps_us.fromlist(streamed or [])
             sizes.append(None if streamed is None else len(streamed))
+        self._models.update(planned["model"].filter(planned["skip"].is_null()).drop_nulls().unique())
         rows = planned_columns(planned)
         schema = {name: dtype for name, dtype in COLUMNS.items() if name not in rows.columns}
         sent = pl.col("part").is_not_null()

@@ -91,7 +91,7 @@ def _gaps(seen: pl.DataFrame) -> records.Spread:
 def _steady(rows: pl.LazyFrame, real: dict[str, int | None]) -> records.Steady | None:
     """From when the first requests have had time to finish, to the last sending.
 
-    A request counts at its end, its prompt at its first token, and its output evenly between the two.
+    A prompt counts at its first token. A request and its output count evenly from then to its end.
     """
     ok, sent = rows.filter(pl.col("status") == "ok"), pl.col("sent_s")
     wait_s, latency_s = pl.coalesce("ttft_ms", "latency_ms") / 1000, pl.col("latency_ms") / 1000
@@ -101,13 +101,13 @@ def _steady(rows: pl.LazyFrame, real: dict[str, int | None]) -> records.Steady |
     if began is None or ramp_s is None or ramp_s >= _LONGEST_RAMP * (to_s - began):
         return None
     from_s, first, end = began + ramp_s, sent + wait_s, sent + latency_s
-    ends_inside = end.is_between(from_s, to_s)
     overlap = (end.clip(from_s, to_s) - first.clip(from_s, to_s)) / (end - first)
+    share = pl.when(end > first).then(overlap).otherwise(end.is_between(from_s, to_s))
     totals = _one(
         ok,
-        requests=ends_inside.sum(),
+        requests=share.sum(),
         input=(pl.col("real_input") * first.is_between(from_s, to_s)).sum(),
-        output=(pl.col("real_output") * pl.when(end > first).then(overlap).otherwise(ends_inside)).sum(),
+        output=(pl.col("real_output") * share).sum(),
     )
     if totals["requests"] < _STEADY_REQUESTS:
         return None

@@ -144,3 +144,8 @@ def test_the_steady_rate_leaves_out_the_ramp_and_the_drain(tmp_path, monkeypatch
         found = steady.requests_per_s, steady.input_tokens_per_s, steady.output_tokens_per_s
         assert found == pytest.approx((rate, rate * 30, rate * 100), rel=0.01)
         assert summary.throughput.output_tokens_per_s < 0.9 * rate * 100
+
+
+def test_several_models_sent_to_one_are_said(play, loopback):
+    run = play(trace_of({"model": "base"}, {"model": "adapter"}), loopback())
+    assert "of 2 models, and all went to loopback" in notes(run)
