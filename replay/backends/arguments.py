@@ -30,7 +30,7 @@ _ABBREVIATED = (*_WHOLE, "gpu-memory-utilization", "load-format", "dtype", "api-
 _FLAG = re.compile(r"--?([A-Za-z][^=]*)(?:=(.*))?", re.DOTALL)
 
 
-class Options(dict[str, Any]):
+class VllmOptions(dict[str, Any]):
     """Values by the option's long name. A switch is stored once: `no-x` and `disable-x` as its opposite."""
 
     def put(self, spelling: str, value: Any) -> None:
@@ -42,9 +42,9 @@ class Options(dict[str, Any]):
         return (not self[name]) if negated and name in self else self.get(name)
 
 
-def read_arguments(words: Sequence[str]) -> Options:
+def read_arguments(words: Sequence[str]) -> VllmOptions:
     """The last of an option's values stands. `--a.b 1` gives `{"b": 1}`."""
-    options = Options()
+    options = VllmOptions()
     for word, following in zip(words, (*words[1:], "--end"), strict=False):
         if not (flag := _FLAG.fullmatch(word)):
             continue
@@ -57,7 +57,7 @@ def read_arguments(words: Sequence[str]) -> Options:
     return options
 
 
-def read_config(path: object) -> Options:
+def read_config(path: object) -> VllmOptions:
     import yaml
 
     try:
@@ -70,7 +70,7 @@ def read_config(path: object) -> Options:
         raise TraceError(f"vLLM's --config {path} is not valid YAML{where}. Correct the file.") from None
     if not isinstance(content, dict):
         raise TraceError(f"vLLM's --config {path} must hold lines such as `max-num-seqs: 64`.")
-    options = Options()
+    options = VllmOptions()
     for name, value in content.items():
         options.put(str(name), value)
     return options

@@ -29,6 +29,9 @@ class Backend(Protocol):
     def send(self, api: Api, body: Any, keep_text: bool) -> Awaitable[Reply]:
         """A request's fault is a `Reply`, never an exception."""
 
+    def last_token_at(self) -> float:
+        """When a request that is in flight last got a token, or 0."""
+
     def counters(self) -> dict[str, int]:
         """Its own running totals, where it has any. This blocks."""
 
@@ -58,6 +61,9 @@ class HttpBackend:
 
     def send(self, api: Api, body: dict[str, Any] | bytes, keep_text: bool) -> Awaitable[Reply]:
         return self._client.send(api, body, keep_text)
+
+    def last_token_at(self) -> float:
+        return self._client.last_token_at()
 
     def counters(self) -> dict[str, int]:
         return read_counters(self._url, self._key)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from replay.backends.arguments import Options, read_arguments, read_config
+from replay.backends.arguments import VllmOptions, read_arguments, read_config
 from replay.backends.gpus import Gpu, has_amd_gpu, visible_gpus
 from replay.wire.endpoint import KEY_VARIABLES, ServerInfo, api_key
 from replay.wire.published import CONNECTORS, BatchLimits, Feature, logged_limits
@@ -118,7 +118,7 @@ class FittedEngine:
     gpus: tuple[Gpu, ...]  # those of this machine that it uses
     on_cpu: bool
     block_size: int | None  # the trace's, where we ask for it
-    config: Options
+    config: VllmOptions
 
     def option(self, name: str) -> Any:
         """The value that vLLM runs with, or None where it is left to vLLM.
@@ -126,7 +126,7 @@ class FittedEngine:
         What follows `--` comes first, then our own options, then the `--config` file, then our defaults.
         `name` is any spelling of the option. A switch gives a bool, and JSON is parsed.
         """
-        return Options(self.config | read_arguments(self.flags())).value(name)
+        return VllmOptions(self.config | read_arguments(self.flags())).value(name)
 
     @property
     def gpu_count(self) -> int:
@@ -202,7 +202,7 @@ def fit(given: Engine, block_size: int | None = None, gpus: list[Gpu] | None = N
     on_cpu = not gpus and not amd
     passed = read_arguments(given.vllm_args)
     config = _config(passed.get("config"))
-    chosen = Options(config | _options_of(given) | passed)
+    chosen = VllmOptions(config | _options_of(given) | passed)
     if gpus and (ids := re.fullmatch(r"\d+(, ?\d+)*", str(chosen.get("device-ids")))):
         gpus = [gpus[index] for index in map(int, ids[0].split(",")) if index < len(gpus)]
     stages = math.prod(chosen.value(name) or 1 for name in ("-pp", "-pcp"))
@@ -252,9 +252,9 @@ def _options_of(engine: Engine) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _config(path: object) -> Options:
+def _config(path: object) -> VllmOptions:
     """A host or port in the file does no harm, since ours on the command line come first."""
-    config = Options() if path is None else read_config(path)
+    config = VllmOptions() if path is None else read_config(path)
     for name in _UNREACHABLE:
         if config.get(name):
             raise TraceError(f"Take `{name}` out of {path}: {_REFUSED_ARGUMENTS[name]}.")

@@ -106,6 +106,9 @@ class OfflineEngine:
             reply.text = reply.reasoning = None
         return reply
 
+    def last_token_at(self) -> float:
+        return 0.0
+
     def counters(self) -> dict[str, int]:
         return {}
 

@@ -1,9 +1,7 @@
-"""From a row to its answer: build the request, send it to a backend, and judge the reply."""
+"""From a row to its answer: build the request, and judge the reply."""
 
-import asyncio
-import random
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,21 +9,16 @@ from typing import Any, Literal
 
 import msgspec
 
-from replay.backends.backend import Backend, Gone
 from replay.backends.target import Target
 from replay.generate.settings import SAMPLING, GenerationSettings
 from replay.prompts.constraints import ROW_KEYS, Constraint, Verdict
 from replay.prompts.text import TextRow, user_message
 from replay.prompts.tokenizer import Tokenizer, load_tokenizer
-from replay.sending.loop import dispatch, run_sync
-from replay.sending.sources import ClosedLoop
 from replay.wire.client import STREAMING
 from replay.wire.reply import Reply
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
-FIRST_WAIT_S = 0.5
-_LONGEST_WAIT_S = 30.0
 _TEMPLATE_TOKENS = 1_024  # more than a chat template adds; a server's refusal corrects the exceptions
 _PAST_THE_CONTEXT = re.compile(
     r"context (length|size|window)|max_model_len|maximum model length|max_tokens must be at least 1", re.I
@@ -125,46 +118,6 @@ class Builder:
         if tokenizer.problem:
             note(f"There is no tokenizer for {name!r}, so the server decides which prompts are too long.")
         return tokenizer
-
-
-def ask(
-    backend: Backend,
-    questions: Iterable[Question],
-    settings: GenerationSettings,
-    record: Callable[[Answer], None],
-) -> None:
-    """Raises `Gone` when nothing answers any more. The rows in flight then stay unanswered, for --resume."""
-    most_retries = 0 if backend.in_process else settings.retries
-
-    async def handle(question: Question, due: float | None) -> None:
-        retries = 0
-        while True:
-            reply = await backend.send("chat", question.body, keep_text=True)
-            if question.shorten(reply):
-                continue
-            if reply.fault in (None, "refused"):
-                break
-            if death := backend.exit_message():
-                raise Gone(death)
-            if retries == most_retries:
-                if reply.fault == "unreachable":
-                    raise Gone(f"The server is gone: {reply.error}")
-                # A proxy or an API server outlives its engine, and would fail every row that is left.
-                if (reply.http_status or 0) >= 500 and (
-                    why := await asyncio.to_thread(backend.why_unhealthy)
-                ):
-                    raise Gone(f"The server is gone: {why}")
-                break
-            # The jitter keeps hundreds of rows that failed together from returning together.
-            await asyncio.sleep(min(FIRST_WAIT_S * 2**retries, _LONGEST_WAIT_S) * random.uniform(1, 1.5))
-            retries += 1
-        record(question.answer(reply))
-
-    async def run() -> None:
-        async with backend.connected(settings.timeout_s):
-            await dispatch(ClosedLoop(questions, settings.concurrency), handle)
-
-    run_sync(run())
 
 
 def _too_long(reply: Reply) -> bool:

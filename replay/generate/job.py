@@ -11,7 +11,8 @@ from typing import Any
 from replay.backends.backend import Backend, Gone
 from replay.backends.engine import Engine
 from replay.backends.target import Target
-from replay.generate.answers import Answer, Builder, Question, ask
+from replay.generate.answers import Answer, Builder, Question
+from replay.generate.asking import ask
 from replay.generate.card import card, command_line
 from replay.generate.settings import GenerationSettings
 from replay.prompts.constraints import ROW_KEYS, Constraint

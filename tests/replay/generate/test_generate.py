@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replay.backends.engine import Engine
-from replay.generate import answers, generate, output
+from replay.generate import answers, asking, generate, output
 from replay.generate.card import card, command_line
 from replay.generate.command import main
 from replay.generate.settings import GenerationSettings
@@ -39,7 +39,7 @@ from traceio.common.errors import TraceError
 
 @pytest.fixture(autouse=True)
 def quick_and_local(monkeypatch, tmp_path):
-    monkeypatch.setattr(answers, "FIRST_WAIT_S", 0.02)
+    monkeypatch.setattr(asking, "FIRST_WAIT_S", 0.02)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
@@ -404,7 +404,7 @@ def test_earlier_work_is_neither_overwritten_nor_mixed(loopback, server, numbere
     with pytest.raises(TraceError, match="the source's content"):
         generate(write_rows(tmp_path / "b.jsonl", [ask("x"), ask("y")]), out, url=server.url, resume=True)
     with pytest.raises(TraceError, match="not an empty folder"):
-        generate(numbered(2), tmp_path, url=server.url, resume=True)
+        generate(numbered(2), out / "data", url=server.url, resume=True)
     generate(numbered(2), tmp_path / "failed", url=loopback(status=400).url)
     with pytest.raises(TraceError, match="model was 'loopback', now 'other'"):
         generate(numbered(2), tmp_path / "failed", url=loopback(model="other").url, resume=True)
