@@ -77,6 +77,7 @@ class _Job:
         """Checks the folder and the source, and writes nothing."""
         from replay.generate.pinned import Pinned
         from replay.generate.source import open_source
+        from replay.generate.text_files import spelled
 
         self._out, self._target, self._engine, self._settings = out, target, target.engine, settings
         self._url = target.url
@@ -90,12 +91,16 @@ class _Job:
             raise TraceError(f"{out} holds an earlier generation. Add --resume, or choose another folder.")
         column = settings.input_column
         self._source = open_source(source, settings.split, settings.config, settings.max_samples, column)
-        if column not in self._source.features:
+        if (found := spelled(column, self._source.features)) is None:
             there = ", ".join(map(repr, self._source.features)) or "none, as it has no rows"
             raise TraceError(
                 f"{self._source.name} has no column {column!r}. Its columns: {there}. "
                 "Name one with --messages-column or --prompt-column."
             )
+        if found != column:
+            note(f"The input is the column {found!r}.")
+            column = found
+            self._settings = settings.reading(column)
         if settings.output_column in self._source.features:
             raise TraceError(
                 f"{self._source.name} already has a column {settings.output_column!r}. "

@@ -1,7 +1,7 @@
 """What a generation is asked to do."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from replay.prompts.constraints import Constraint
@@ -68,6 +68,12 @@ class GenerationSettings:
     @property
     def input_column(self) -> str:
         return self.prompt_column or self.messages_column or "messages"
+
+    def reading(self, column: str) -> "GenerationSettings":
+        """With another input column of the same kind."""
+        if self.prompt_column is None:
+            return replace(self, messages_column=column)
+        return replace(self, prompt_column=column)
 
     def deciding(self) -> dict[str, Any]:
         """The settings that shape an answer, which therefore cannot change on resuming."""

@@ -6,7 +6,7 @@ shift all columns when a row has one cell too many, and let a stray quote swallo
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -29,6 +29,7 @@ class _Shape(NamedTuple):
     separator: str
     title_lines: int = 0
     quoting: int = csv.QUOTE_MINIMAL
+    spaced: bool = False  # a space follows each separator
 
 
 class _StrayQuote(TraceError):
@@ -40,11 +41,21 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def spelled(column: str, names: Iterable[str]) -> str | None:
+    """The name itself, or else the only one that differs from it in case or surrounding spaces."""
+    alike = [name for name in names if name.strip().casefold() == column.strip().casefold()]
+    return column if column in alike else alike[0] if len(alike) == 1 else None
+
+
 def reader(path: Path, column: str) -> Callable[[], Rows]:
     """`column` is a name by which a table's header can be told from the lines above it."""
     if suffix(path) in JSON_SUFFIXES:
         return lambda: _json_rows(path)
     shape = _find_header(path, column)
+    with suppress(_StrayQuote):
+        header = next(_records(path, shape), (1, []))[1]
+        if column not in header and header[1:] and all(name.startswith(" ") for name in header[1:]):
+            shape = shape._replace(spaced=True)
     if shape.separator == "\t":  # some programs quote its cells as in CSV, and others write them bare
         try:
             for _ in _records(path, shape):
@@ -116,12 +127,15 @@ def _find_header(path: Path, column: str) -> _Shape:
     with suppress(_StrayQuote):
         if column in next(_records(path, usual), (1, []))[1]:
             return usual
-    widths: dict[str, int] = {}
-    for at, separator, cells in csvlines.headers(lines):
-        # A title is narrower than the header. Below a line as wide, a cell with the column's name is data.
-        if column in cells and len(cells) > widths.get(separator, 1):
-            return _Shape(separator, at)
-        widths[separator] = max(widths.get(separator, 1), len(cells))
+    # The exact name goes first: a title may be the column's name in capitals.
+    for loosely in (False, True):
+        widths: dict[str, int] = {}
+        for at, separator, cells in csvlines.headers(lines):
+            named = spelled(column, cells) if loosely else column in cells
+            # A title is narrower than the header. Below a line as wide, a cell with that name is data.
+            if named and len(cells) > widths.get(separator, 1):
+                return _Shape(separator, at)
+            widths[separator] = max(widths.get(separator, 1), len(cells))
     return usual
 
 
@@ -144,7 +158,9 @@ def _table_rows(path: Path, shape: _Shape) -> Rows:
 def _records(path: Path, shape: _Shape) -> Iterator[tuple[int, list[str]]]:
     """Each row's first line and cells."""
     lines = islice(_lines(path), shape.title_lines, None)
-    records = csvlines.Records(lines, delimiter=shape.separator, quoting=shape.quoting, strict=True)
+    records = csvlines.Records(
+        lines, delimiter=shape.separator, quoting=shape.quoting, skipinitialspace=shape.spaced, strict=True
+    )
     for cells in records:
         if isinstance(cells, csv.Error):
             raise _StrayQuote(

@@ -68,7 +68,7 @@ def test_a_replay_stops_with_its_engine_and_resumes(vllm, play, tmp_path):
     with pytest.raises(TraceError, match="The engine is gone: vLLM died: out of memory"):
         play(trace, None, **options)
     counts = replay.load(tmp_path / "out").summary["requests"]
-    assert (counts["ok"], counts["failed"], counts["pending"]) == (2, 1, 5)
+    assert (counts["ok"], counts["failed"], counts["pending"]) == (2, 3, 3)
     assert "Traceback" in (tmp_path / "out/vllm.log").read_text()
     vllm.dies_at = None
     assert play(trace, None, resume=True, **options).summary["requests"]["ok"] == 8

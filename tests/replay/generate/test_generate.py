@@ -222,6 +222,22 @@ def test_a_table_that_cannot_be_read_for_certain_is_refused(server, tmp_path, ou
     assert server.bodies() == []
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'ID,Prompt\n1,"Why, though"\n',
+        'id, prompt\n1, "Why, though"\n',
+        'id,prompt \n1,"Why, though"\n',
+        "Questions\nID;PROMPT\n1;Why, though\n",
+        'Prompt,prompt\n1,"Why, though"\n',
+    ],
+)
+def test_the_input_column_is_found_in_any_case_and_among_spaces(server, tmp_path, out, text):
+    (tmp_path / "a.csv").write_text(text)
+    generate(tmp_path / "a.csv", out, url=server.url, prompt_column="prompt")
+    assert [body["messages"] for body in server.bodies()] == [ask("Why, though")["messages"]]
+
+
 def test_numpy_numbers_are_settings_too(server, numbered, out):
     generate(numbered(1), out, url=server.url, temperature=np.float64(0.5), seed=np.int64(3))
     assert [(body["temperature"], body["seed"]) for body in server.bodies()] == [(0.5, 3)]
