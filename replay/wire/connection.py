@@ -161,7 +161,7 @@ class Connection(asyncio.Protocol):
     def _finish(self, now: float, broken: str | None) -> None:
         stream, reply = self._stream, self._stream.reply
         status, body = reply.http_status, b"".join(self._pieces)
-        if status is not None and status != 200:
+        if status is not None and status > 200:
             words = error_message(body, status)
             reply.fault, reply.ended_at = fault_of(status), now
             reply.error = f"HTTP {status}: {words}" if words else f"HTTP {status}"

@@ -1,12 +1,15 @@
 import asyncio
 import json
+import math
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import replay
+from replay.wire.endpoint import KEY_VARIABLES
 from tests.replay.replaying import command, mooncake, trace_of
 from traceio.common.errors import TraceError
 
@@ -91,3 +94,20 @@ replay.cli.main([*sys.argv[1:], "--json", "--tokenizer", "/none"])
 """
     arguments = [mooncake(tmp_path / "trace.jsonl", 1), "--url", loopback().url]
     assert subprocess.check_output([sys.executable, "-c", code, *arguments], cwd=tmp_path) == b"[]\n"
+
+
+def test_the_plan_names_whose_key_goes_where(play, loopback, monkeypatch, capsys):
+    for name in KEY_VARIABLES:
+        monkeypatch.setenv(name, "sk-hush" if name == "OPENAI_API_KEY" else "")
+    server = loopback()
+    play(trace_of({}), server)
+    said = capsys.readouterr().err
+    assert f"the key in OPENAI_API_KEY goes to 127.0.0.1:{server.port}, unencrypted" in said
+    assert said.index("not OpenAI's") < said.index("Plan") and "sk-hush" not in said
+
+
+@pytest.mark.parametrize("timeout", [None, "5", [5], np.ma.masked, math.nan, math.inf, 1e10, -1], ids=repr)
+def test_a_timeout_that_is_no_time_is_refused_before_anything_is_written(play, loopback, tmp_path, timeout):
+    with pytest.raises(TraceError, match="--timeout must be"):
+        play(trace_of({}), loopback(), timeout=timeout, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()

@@ -88,6 +88,33 @@ def test_victims_are_sent_again_when_the_client_was_killed_before_it_noticed(pla
     assert play(path, loopback(), out=out, resume=True).summary["requests"]["ok"] == 8
 
 
+def test_requests_failed_by_a_server_that_restarts_at_once_are_sent_again(play, loopback, tmp_path):
+    path, out = mooncake(tmp_path / "trace.jsonl", 8), tmp_path / "out"
+    # A dying engine fails one request in words and cuts the next. Its totals then start again.
+    script = {1: {"status": 400}, 3: {"fault": "error", "after": 1}, 4: {"fault": "close", "after": 1}}
+    server = loopback(script=script, samples={"prompt_tokens_total": 0})
+    first = play(path, server, out=out, concurrency=1)
+    assert (first.summary["requests"]["failed"], first.summary["resendable"]) == (3, 2)
+    assert first.requests["predicted_cached"].to_list() == [0, None, 512, 512] + [None] * 4
+    said = " ".join(first.summary["notes"])
+    assert "Add --resume" in said and "it restarted" in said and not first.summary["server"]["features"]
+
+    run = play(path, server, out=out, concurrency=1, resume=True)
+    assert times_sent(server) == Counter([*range(8), 3, 4])
+    assert (run.summary["requests"]["ok"], run.summary["resendable"]) == (7, 0)
+    assert "--resume sent 2 failed requests again" in " ".join(run.summary["notes"])
+
+
+@pytest.mark.parametrize("was_down", [True, False])
+def test_errors_are_sent_again_only_if_the_server_was_down(play, loopback, tmp_path, monkeypatch, was_down):
+    answers = iter(["no healthy upstream"] * was_down)
+    monkeypatch.setattr("replay.backends.backend.why_unhealthy", lambda *_: next(answers, None))
+    path, server = mooncake(tmp_path / "trace.jsonl", 3), loopback(script={2: {"status": 503}})
+    for resume in (False, True):
+        run = play(path, server, out=tmp_path / "out", concurrency=1, resume=resume)
+    assert run.summary["requests"]["ok"] == 2 + was_down
+
+
 FAKE_VLLM = """
 import os, pathlib, sys, time
 from fakeserver.loopback import Loopback

@@ -14,7 +14,16 @@ import pytest
 
 from replay.sending.loop import run_sync
 from replay.wire.client import STREAMING, Client
-from replay.wire.endpoint import KEY_VARIABLES, Address, api_key, probe, read_counters, why_unhealthy
+from replay.wire.endpoint import (
+    KEY_VARIABLES,
+    Address,
+    api_key,
+    describe_key,
+    probe,
+    read_counters,
+    warn_of_foreign_key,
+    why_unhealthy,
+)
 from traceio.common.errors import TraceError
 
 WIRE = Path(__file__).parent / "captures"
@@ -152,6 +161,32 @@ def test_spare_connections_carry_no_request_until_they_are_used(loopback):
             return await client.send("chat", {"messages": [{"role": "user", "content": "a b"}], **STREAMING})
 
     assert asyncio.run(go()).prompt_tokens == 2
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [("7", 7), ("0.5", 0.5), ("Sun, 06 Nov 1994 08:49:37 GMT", 0), ("soon", None), ("-1", None)],
+)
+def test_retry_after_is_read_in_seconds(loopback, header, seconds):
+    assert send(loopback(status=429, headers={"Retry-After": header}).url)[0].retry_after_s == seconds
+
+
+@pytest.mark.parametrize(
+    ("variable", "url", "warned"),
+    [
+        ("OPENAI_API_KEY", "https://api.openai.com/v1", False),
+        ("OPENAI_API_KEY", "https://api.openai.com.example", True),
+        ("OPENAI_API_KEY", None, False),
+        ("VLLM_API_KEY", "https://llm.example", False),
+    ],
+)
+def test_openais_key_is_warned_of_on_other_hosts(monkeypatch, capsys, variable, url, warned):
+    """Neither function opens a connection."""
+    for name in KEY_VARIABLES:
+        monkeypatch.setenv(name, "sk-hush" if name == variable else "")
+    warn_of_foreign_key(url)
+    assert ("not OpenAI's" in capsys.readouterr().err) == warned
+    assert variable in describe_key(url)
 
 
 def test_the_key_is_sent_and_never_shown(loopback):

@@ -248,3 +248,11 @@ def test_error_bodies_give_the_servers_words():
 def test_a_message_is_short_printable_and_holds_no_part_of_the_key():
     assert one_line("a\n\x1b[31m b") == "a ?[31m b"
     assert "sk-" not in one_line("x" * 995 + "sk-secret-key", "sk-secret-key")
+
+
+@pytest.mark.parametrize("data", [b"", b"data: ping\n", b'data: "abc"\n', b'data: {"message": "alive"}\n'])
+def test_a_named_event_is_passed_over_wherever_the_bytes_are_cut(data):
+    body = sse(text("a")) + b"event: ping\n" + data + b"\nevent: chunk\n" + sse(text("b", "stop")) + DONE
+    for cut in range(len(body)):
+        reply = parse(body[:cut], body[cut:])
+        assert (reply.error, reply.text) == (None, "ab"), cut
