@@ -115,7 +115,7 @@ def _latency(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
         timing_table(summary, ""),
         "Milliseconds",
         "Lag is send time minus planned time, over all requests sent; the rest is over the successful ones. "
-        "TTFT runs from sending to the first token, and TPOT is (last - first token time) / (tokens - 1).",
+        "TTFT runs from sending to the first token, and TPOT is the mean time of each token after it.",
     )
     series, caption = {"this replay": (rows, "latency_ms")}, ""
     if summary.traced_latency_ms.count:
