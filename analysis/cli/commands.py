@@ -123,6 +123,8 @@ def _run(
     given = {key: value for key, value in options.items() if value is not None}
     table = getattr(analysis, name)(trace, by, **given)
     terminal.save_table(table, out)
+    if name == "arrivals" and (as_json or not out):  # the other tables grow with the requests alone
+        terminal.limit_printing(table)
     if as_json:
         print_json({**table.to_json(), "synthetic": trace.synthetic})
     elif not out:

@@ -12,6 +12,7 @@ import click
 from traceio.common import words
 from traceio.common.atomic import replacing
 from traceio.common.display import note, print_table, printable
+from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from analysis.core.table import Table
 
 FIGURE_FORMATS = ("png", "svg", "pdf")
+_MOST_PRINTED = 1_000_000
 _TABLE_FORMATS = ("csv", "parquet", *FIGURE_FORMATS)
 
 
@@ -88,6 +90,15 @@ def save_table(table: Table, paths: Iterable[Path], draw: Callable[[Axes], Axes]
             with replacing(path) as temporary:
                 (table.write_csv if kind == "csv" else table.write_parquet)(temporary)
         note(f"Wrote {path}. {table.account}")
+
+
+def limit_printing(table: Table) -> None:
+    """A printed line takes many times the memory that it does in a table."""
+    if table.height > _MOST_PRINTED:
+        raise TraceError(
+            f"The table has {table.height:,} lines, and at most {_MOST_PRINTED:,} are printed. "
+            "Save it with -o table.csv or -o table.parquet, or group by a longer period."
+        )
 
 
 def show_table(table: Table) -> None:

@@ -18,38 +18,58 @@ MOST_BINS = 5_000_000
 END = (ARRIVAL + (pl.col("latency_s").clip(0, 1e9) * NS).round().cast(pl.Int64)).alias("end")
 
 
-def spans(kept: Kept) -> pl.DataFrame:
+def spans(kept: Kept, lines_each: int = 1) -> pl.DataFrame:
     """`start` and `stop` in ns for every group: its series' first and last arrival, cut to the period.
 
     `last` is the last instant that belongs to the group. Periods in which nothing arrived are included.
+    `lines_each` is how many lines the table makes of one.
     """
-    rows = kept.rows
-    whole = aggregate(kept.frame, rows.series, ARRIVAL.min().alias("start"), ARRIVAL.max().alias("stop"))
-    whole = whole.drop_nulls("start").with_columns(last="stop")
-    return _in_periods(whole.collect(), rows) if rows.period else whole.collect()
+    rows, whole = kept.rows, _whole_spans(kept).collect()
+    if not rows.period:
+        return whole
+    first, last = (rows.period_of(pl.col(end)) for end in ("start", "stop"))
+    index, step = pl.col("period"), PERIODS[rows.period] * NS
+    if rows.period == "month" and not rows.trace.relative_clock:
+        number = (last.dt.year() - first.dt.year()).cast(pl.Int64) * 12 + last.dt.month() - first.dt.month()
+        period = first.dt.offset_by(pl.format("{}mo", index))
+    else:
+        number = last.cast(pl.Int64) // step - first.cast(pl.Int64) // step
+        period = rows.instant(first.cast(pl.Int64) + index * step)
+    limit_lines(whole.select((number + 1).sum()).item() * lines_each, rows)
+    periods = whole.with_columns(period=pl.int_ranges(number + 1)).explode("period")
+    return periods.with_columns(period=period).with_columns(**_cut_to_period(rows))
 
 
-def _in_periods(whole: pl.DataFrame, rows: Rows) -> pl.DataFrame:
-    # Weeks and months do not start at multiples of their length, so they are found day by day.
-    step = min(PERIODS[rows.period], PERIODS["day"]) * NS
-    first, last = pl.col("start") // step, pl.col("stop") // step
-    bins = whole.select((last - first + 1).sum()).item()
-    if bins > MOST_BINS:
+def active_spans(kept: Kept) -> pl.DataFrame:
+    """As `spans`, without the periods in which nothing arrived."""
+    rows, whole = kept.rows, _whole_spans(kept)
+    if not rows.period:
+        return whole.collect()
+    periods = kept.frame.select(rows.keys).unique().collect()
+    return beside(periods, whole, list(rows.series)).with_columns(**_cut_to_period(rows)).collect()
+
+
+def _whole_spans(kept: Kept) -> pl.LazyFrame:
+    ends = ARRIVAL.min().alias("start"), ARRIVAL.max().alias("stop")
+    return aggregate(kept.frame, kept.rows.series, *ends).drop_nulls("start").with_columns(last="stop")
+
+
+def _cut_to_period(rows: Rows) -> dict[str, pl.Expr]:
+    return {
+        "start": pl.max_horizontal("start", pl.col("period").cast(pl.Int64)),
+        "stop": pl.min_horizontal("stop", rows.period_end()),
+        "last": pl.min_horizontal("stop", rows.period_end() - 1),
+    }
+
+
+def limit_lines(lines: int, rows: Rows) -> None:
+    """Refuse, before it is built, a table that grows with the time spanned and not with the requests."""
+    if lines > MOST_BINS:
+        keys = " and ".join(filter(None, (*rows.series, rows.period)))
         raise TraceError(
-            f"One line per {rows.period} makes {bins:,} lines, over the limit of {MOST_BINS:,}. "
-            "Group by a longer period, or select a time window."
+            f"Grouping by {keys} makes {lines:,} lines, over the limit of {MOST_BINS:,}. "
+            "Group by a longer period, or select fewer models or a time window."
         )
-    return (
-        whole.with_columns(period=pl.int_ranges(first, last + 1))
-        .explode("period")
-        .with_columns(period=rows.period_of(pl.col("period") * step))
-        .unique(maintain_order=True)
-        .with_columns(
-            start=pl.max_horizontal("start", pl.col("period").cast(pl.Int64)),
-            stop=pl.min_horizontal("stop", rows.period_end()),
-            last=pl.min_horizontal("stop", rows.period_end() - 1),
-        )
-    )
 
 
 def beside(left: pl.DataFrame, right: pl.LazyFrame, keys: list[str]) -> pl.LazyFrame:

@@ -36,11 +36,12 @@ from analysis.core.rows import (
     refuse_stray,
 )
 from analysis.core.table import Table
-from analysis.core.timeline import END, Ints, beside, spans
+from analysis.core.timeline import END, Ints, active_spans, beside, limit_lines, spans
 from analysis.tables import windows
 from traceio.trace import Trace
 
 _WEEKDAYS = pl.Enum(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"])
+_WEEK_HOURS = 7 * 24
 _IDLE_S = 60
 # Each window is a multiple of the one before, so its counts come from that one's.
 _WINDOWS_S = (0.1, 0.5, 1, 5, 10, 30, 60, 300, 600, 1800, 3600, 21600, 86400, 604800)
@@ -88,7 +89,9 @@ def _token_note(rows: Rows) -> str:
 
 def _rates(rows: Rows) -> Table:
     kept = rows.keep(rows.timed)
-    span, parts = spans(kept), []
+    units = ("second", "minute", "hour")
+    fitting = [unit for unit in units if not rows.period or PERIODS[unit] <= PERIODS[rows.period]]
+    span, parts = spans(kept, len(fitting)), []
     duration_s = seconds(pl.col("stop") - pl.col("start"))
     requests, tokens, counted = pl.col("requests"), pl.col("tokens"), pl.col("counted")
     bins = kept.frame.select(
@@ -100,7 +103,7 @@ def _rates(rows: Rows) -> Table:
     )
     # A period without requests has no tokens. A group whose requests all lack counts has an unknown number.
     has_tokens = counted.fill_null(over(counted.any(), rows.series))
-    for unit in ("second", "minute", "hour"):
+    for unit in fitting:
         size = PERIODS[unit]
         step = size * NS
         binned = bins.group_by(*rows.keys, pl.col("start") // step * step)
@@ -115,7 +118,7 @@ def _rates(rows: Rows) -> Table:
             requests.max().alias("peak_requests"),
             tokens.max().alias("peak_tokens"),
         )
-        units = pl.when(duration_s >= size).then(duration_s / size)
+        length = pl.when(duration_s >= size).then(duration_s / size)
         # The fullest of two partial bins is no peak: it can lie far under the mean.
         has_peak = (-(-pl.col("start") // step) < pl.col("stop") // step) | (unit == "second")
         parts.append(
@@ -130,9 +133,9 @@ def _rates(rows: Rows) -> Table:
                 duration_s.alias("duration_s"),
                 (pl.col("last") // step - pl.col("start") // step + 1).alias("bins"),
                 "active_bins",
-                (requests / units).alias("mean_requests"),
+                (requests / length).alias("mean_requests"),
                 pl.when(has_peak).then("peak_requests"),
-                pl.when(counted).then(tokens / units).alias("mean_tokens"),
+                pl.when(counted).then(tokens / length).alias("mean_tokens"),
                 pl.when(counted & has_peak).then("peak_tokens").cast(pl.Int64, strict=False),
             )
             .collect()
@@ -193,7 +196,8 @@ def _gap_cdf(rows: Rows) -> Table:
 
 def _burstiness(rows: Rows) -> Table:
     kept = rows.keep(rows.timed)
-    span = {line[:-2]: line[-2:] for line in spans(kept).select(*rows.keys, "start", "stop").iter_rows()}
+    ends = active_spans(kept).select(*rows.keys, "start", "stop")
+    span = {line[:-2]: line[-2:] for line in ends.iter_rows()}
     schema = {
         "window_s": pl.Float64,
         "windows": pl.Int64,
@@ -262,13 +266,17 @@ def _heatmap(rows: Rows) -> Table:
 
     step = 3600 * NS
     at, observed = pl.col("at"), pl.col("hours")
-    covered = pl.min_horizontal("stop", (at + 1) * step) - pl.max_horizontal("start", at * step)
+    first, last = pl.col("start") // step, pl.col("last") // step
+    # Only a span's first week is laid out. Each of its hours stands for those whole weeks later too.
+    span, cells = spans(kept), pl.min_horizontal(last - first + 1, _WEEK_HOURS)
+    limit_lines(span.select(cells.sum()).item(), rows)
+    before = pl.when(at == first).then(pl.col("start") % step).otherwise(0)
+    after = pl.when((last - at) % _WEEK_HOURS == 0).then(step - (pl.col("stop") - last * step)).otherwise(0)
+    covered = ((last - at) // _WEEK_HOURS + 1) * step - before - after
     hours = (
-        spans(kept)
-        .with_columns(at=pl.int_ranges(pl.col("start") // step, pl.col("last") // step + 1))
+        span.with_columns(at=pl.int_ranges(first, first + cells))
         .explode("at")
-        .group_by(*rows.keys, *cell(at))
-        .agg(hours=(covered.sum() / step).round(12))
+        .select(*rows.keys, *cell(at), hours=(covered / step).round(12))
     )
     result = (
         beside(hours, kept.aggregate(count(), also=cell(ARRIVAL // step)), [*rows.keys, "weekday", "hour"])

@@ -134,3 +134,12 @@ def test_public_names():
     assert set(analysis.__all__) == {*analyses, "EngineCache", "Reuse", "Table", "report", "summary"}
     assert set(plots.__all__) == {*analyses, "draw", "save"}
     assert all(callable(getattr(module, name)) for module in (analysis, plots) for name in module.__all__)
+
+
+def test_a_table_too_long_to_print_can_still_be_saved(run, sample, tmp_path, monkeypatch):
+    monkeypatch.setattr("analysis.cli.terminal._MOST_PRINTED", 50)
+    command = "arrivals", sample, "--table", "errors", "--by", "day"
+    for status, out, err in (run(*command), run(*command, "--json")):
+        assert (status, out) == (2, "") and "at most 50 are printed" in err
+    assert run(*command, "-o", tmp_path / "t.csv")[0] == 0
+    assert len((tmp_path / "t.csv").read_text().splitlines()) > 50

@@ -248,3 +248,28 @@ def test_busiest_window_of_a_real_trace(real_traces):
         for line in analysis.arrivals(traceio.read(source), table="busiest").to_dicts():
             chosen = selecting.main([str(source), *shlex.split(line["options"])], standalone_mode=False)
             assert chosen.num_requests == line["requests"]
+
+
+def far_apart(models):
+    """Each model has two requests, 3,000 weeks and a quarter of an hour apart."""
+    ends = (START, START + 3000 * 168 * HOUR + HOUR // 4)
+    return trace_of([{"at": at, "model": f"m{model}"} for at in ends for model in range(models)])
+
+
+def test_the_heatmap_takes_a_weeks_lines_for_any_span():
+    table = analysis.arrivals(far_apart(300), "model", table="heatmap")
+    assert table.height == 300 * 168
+    hours = {(day, hour): n for day, hour, n in table[:168].select("weekday", "hour", "hours").iter_rows()}
+    assert hours.pop(("Sat", 22)) == approx(3000 + 1.5 / 60)
+    assert hours.pop(("Sat", 23)) == approx(3000 + 13.5 / 60)
+    assert set(hours.values()) == {3000}
+
+
+def test_the_limit_counts_the_lines_that_a_table_would_have():
+    trace = far_apart(300)
+    assert analysis.arrivals(trace, "model,month", table="errors").height == 300 * 691
+    assert analysis.arrivals(trace, "model,second", table="burstiness").used == 600
+    with pytest.raises(TraceError, match=r"model and month makes 34,\d+,\d+ lines"):
+        analysis.arrivals(trace, "model,month", table="heatmap")
+    with pytest.raises(TraceError, match=f"model and day makes {100 * 21_001 * 3:,} lines"):
+        analysis.arrivals(far_apart(100), "model,day", table="rates")
