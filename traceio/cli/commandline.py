@@ -5,14 +5,17 @@ from __future__ import annotations
 import atexit
 import functools
 import gc
+import io
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from traceio.common import interrupts
 from traceio.common.display import mask_model, note
 from traceio.common.errors import TraceError
 from traceio.formats.known import FORMATS
@@ -124,15 +127,19 @@ def print_json(value: Any) -> None:
     text = msgspec.json.encode(
         value, enc_hook=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd)
     )
-    print(json.dumps(json.loads(text), indent=2))
+    # In ASCII, so that any output can take it.
+    print(re.sub(r"[^\x00-\x7e]+", lambda run: json.dumps(run[0])[1:-1], msgspec.json.format(text).decode()))
 
 
 def run_command(
     command: click.Command, args: Sequence[str] | None = None, prog_name: str | None = None
 ) -> NoReturn:
     """Run a command and exit: with the number it returns, 2 for bad usage or input, 130 if interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's name may be in a script that the output lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = command.main(args, prog_name=prog_name, standalone_mode=False)
+        with interrupts.watching():
+            status = command.main(args, prog_name=prog_name, standalone_mode=False)
         sys.stdout.flush()
     except (click.Abort, KeyboardInterrupt):
         note("Interrupted.")

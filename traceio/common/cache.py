@@ -17,6 +17,7 @@ from pathlib import Path
 
 import xxhash
 
+SCRATCH = ".datasys-trace-"
 _SAMPLED_BYTES = 1 << 20
 _held: dict[Path, int] = {}
 
@@ -66,6 +67,17 @@ def hold(path: Path) -> None:
         _held[path] = descriptor
 
 
+@contextmanager
+def holding(path: Path) -> Iterator[None]:
+    """As `hold`, for the length of a block."""
+    hold(path)
+    try:
+        yield
+    finally:
+        if path in _held:
+            os.close(_held.pop(path))
+
+
 def remove_unheld(paths: Iterable[Path]) -> None:
     for path in paths:
         with suppress(OSError):
@@ -80,16 +92,14 @@ def remove_unheld(paths: Iterable[Path]) -> None:
 def scratch(parent: Path) -> Iterator[Path]:
     """A folder for work in progress. Those that killed processes left are cleared away."""
     parent.mkdir(parents=True, exist_ok=True)
-    for folder in parent.glob(".datasys-trace-*"):
+    for folder in parent.glob(f"{SCRATCH}*"):
         with suppress(OSError):
             # A new folder may not be locked yet.
             if folder.stat().st_mtime < time.time() - 60:
                 remove_unheld([folder])
-    folder = Path(tempfile.mkdtemp(prefix=".datasys-trace-", dir=parent))
-    hold(folder)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        if folder in _held:
-            os.close(_held.pop(folder))
+    folder = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=parent))
+    with holding(folder):
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from traceio.common import interrupts
+
 if TYPE_CHECKING:
     import polars as pl
 
@@ -67,6 +69,7 @@ def progress(
 
     def advance(step: float = 1) -> None:
         nonlocal done, due, bar
+        interrupts.check()
         done += step
         if (now := time.monotonic()) < due:
             return
@@ -122,9 +125,10 @@ def print_table(frame: pl.DataFrame, title: str | None = None) -> None:
     """Print every row in aligned columns. Nothing is cut to fit: half a number is a wrong number."""
     from rich.cells import cell_len
 
-    columns = []
+    encoding, columns = sys.stdout.encoding or "utf-8", []
     for series in frame:
         cells = [printable(series.name), *map(format_cell, series.to_list())]
+        cells = [cell.encode(encoding, "backslashreplace").decode(encoding) for cell in cells]
         width = max(map(cell_len, cells))
         cells.insert(1, "-" * width)
         pads = [" " * (width - cell_len(cell)) for cell in cells]

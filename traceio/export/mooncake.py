@@ -85,6 +85,8 @@ def _chained(rows: pl.DataFrame, numbers: np.ndarray, chain: Chain, block_size: 
     wanted = blockcounts.needed(rows["length"].to_numpy(), block_size)
     lists = rows["block_ids"].fill_null([])
     listed = lists.list.len().to_numpy().astype(np.int64)
-    ids = lists.to_arrow().flatten().to_numpy()
+    # Between pyarrow and NumPy by way of polars: pyarrow itself would spend a second importing pandas.
+    ids = pl.Series(lists.to_arrow().flatten()).to_numpy()
     offsets = np.concatenate([[0], np.cumsum(wanted)])
-    return pl.Series(pa.LargeListArray.from_arrays(offsets, chain.renumber(ids, listed, wanted, numbers)))
+    parts = offsets, chain.renumber(ids, listed, wanted, numbers)
+    return pl.Series(pa.LargeListArray.from_arrays(*(pl.Series(part).to_arrow() for part in parts)))
