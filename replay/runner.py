@@ -51,6 +51,7 @@ def run(
     tokenizer: str | os.PathLike[str] | None = None,
     engine: Engine | None = None,
     hardware: str | None = None,
+    shared_ids: bool = False,
     **settings: Any,
 ) -> Run:
     """Replay a `Trace`, or anything that `traceio.read` takes, and give the stored run.
@@ -72,7 +73,7 @@ def run(
     name = os.fspath(tokenizer) if tokenizer else engine.tokenizer
     engine = replace(engine, model=model or engine.model, tokenizer=name)
     checked = Settings(**settings)
-    result = Replay(read(trace), checked, engine, url, note, hardware).run(out, resume)
+    result = Replay(read(trace, shared_ids=shared_ids), checked, engine, url, note, hardware).run(out, resume)
     summary = summary_of(result)
     if not summary.finished:
         raise TraceError(f"{summary.stopped} Finish {result.path} with resume=True.")

@@ -21,10 +21,11 @@ from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.formats.known import Options
 from traceio.ingest import sources
+from traceio.ingest.watching import changed_while_read
 from traceio.trace import Trace
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
-_READER_VERSION = 2
+_READER_VERSION = 3
 _NOTED_ROWS = 10
 # Every copy gets this file time, so that a later write shows without reading the whole copy.
 _UNTOUCHED_S = 1_700_000_000
@@ -39,6 +40,7 @@ def read(
     block_size: int | None = None,
     decimal: str | None = None,
     date_order: str | None = None,
+    shared_ids: bool = False,
     keep_duplicates: bool = False,
     skip_bad: bool = False,
     cache: bool = True,
@@ -54,13 +56,16 @@ def read(
         block_size: Tokens per block id.
         decimal: "." or ",", where a file leaves open what 1,234 means.
         date_order: "dmy" or "mdy", where a file leaves open what 01/02/2025 means.
+        shared_ids: The files are pieces of one log, so that ids match across them.
         keep_duplicates: Keep rows that repeat an earlier row's id and arrival.
         skip_bad: Leave out bad rows and list them, where the default is to stop at the first.
         cache: Keep a Parquet copy of files, and use it while they are unchanged.
     """
-    options = Options(format, dict(columns or {}), time_unit, block_size, decimal, date_order, skip_bad)
+    options = Options(
+        format, dict(columns or {}), time_unit, block_size, decimal, date_order, skip_bad, shared_ids
+    )
     if isinstance(source, Trace):
-        if options.key():
+        if dataclasses.replace(options, shared_ids=False).key():
             raise TraceError("A Trace is already read. Give the options where it is read from its source.")
         trace = source
     else:
@@ -68,10 +73,12 @@ def read(
         if libraries & {"polars", "pandas", "pyarrow", "datasets"}:
             trace = _build([source], type(source).__name__, options, None)
         else:
-            paths = sources.files(source if isinstance(source, list | tuple) else [source])
+            paths = sources.files(source if isinstance(source, list | tuple) else [source], tell=True)
             trace = _read_files(paths, options, cache)
             trace = dataclasses.replace(trace, files=tuple(path.absolute() for path in paths))
         _tell(trace)
+    if shared_ids:
+        trace = stored.with_shared_ids(trace)
     if not keep_duplicates:
         return trace
     if (whole := trace.with_duplicates()) is None:
@@ -87,7 +94,7 @@ def _read_files(paths: list[Path], options: Options, use_cache: bool) -> Trace:
         if not all(path.is_file() for path in paths):
             return _build([path if path.is_file() else _spool(path) for path in paths], name, options, None)
         if len(paths) == 1 and sources.is_parquet(paths[0]) and (facts := stored.read_facts(paths[0])):
-            return _converted(paths[0], facts, options)
+            return _converted(paths[0], facts, options, use_cache)
         stamps = [cache.stamp(path) for path in paths]
     except OSError as error:
         raise TraceError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from error
@@ -102,14 +109,37 @@ def _read_files(paths: list[Path], options: Options, use_cache: bool) -> Trace:
     return _build(paths, name, options, copy)
 
 
-def _converted(path: Path, facts: dict[str, Any], options: Options) -> Trace:
+def _converted(path: Path, facts: dict[str, Any], options: Options, use_cache: bool) -> Trace:
     same_size = options.block_size in (None, facts["block_size"])
-    if not same_size or dataclasses.replace(options, skip_bad=False, block_size=None).key():
+    if not same_size or dataclasses.replace(options, skip_bad=False, block_size=None, shared_ids=False).key():
         raise TraceError(f"{path.name} is already converted. Give the read options with the original file.")
+    steady = path if stored.is_small(path) else _steady_copy(path, use_cache)
     try:
-        return dataclasses.replace(stored.restore(stored.scan(path), facts), name=path.name)
+        trace = stored.restore(stored.scan(steady), stored.read_facts(steady) or {})
+        return dataclasses.replace(trace, name=path.name)
     except (KeyError, TypeError, ValueError, pl.exceptions.PolarsError) as error:
         raise TraceError(f"{path.name} is damaged. Convert the original again.") from error
+
+
+def _steady_copy(path: Path, use_cache: bool) -> Path:
+    """A large file is scanned anew for each query, and the user may write over it in between."""
+    try:
+        folder = cache.cache_dir() / "traces" if use_cache else _temporary_folder()
+        source, stamp = cache.digest(str(path.resolve())), cache.stamp(path)
+        copy = folder / f"{source}-{stamp}.parquet"
+        cache.hold(copy)
+        if not copy.exists() or copy.stat().st_mtime != _UNTOUCHED_S:
+            cache.remove_unheld(folder.glob(f"{source}-*.parquet"))
+            with cache.scratch(folder) as scratch:
+                os.utime(shutil.copyfile(path, scratch / "copy"), (_UNTOUCHED_S, _UNTOUCHED_S))
+                if cache.stamp(path) != stamp:
+                    raise changed_while_read(path.name)
+                (scratch / "copy").replace(copy)
+            cache.hold(copy)
+    except OSError as error:
+        note(f"Cannot keep a copy of {path.name} ({error.strerror}). Leave it unchanged while it is in use.")
+        return path
+    return copy
 
 
 def _open(path: Path) -> Trace:
@@ -177,6 +207,16 @@ def _tell(trace: Trace) -> None:
         if len(quality.bad_rows) > _NOTED_ROWS:
             lines.append("`python -m traceio check` lists more.")
         note("\n  ".join(lines))
+    if strays := quality.stray_times:
+        kind, cure = (
+            ("dated, on a relative clock", "--until")
+            if trace.relative_clock
+            else ("before 1980, among dates", "--since")
+        )
+        note(
+            f"{strays:,} of the times of {trace.name} are {kind}, which distorts its span and rates. "
+            f"{cure} leaves them out."
+        )
     if differ := quality.duplicates_that_differ:
         note(
             f"{differ:,} of the duplicate rows of {trace.name} differ in some field from the row they repeat."

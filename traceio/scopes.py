@@ -6,11 +6,34 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from traceio.common import cache
+
 COLUMNS = ("model", "id_scope", "source_file")  # what the definitions below read
 
 SCOPE = pl.coalesce("id_scope", "source_file", 0).alias("id_scope")
-# A replay derives its tokens from this text, so a stored run resumes only while the text stays as it is.
-NAMESPACE = pl.format("{} {}", SCOPE, pl.col("model").fill_null("")).alias("namespace")
+
+
+def from_hash(hashes: pl.Expr) -> pl.Expr:
+    """A scope of 53 bits, which a float holds exactly."""
+    return (hashes // 2**11).cast(pl.Int64)
+
+
+def named(*names: object) -> int:
+    return int(cache.digest(*names), 16) % 2**53
+
+
+def namespace(requests: pl.LazyFrame) -> pl.Expr:
+    """A text for each model and scope of these requests.
+
+    A replay derives its tokens from it, so a stored run resumes only while the text stays as it is. A scope
+    is therefore called after its first file, and further ones in that file are counted.
+    """
+    file = pl.col("source_file").fill_null(0)
+    found = requests.group_by(SCOPE).agg(file.min(), pl.min("source_row")).sort("source_row", "id_scope")
+    nth = pl.int_range(pl.len()).over("source_file")
+    name = pl.when(nth == 0).then(file.cast(pl.String)).otherwise(pl.format("{}.{}", file, nth))
+    names = SCOPE.replace_strict(*found.select("id_scope", name).collect(), return_dtype=pl.String)
+    return pl.format("{} {}", names, pl.col("model").fill_null("")).alias("namespace")
 
 
 class Numbering:

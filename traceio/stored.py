@@ -12,18 +12,23 @@ from typing import Any
 
 import polars as pl
 
+from traceio import scopes
+from traceio.common import cache
 from traceio.common.ahead import read_ahead
 from traceio.common.atomic import replacing
 from traceio.common.display import progress
 from traceio.common.errors import TraceError, damaged_parquet
 from traceio.common.overwrite import refuse_source
-from traceio.trace import SCHEMA, Condition, Quality, Trace
+from traceio.formats.table import SourceFormat
+from traceio.trace import ROW_COLUMNS, SCHEMA, Condition, Quality, Trace, clock
 
 # A file states the oldest version whose readers get it right. Version 1 knows nothing of `id_scope`, so a
 # file is of version 2 once that column holds a value.
 FORMAT_VERSION = 2
 # `model_parameters` is the raw JSON text. Only the cache has `copy_of`, and the rows in which it is set.
-CACHE_SCHEMA = pl.Schema({**SCHEMA, "model_parameters": pl.String(), "copy_of": pl.Int64()})
+CACHE_SCHEMA = pl.Schema(
+    {**{name: SCHEMA[name] for name in ROW_COLUMNS}, "model_parameters": pl.String(), "copy_of": pl.Int64()}
+)
 
 _KEY = "datasys_trace"
 _SMALL_BYTES = 4 << 20
@@ -106,7 +111,38 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     settings["selected_by"] = frozenset(map(Condition, facts.get("selected_by", ())))
     missing = CACHE_SCHEMA.keys() - {"copy_of", *rows.collect_schema()}
     rows = rows.with_columns(pl.lit(None, CACHE_SCHEMA[name]).alias(name) for name in missing)
-    return Trace(_without_copies(rows, quality).select(SCHEMA.names()), **settings, _stored=rows)
+    if facts.get("format_version") == 1:
+        rows = rows.with_columns(_scope_of_format_1(facts))
+    if facts["relative_clock"] and "stray_times" not in facts["quality"]:  # decided by the first row alone
+        relative, strays = clock(rows)
+        if rows.select(pl.len()).collect().item():
+            settings.update(relative_clock=relative, quality=dataclasses.replace(quality, stray_times=strays))
+    return Trace(_without_copies(rows, quality).select(ROW_COLUMNS), **settings, _stored=rows)
+
+
+def _scope_of_format_1(facts: dict[str, Any]) -> pl.Expr:
+    scope = pl.col("source_file").cast(pl.Int64) ^ scopes.named(facts["fingerprint"], facts["name"])
+    return (scope if facts["block_size"] else pl.lit(None, pl.Int64)).alias("id_scope")
+
+
+def self_described(frame: pl.DataFrame, facts: dict[str, Any]) -> pl.DataFrame:
+    """A converted file's rows, with the columns that older files have only as metadata."""
+    source = SourceFormat(facts["format"], facts["block_size"], facts["timed"], facts["records_failures"])
+    frame = frame.with_columns(source_format=pl.lit(str(source)))
+    return frame.with_columns(_scope_of_format_1(facts)) if facts["format_version"] == 1 else frame
+
+
+def with_shared_ids(trace: Trace) -> Trace:
+    """The same rows in one scope."""
+    if trace.requests.select(scopes.SCOPE.n_unique()).collect().item() < 2:
+        return trace
+    scope = pl.lit(scopes.named(trace.fingerprint, "shared"), pl.Int64)
+    return dataclasses.replace(
+        trace,
+        requests=trace.requests.with_columns(id_scope=scope),
+        fingerprint=cache.digest(trace.fingerprint, "shared ids"),
+        _stored=None if trace._stored is None else trace._stored.with_columns(id_scope=scope),
+    )
 
 
 def _fields_of(kind: type, facts: dict[str, Any]) -> dict[str, Any]:
@@ -124,7 +160,7 @@ def convert(trace: Trace, path: str | os.PathLike[str]) -> None:
     rows = trace.requests.with_columns(model_parameters=pl.lit(None, pl.String))
     if trace._stored is not None:
         rows = _without_copies(trace._stored, trace.quality)
-    rows = rows.select(*SCHEMA, "model_parameters")
+    rows = dataclasses.replace(trace, requests=rows).requests.select(*SCHEMA, "model_parameters")
     with replacing(path) as partial, progress("Writing", trace.num_requests) as advance:
 
         def frames() -> Iterable[pl.DataFrame]:

@@ -17,6 +17,7 @@ import polars as pl
 from traceio.common import cache
 from traceio.common.display import mask_model, printable
 from traceio.common.errors import TraceError
+from traceio.formats.table import SourceFormat
 from traceio.values import coerce
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _BATCH_ROWS = 20_000
 _STRETCH_ROWS = 400_000
+DATED_FROM_NS = 315_532_800 * 10**9  # 1980: no calendar of LLM requests starts earlier
 
 # Unknown values are null. A column that the format lacks is all null.
 SCHEMA = pl.Schema(
@@ -47,9 +49,11 @@ SCHEMA = pl.Schema(
         "seed": pl.Int64(),
         "max_tokens": pl.Int64(),
         "body": pl.String(),  # the request as JSON text, where a row holds `messages` or `prompt`
-        "id_scope": pl.Int64(),  # where block ids match, if not within `source_file`: see `traceio.scopes`
+        "id_scope": pl.Int64(),  # where block ids match: see `traceio.scopes`
+        "source_format": pl.Categorical(),  # the trace's `SourceFormat`, by which a frame reads back alike
     }
 )
+ROW_COLUMNS = SCHEMA.names()[:-1]  # those that differ from row to row
 
 
 class Condition(StrEnum):
@@ -81,6 +85,8 @@ class Quality:
     time_spellings: dict[str, dict[str, int]] = field(default_factory=dict)  # role -> spelling -> rows
     unknown: dict[str, int] = field(default_factory=dict)  # column of the format -> rows with no value
     coerced: dict[str, dict[str, int]] = field(default_factory=dict)  # column -> what was done -> rows
+    own_ids: int = 0  # rows whose id is the source's; the others' is their `source_row`
+    stray_times: int = 0  # rows before 1980 among dated ones, or dated rows on a relative clock
 
     @property
     def skipped(self) -> int:
@@ -108,7 +114,14 @@ class Trace:
 
     def __post_init__(self) -> None:
         present = self.requests.collect_schema()
-        if missing := {name: pl.lit(None, dtype) for name, dtype in SCHEMA.items() if name not in present}:
+        known = {
+            "source_format": str(
+                SourceFormat(self.format, self.block_size, self.timed, self.records_failures)
+            )
+        }
+        if missing := {
+            name: pl.lit(known.get(name), dtype) for name, dtype in SCHEMA.items() if name not in present
+        }:
             object.__setattr__(self, "requests", self.requests.with_columns(**missing))
         if not (self.selection and self.selected_by):  # a file or a caller may give only the phrases
             object.__setattr__(self, "selected_by", frozenset(map(Condition.of_phrase, self.selection)))
@@ -213,7 +226,7 @@ class Trace:
             return None
         return replace(
             self,
-            requests=self._stored.select(SCHEMA.names()),
+            requests=self._stored.select(ROW_COLUMNS),
             quality=replace(self.quality, used=self.quality.used + self.quality.duplicates, duplicates=0),
             fingerprint=cache.digest(self.fingerprint, "duplicates"),
         )
@@ -280,6 +293,13 @@ class Trace:
         )
         title = f"<caption {cell}><b>{html.escape(self.name)}</b></caption>"
         return f'<table class="tex2jax_ignore mathjax_ignore">{title}{body}</table>'
+
+
+def clock(arrivals: pl.LazyFrame) -> tuple[bool, int]:
+    """Whether most arrivals count from a start, and how many are of the other kind."""
+    is_early = pl.col("arrival").to_physical() < DATED_FROM_NS
+    early, dated = arrivals.select(early=is_early.sum(), dated=(~is_early).sum()).collect().row(0)
+    return early > dated, min(early, dated)
 
 
 def _time(ns: int) -> pl.Expr:

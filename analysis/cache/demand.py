@@ -62,7 +62,7 @@ class Demand:
         size, lengths = trace.block_size, counts.drop_nulls().to_numpy().astype(np.int64)
         # SwissAI's reported input includes a header that has no id, so a length may run past the ids.
         given, whole = rows["length"].to_numpy(), lengths * size
-        fits = blockcounts.fits(given, lengths, size, tail_optional=True) & (lengths > 0)
+        fits = blockcounts.fits(given, lengths, size) & (given >= 0)
         tokens = np.where(fits, given, whole)
         guessed = int(((lengths > 0) & ~fits).sum())
         blocks = Blocks.of(ids, lengths, scopes.Numbering().of(rows))
@@ -159,7 +159,11 @@ class Demand:
         """What bears on every figure: how ids were matched and tokens counted."""
         notes = []
         if (files := self.rows.select(scopes.SCOPE.n_unique()).item()) > 1:
-            notes.append(f"Ids match only within each of the {files:,} files.")
+            parts = "files" if files == self.rows["source_file"].n_unique() else "scopes"
+            notes.append(
+                f"Ids match only within each of the {files:,} {parts}. "
+                "If they are pieces of one log, add --shared-ids."
+            )
         if self.guessed_lengths:
             notes.append(
                 f"The length of {plural(self.guessed_lengths, 'request')} is unknown or does not fit the "

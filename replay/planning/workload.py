@@ -26,7 +26,6 @@ ACCEPTED = {
 SAMPLING = (*ACCEPTED, "seed")
 _ON_DISK: tuple[str | pl.Expr, ...] = (
     *("id", "source_row", "model", "latency_s", "input_tokens", "block_ids", "body", "seed"),
-    scopes.NAMESPACE,
     *(pl.when(accepted).then(name).alias(name) for name, accepted in ACCEPTED.items()),
 )
 _IN_MEMORY = (
@@ -55,13 +54,13 @@ class Workload:
         self.trace, self.rule = trace, choice.rule
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it has no name, so even kill -9 leaves nothing
         self._starts, self._ends = [0], [0]  # of the stored batches, in rows and in bytes
-        parts = []
+        parts, namespace = [], scopes.namespace(trace.requests)
         try:
             for rows in _rows_at(trace, choice):
                 _check_block_ids(rows, trace)
                 parts.append(_lengths(rows, inspect))
                 if keep:
-                    self._store(rows.select(_ON_DISK))
+                    self._store(rows.select(*_ON_DISK, namespace))
         except BaseException:
             self._file.close()
             raise
@@ -133,7 +132,7 @@ def _lengths(rows: pl.DataFrame, inspect: Callable[[str], tuple[int | None, bool
 def _check_block_ids(rows: pl.DataFrame, trace: Trace) -> None:
     """Every full block needs an id, and a partial last one may have one."""
     size, ids = trace.block_size or 1, pl.col("block_ids").list.len().cast(pl.Int64)
-    fits = blockcounts.fits(TRACED_INPUT, ids, size, tail_optional=True)
+    fits = blockcounts.fits(TRACED_INPUT, ids, size)
     wrong = rows.filter(UNUSABLE.is_null(), pl.col("body").is_null(), ids > 0, ~fits)
     if wrong.is_empty():
         return

@@ -26,4 +26,13 @@ def test_scopes_are_numbered_by_first_appearance_however_the_rows_are_cut():
 
 def test_a_hand_made_trace_has_the_namespaces_that_stored_runs_know():
     trace = Trace(pl.LazyFrame({"model": ["m", None], "source_file": [3, None]}), Quality(2, 2))
-    assert trace.requests.select(scopes.NAMESPACE).collect().to_series().to_list() == ["3 m", "0 "]
+    assert namespaces(trace) == ["3 m", "0 "]
+
+
+def namespaces(trace):
+    return trace.requests.select(scopes.namespace(trace.requests)).collect().to_series().to_list()
+
+
+def test_a_namespace_follows_the_scope_and_not_the_file():
+    rows = {"source_row": range(4), "source_file": [0, 1, 1, 1], "id_scope": [9, 9, 8, 7]}
+    assert namespaces(Trace(pl.LazyFrame(rows), Quality(4, 4))) == ["0 ", "0 ", "1 ", "1.1 "]

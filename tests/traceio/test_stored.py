@@ -200,9 +200,21 @@ def test_convert_never_overwrites_its_source(source, command):
 def test_columns_that_a_file_or_a_frame_lacks_are_null():
     assert "id_scope" not in pl.read_parquet_schema(FORMAT_1)
     hand_made = traceio.Trace(pl.LazyFrame({"id": ["a", "b"]}), traceio.Quality(2, 2))
-    for trace in (traceio.read(FORMAT_1), hand_made):
-        rows = trace.requests.collect()
-        assert (rows.schema, rows["id_scope"].to_list()) == (SCHEMA, [None, None])
+    assert table(FORMAT_1).schema == hand_made.requests.collect_schema() == SCHEMA
+    assert table(hand_made)["id_scope"].to_list() == [None, None]
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_large_converted_trace_outlives_a_write_over_its_file(tmp_path, monkeypatch, use_cache):
+    monkeypatch.setattr(stored, "_SMALL_BYTES", 0)
+    out = tmp_path / "out.parquet"
+    first, second = (traceio.read(write(tmp_path / "m", list(map(mooncake, range(n))))) for n in (50, 3))
+    traceio.convert(first, out)
+    opened = traceio.read(out, cache=use_cache)
+    traceio.convert(second, out)
+    assert len(table(out, cache=use_cache)) == 3
+    out.write_bytes(b"")
+    assert_frame_equal(table(opened), table(first))
 
 
 @pytest.mark.parametrize("phrases_only", [False, True])

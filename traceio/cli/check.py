@@ -40,6 +40,7 @@ def show(trace: Trace) -> None:
         "earlier than the row above": quality.out_of_order,
         "duplicates that differ from their first copy": quality.duplicates_that_differ,
         "repeated ids at another time, kept": quality.ids_at_other_times,
+        **({"on another clock than the rest": quality.stray_times} if quality.stray_times else {}),
     }
     _table("Rows", ["which", "rows"], list(counts.items()))
     _table("Time spellings", ["time", "spelling", "rows"], _flat(quality.time_spellings))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
-from traceio.formats import own
+from traceio.formats import own, table
 from traceio.formats.known import FORMATS, Options, recognise
 from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, REQUEST_KEYS, TIMES, Format, Layout, flatten
 from traceio.values import coerce
@@ -54,9 +55,21 @@ def choose_layout(
             "--column arrival=NAME --column input_tokens=NAME --column output_tokens=NAME."
         )
     format = format or own.TABLE
+    source = _source_format(head, options)
+    if source:
+        format = _as_table(FORMATS.get(source.name, own.TABLE), source)
     synonyms = _names(format, head, options)
+    if head.names.keys() >= table.MARKS:
+        synonyms |= {role: [name] for role, name in table.COLUMNS.items()}
+    if source:
+        always = ("source_format", "body", *coerce.PARAMETERS)
+        synonyms = {role: [role] for role in always if role not in options.columns} | synonyms
+        if not source.timed and "arrival" not in options.columns:
+            del synonyms["arrival"]
     columns = {role: head.first_of(names) for role, names in synonyms.items()}
     present = frozenset(role for role, column in columns.items() if column in head.names)
+    if source and not source.block_size and not head.values(columns.get("block_ids")):
+        present -= {"block_ids"}
     if format.with_prompts and present.intersection(PROMPTS) and not options.format:
         format = format.with_prompts
     needed = [roles[0] for roles in map(str.split, format.needs) if present.isdisjoint(roles)]
@@ -80,7 +93,7 @@ def choose_layout(
         unit_assumed=bool(unit and usual_unit and not options.time_unit and not options.format),
         block_size=options.block_size or max(sizes, key=sizes.count, default=format.block_size),
         decimal=options.decimal
-        or head.proven(coerce.decimal_mark, *map(columns.get, (*COUNTS, *TIMES, *DURATIONS))),
+        or head.proven(coerce.decimal_mark, *map(columns.get, (*COUNTS, *TIMES, *DURATIONS, "max_tokens"))),
         date_order=options.date_order or head.proven(coerce.proven_date_order, *map(columns.get, TIMES)),
         spellings=head.spellings,
         awaited=awaited,
@@ -88,6 +101,39 @@ def choose_layout(
             (model for start, model in format.models_by_file.items() if file_name.startswith(start)), None
         ),
         timed="arrival" in format.needs or bool(head.values(columns.get("arrival"))),
+        read_before=source is not None,
+    )
+
+
+def _source_format(head: _Head, options: Options) -> table.SourceFormat | None:
+    """What the rows say that they were read from, if they are those of a `Trace`."""
+    if options.format not in (None, own.TABLE.name) or "arrival" not in head.names:
+        return None
+    source = table.SourceFormat.parse(next(iter(head.values("source_format")), None))
+    if source is None or source.name not in FORMATS:
+        return None
+    if not source.timed and any(map(_is_a_time, head.values("arrival"))):
+        return source._replace(timed=True)  # the user has given them times since
+    return source
+
+
+def _is_a_time(value: Any) -> bool:
+    """Whether it is other than the epoch, which stands for no time."""
+    return not re.match(
+        r"0(?:\.0*)?(?: ticks)?$|1970-01-01(?:.00:00:00(?:\.0+)?(?:Z|\+00:?00)?)?$", str(value)
+    )
+
+
+def _as_table(format: Format, source: table.SourceFormat) -> Format:
+    """The format's rules for values, under the table's own columns and units."""
+    return dataclasses.replace(
+        own.TABLE,
+        name=format.name,
+        needs=(),
+        block_size=source.block_size,
+        covered_by_ids=format.covered_by_ids,
+        unknown_models=format.unknown_models,
+        with_prompts=None,
     )
 
 

@@ -40,6 +40,7 @@ class Options:
     decimal: str | None = None
     date_order: str | None = None
     skip_bad: bool = False
+    shared_ids: bool = False
 
     def __post_init__(self) -> None:
         choices = {

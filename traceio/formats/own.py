@@ -18,6 +18,7 @@ COLUMNS = {
     "token_count": "token_count",
     "block_ids": "block_ids",
     "block_size": "block_size",
+    "id_scope": "id_scope",
     "reused_buckets": "reused_buckets",
     "parameters": "model_parameters",
     "messages": "messages",

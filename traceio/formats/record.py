@@ -56,6 +56,7 @@ class Layout:
     date_order: str | None = None
     model: str | None = None
     timed: bool = True
+    read_before: bool = False  # the rows are those of a `Trace`, and say what their source was
     spellings: Mapping[str, str] = field(default_factory=dict)  # folded name -> as the file has it
     awaited: Mapping[str, str] = field(default_factory=dict)  # role -> the error, if no later row has it
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -18,17 +17,19 @@ from traceio.common import cache
 from traceio.common.ahead import read_ahead
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
+from traceio.formats import own
 from traceio.formats.known import Options
 from traceio.formats.record import Layout
 from traceio.ingest.normalise import Normaliser, Tally
 from traceio.ingest.ordering import Sorter
-from traceio.ingest.sources import is_parquet
+from traceio.ingest.origins import Origins, Part
+from traceio.ingest.sources import is_parquet, shard_scope
+from traceio.ingest.watching import WatchedFile
 from traceio.parse import csvbatches, framebatches, jsonbatches, jsonlines, textfile
 from traceio.parse.batch import Batch, gather
-from traceio.trace import Quality, Trace
+from traceio.trace import Condition, Quality, Trace
 from traceio.values import coerce
 
-_RELATIVE_BEFORE_NS = 315_532_800 * 10**9  # 1980: no calendar of LLM requests starts earlier
 _MAY_BE_UNKNOWN = ("model", "latency_s", "input_tokens", "output_tokens", "token_count", "block_ids")
 
 
@@ -39,15 +40,30 @@ class Build:
         self, parts: Sequence[Any], name: str, options: Options, spill_folder: Callable[[], Path] | None
     ) -> None:
         self._name, self._options = name, options
-        self.sorter, self._tally = Sorter(spill_folder), Tally()
+        self.sorter, self._tally = Sorter(spill_folder, options.shared_ids), Tally()
+        self._origins = Origins(options.shared_ids)
+        self._files: list[WatchedFile] = []
+        self._samples: dict[str, None] = {}
         self._content = xxhash.xxh3_128()
         self._layouts: list[tuple[str, Layout]] = []
         self._known: Counter[str] = Counter()
-        self._failed = False
-        # Typing a batch overlaps with parsing the next.
-        with self.sorter.filling(), closing(read_ahead(self._batches(parts))) as batches:
-            for normalise, batch in batches:
-                self.sorter.add(normalise(batch))
+        self._failed, self._own_ids = False, 0
+        try:
+            # Typing a batch overlaps with parsing the next.
+            with self.sorter.filling(), closing(read_ahead(self._batches(parts))) as batches:
+                for normalise, origin, batch in batches:
+                    first_row = self._tally.read
+                    self.sorter.add(self._origins.note(origin, first_row, normalise(batch)))
+        except TraceError:
+            self._refuse_rewritten()  # which is then the true cause
+            raise
+        self._refuse_rewritten()
+        self._origins.settle(self._tally.read)
+        for file in self._files:
+            if file.cut_off:
+                self._tally.read += 1
+                self._tally.skipped["cut off"] += 1
+                self._tally.bad_rows.append(f"{file.name}: the archive is cut off, and the rest is lost")
         if not self.sorter.rows:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._tally.skipped.items())
             first = f" The first: {self._tally.bad_rows[0]}." if self._tally.bad_rows else ""
@@ -55,30 +71,41 @@ class Build:
             raise TraceError(f"{name} holds no {rows}.{first}")
         self.sorter.find_copies(self._layouts[0][1].timed)
 
-    def _batches(self, parts: Sequence[Any]) -> Generator[tuple[Normaliser, Batch], None, None]:
+    def _refuse_rewritten(self) -> None:
+        for file in self._files:
+            file.refuse_rewritten()
+
+    def _batches(self, parts: Sequence[Any]) -> Generator[tuple[Normaliser, Part, Batch], None, None]:
         files, skip_bad = isinstance(parts[0], Path), self._options.skip_bad
         total = sum(path.stat().st_size for path in parts) if files else None
         with progress(f"Reading {self._name}", total, "bytes" if files else "rows") as advance:
-            for index, part in enumerate(parts):
-                name = str(part) if len(parts) > 1 else self._name
-                with self._open(part, name, advance) as (layout, pieces, place):
+            for part in parts:
+                name, origin = str(part) if len(parts) > 1 else self._name, Part()
+                with self._open(part, name, origin, advance) as opened:
+                    if opened is None:
+                        continue
+                    layout, pieces, place = opened
                     self._admit(name, layout)
-                    normalise = Normaliser(name, index, layout, skip_bad, self._tally, place)
+                    if layout.format.id_scope == "trace":
+                        origin.scope = 0
+                    normalise = Normaliser(name, layout, skip_bad, self._tally, place)
                     awaited = list(layout.awaited)
                     for batch in gather(pieces, stop_at_fault=not skip_bad):
                         awaited = [role for role in awaited if role not in batch.columns]
-                        yield normalise, batch
+                        yield normalise, origin, batch
                 if awaited:
                     raise TraceError(layout.awaited[awaited[0]])
 
     @contextmanager
     def _open(
-        self, part: Any, name: str, advance: Callable[[float], None]
-    ) -> Iterator[tuple[Layout, Iterator[Batch], str]]:
+        self, part: Any, name: str, origin: Part, advance: Callable[[float], None]
+    ) -> Iterator[tuple[Layout, Iterator[Batch], str] | None]:
+        """None for a file that holds no whole row, and may be passed over."""
         options = self._options
 
         def watch(data: bytes) -> None:
             self._content.update(data)
+            watched.saw(data)
             advance(len(data))
 
         def watch_frames(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
@@ -93,6 +120,7 @@ class Build:
             yield *framebatches.read(watch_frames(framebatches.slices(part)), name, options), "row"
             return
         try:
+            self._files.append(watched := WatchedFile(part, name))
             file = part.open("rb")
         except OSError as error:
             raise TraceError(f"Cannot open {name}: {error.strerror}.") from error
@@ -100,20 +128,39 @@ class Build:
             if is_parquet(part):
                 for data in iter(lambda: file.read(textfile.CHUNK_BYTES), b""):
                     watch(data)
-                if (facts := stored.read_facts(part)) and not options.block_size:
-                    options = dataclasses.replace(options, block_size=facts["block_size"])
-                yield *framebatches.read(framebatches.parquet_slices(part), name, options), "row"
-            else:
-                text = textfile.chunks(file, name, watch)
-                head = next(text)
-                read = jsonbatches.read if jsonlines.is_json(head) else csvbatches.read
-                yield *read(itertools.chain([head], text), name, options), "line"
+                watched.may_grow = False
+                frames = framebatches.parquet_slices(part)
+                if not (facts := stored.read_facts(part)):
+                    origin.scope = shard_scope(part)
+                else:
+                    self._take_over(facts, origin)
+                    if (first := next(frames, None)) is None:  # a selection that left nothing
+                        yield None
+                        return
+                    frames = (stored.self_described(rows, facts) for rows in itertools.chain([first], frames))
+                yield *framebatches.read(frames, name, options), "row"
+                return
+            text = watched.whole_lines(textfile.chunks(file, name, watch), options.skip_bad)
+            if (head := next(text, None)) is None:
+                yield None
+                return
+            read = jsonbatches.read if jsonlines.is_json(head) else csvbatches.read
+            yield *read(itertools.chain([head], text), name, options), "line"
+
+    def _take_over(self, facts: dict[str, Any], origin: Part) -> None:
+        """What a converted file knows beyond its rows."""
+        quality = facts["quality"]
+        origin.real_ids = quality.get("own_ids", 0) >= quality["used"]
+        origin.rows_before_selection = quality["read"]
+        # Cache sizes are those of a sample, however it is joined.
+        self._samples |= {p: None for p in facts["selection"] if Condition.of_phrase(p) is Condition.SAMPLE}
 
     def _admit(self, name: str, layout: Layout) -> None:
         """Refuse files that are not parts of one trace, such as the SwissAI trace and its buckets file."""
         self._layouts.append((name, layout))
         first_name, first = self._layouts[0]
-        if _kind(layout) != _kind(first):
+        named = not (layout.read_before or first.read_before)
+        if _kind(layout, named) != _kind(first, named):
             raise TraceError(
                 f"{first_name} ({_kind(first)}) and {name} ({_kind(layout)}) are not parts of one trace. "
                 "Name one of them, or a pattern that matches one kind."
@@ -125,9 +172,8 @@ class Build:
                 self._known.update({name: window[name].count() for name in _MAY_BE_UNKNOWN if name in window})
                 self._failed |= not window["ok"].all()
                 window = window.match_to_schema(stored.CACHE_SCHEMA, missing_columns="insert")
-                if window["id"].has_nulls():
-                    window = window.with_columns(pl.col("id").fill_null(pl.col("source_row").cast(pl.String)))
-                yield window
+                self._own_ids += window["id"].count()
+                yield self._origins.apply(window)
                 advance(len(window))
 
     def facts(self) -> dict[str, Any]:
@@ -144,25 +190,33 @@ class Build:
             time_spellings=_nest(tally.spellings),
             unknown={name: sorter.rows - known for name, known in self._known.items()},
             coerced=_nest(tally.coerced),
+            own_ids=self._own_ids,
+            stray_times=sorter.stray_times,
+        )
+        fresh = [layout for _, layout in self._layouts if not layout.read_before]
+        formats = {layout.format.name for layout in fresh} | {source.name for source in tally.sources}
+        has_status = any(source.records_failures for source in tally.sources) or any(
+            "ok" in layout.present or layout.format.fails_without_output for layout in fresh
         )
         trace = Trace(
             pl.LazyFrame(),
             quality,
             name=self._name,
-            format=layout.format.name,
+            format=formats.pop() if len(formats) == 1 else own.TABLE.name,
             block_size=layout.block_size if tally.has_block_ids else None,
-            relative_clock=sorter.first_arrival < _RELATIVE_BEFORE_NS,
+            relative_clock=sorter.relative_clock,
             timed=layout.timed,
             synthetic=tally.synthetic,
-            records_failures="ok" in layout.present or layout.format.fails_without_output or self._failed,
+            records_failures=has_status or self._failed,
+            selection=tuple(self._samples),
             fingerprint=cache.digest(self._content.hexdigest(), self._options.key()),
         )
         return stored.describe(trace)
 
 
-def _kind(layout: Layout) -> str:
+def _kind(layout: Layout, named: bool = True) -> str:
     blocks = f" with blocks of {layout.block_size}" if "block_ids" in layout.present else ""
-    return f"{layout.format.name}{blocks}{'' if layout.timed else ', no times'}"
+    return f"{layout.format.name if named else ''}{blocks}{'' if layout.timed else ', no times'}"
 
 
 def _nest(counts: Counter[tuple[str, str]]) -> dict[str, dict[str, int]]:

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from traceio import scopes
 from traceio.common.errors import TraceError
 from traceio.formats.record import COUNTS, DURATIONS, Layout
+from traceio.formats.table import SourceFormat
 from traceio.parse.batch import Batch
 from traceio.parse.jsonlines import BadRow
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
@@ -28,6 +30,7 @@ class Tally:
     bad_rows: list[str] = field(default_factory=list)
     spellings: Counter[tuple[str, str]] = field(default_factory=Counter)
     coerced: Counter[tuple[str, str]] = field(default_factory=Counter)
+    sources: set[SourceFormat] = field(default_factory=set)  # of rows that were read before
     has_block_ids: bool = False
     synthetic: bool = False
 
@@ -37,7 +40,6 @@ class Normaliser:
     """Takes one file's batches in order."""
 
     _name: str
-    _index: int
     _layout: Layout
     _skip_bad: bool
     _tally: Tally
@@ -48,22 +50,20 @@ class Normaliser:
         self._batch = batch
         layout, tally, raw = self._layout, self._tally, batch.columns
         rows = pl.int_range(tally.read, tally.read + len(batch), eager=True)
-        columns = {"source_row": rows, **self._times(), **self._identity()}
+        columns = {"source_row": rows, **self._times(), **self._identity(), **self._origin()}
         for role in COUNTS:
             if role in raw:
                 columns[role] = self._checked(role, vectors.counts(raw[role], layout.decimal))
         if "block_ids" in raw:
             columns["block_ids"] = self._checked("block_ids", vectors.block_ids(raw["block_ids"]))
         frame = pl.DataFrame(columns)
-        frame = frame.with_columns(self._outcome(frame), source_file=pl.lit(self._index, pl.Int32))
+        frame = frame.with_columns(self._outcome(frame))
         frame = frame.with_columns(
             pl.when((pl.col(role) > 0) | ((pl.col(role) == 0) & pl.col("ok"))).then(role)
             for role in COUNTS
             if role in raw
         )
         self._check_blocks(frame)
-        if layout.format.id_scope == "trace":
-            frame = frame.with_columns(id_scope=pl.lit(0, pl.Int64))
         if layout.format.rows_are_prompts:
             missing = raw["body"].is_null().arg_true() if "body" in raw else range(len(batch))
             for row in missing:
@@ -143,12 +143,38 @@ class Normaliser:
         for role, unknown in (("id", coerce.NULL_WORDS), ("model", self._layout.format.unknown_models)):
             if role in raw:
                 columns[role] = _nulled(raw[role].cast(pl.String), unknown)
+        if "id" in columns and (rounded := _rounded(columns["id"])).any():
+            self._tally.coerced["id", "rounded by a float: nulled"] += int(rounded.sum())
+            columns["id"] = columns["id"].set(rounded, None)
         if "id" in columns and not self._tally.synthetic:
             self._tally.synthetic = columns["id"].str.ends_with(SYNTHETIC_SUFFIX).any()
         if self._layout.model:
             columns["model"] = pl.repeat(self._layout.model, len(self._batch), eager=True)
         if "body" in raw:
             columns["body"] = raw["body"]
+        return columns
+
+    def _origin(self) -> dict[str, pl.Series]:
+        raw = self._batch.columns
+        columns: dict[str, pl.Series] = {}
+        for role in ("earlier_row", "earlier_file"):
+            if role in raw:
+                numbers = vectors.integers(raw[role])
+                columns[role] = numbers.set(
+                    ~numbers.is_between(0, coerce.MAX_COUNT // 2).fill_null(True), None
+                )
+        if "id_scope" in raw:
+            columns["id_scope"] = vectors.complete(
+                raw["id_scope"], vectors.integers(raw["id_scope"]), scopes.named, pl.Int64
+            ).values
+        if "source_format" in raw:
+            self._tally.sources.update(filter(None, map(SourceFormat.parse, raw["source_format"].unique())))
+            sources = self._tally.sources
+            if len({s.block_size for s in sources} - {None}) > 1 or len({s.timed for s in sources}) > 1:
+                shown = " and ".join(sorted(f"({source})" for source in sources))
+                raise TraceError(
+                    f"{self._name}: rows of {shown} are not parts of one trace. Read them apart."
+                )
         return columns
 
     def _outcome(self, frame: pl.DataFrame) -> pl.Expr:
@@ -164,7 +190,12 @@ class Normaliser:
     def _parameters(self) -> pl.DataFrame:
         raw = self._batch.columns
         texts = raw["parameters"].cast(pl.String) if "parameters" in raw else None
-        if flat := [_json_value(raw[name]).alias(name) for name in coerce.PARAMETERS if name in raw]:
+        flat = [
+            self._checked(name, _json_value(name, raw[name], self._layout.decimal)).alias(name)
+            for name in coerce.PARAMETERS
+            if name in raw
+        ]
+        if flat:
             pairs = [pl.lit(f'"{column.name}": ') + column for column in flat]
             own = pl.select("{" + pl.concat_str(pairs, separator=", ", ignore_nulls=True) + "}").to_series()
             texts = own if texts is None else texts.replace("null", None).fill_null(own)
@@ -210,11 +241,12 @@ class Normaliser:
         # Advice that fits one row only is worth giving once.
         other_size = blockcounts.fitting_size(misfits["tokens"][:1], misfits["ids"][:1])
         hint = f" (--block-size {other_size} fits this row, but not the others)" if other_size else ""
+        hint = "" if "block_size" in frame else hint
         for row, ids, tokens in misfits.iter_rows():
             needed = blockcounts.needed(tokens, size)
             problem = f"{ids:,} block ids for {tokens:,} tokens, where blocks of {size} need {needed:,}"
             if wrong_size:
-                raise TraceError(f"{self._where(row)}: {problem}. {_advice(sized)}.")
+                raise TraceError(f"{self._where(row)}: {problem}. {_advice(sized, 'block_size' in frame)}.")
             faults.setdefault(row, BadRow("block ids do not fit the length", problem + hint))
             hint = ""
         self._block_size_confirmed |= len(sized) > 0
@@ -243,23 +275,26 @@ def _nulled(text: pl.Series, words: Collection[str]) -> pl.Series:
     return text.set(text.str.strip_chars().str.to_lowercase().is_in(list(words)), None)
 
 
-def _json_value(column: pl.Series) -> pl.Series:
+def _rounded(ids: pl.Series) -> pl.Series:
+    """Long numbers that a float or a spreadsheet has cut short, so that different ones may now be equal."""
+    return ids.str.contains(r"^[0-9](?:\.[0-9]+[eE]\+?|[eE]\+)[0-9]{2}$|^[0-9]{16,}\.0$").fill_null(False)
+
+
+def _json_value(name: str, column: pl.Series, decimal: str | None) -> vectors.Coerced:
     """A parameter that has its own column, as JSON text. Every cell of a CSV file is text, numbers too."""
 
     def spell(text: str) -> str | None:
         if coerce.is_missing(text) or text.lower() == "nan":
             return None
-        pointed = text.replace(",", ".")
-        values = (coerce.integer(pointed), coerce.number(pointed), text)
-        return json.dumps(next(value for value in values if value is not None))
+        return json.dumps(coerce.parameter(name, text, decimal if column.dtype == pl.String else "."))
 
     whole = column.cast(pl.String).cast(pl.Int64, strict=False).cast(pl.String)
-    return vectors.complete(column, whole, spell, pl.String).values
+    return vectors.complete(column, whole, spell, pl.String)
 
 
-def _advice(sized: pl.DataFrame) -> str:
+def _advice(sized: pl.DataFrame, stated: bool = False) -> str:
     if size := blockcounts.fitting_size(sized["tokens"], sized["ids"]):
-        return f"--block-size {size} fits"
+        return f"Correct the rows' block_size: {size} fits" if stated else f"--block-size {size} fits"
     if (sized["tokens"] > 0).any():
-        return "No block size fits: every block needs an id, the last partial one too"
+        return "No block size fits: every whole block needs an id"
     return "Give --block-size"

@@ -16,10 +16,13 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
+from traceio.trace import DATED_FROM_NS, clock
+
 IN_MEMORY_BYTES = 800 << 20
 RUN_BYTES = 160 << 20
 PIECE_BYTES = 4 << 20
 WINDOW_BYTES = 32 << 20
+_UNIQUE_ID_BYTES = 20  # shorter ids may be counters, which start anew in each file
 
 Run = deque[pl.DataFrame | Path]  # its pieces in order, each in memory or in a file
 
@@ -27,8 +30,8 @@ Run = deque[pl.DataFrame | Path]  # its pieces in order, each in memory or in a 
 class Sorter:
     """`add` the rows in file order while `filling`, then call `find_copies`, then go through `windows`."""
 
-    def __init__(self, spill_folder: Callable[[], Path] | None) -> None:
-        self._spill_folder = spill_folder
+    def __init__(self, spill_folder: Callable[[], Path] | None, shared_ids: bool = False) -> None:
+        self._spill_folder, self._shared_ids = spill_folder, shared_ids
         self._held: list[pl.DataFrame] = []
         self._held_bytes = self._bytes = 0
         self._runs: list[Run] = []
@@ -36,8 +39,8 @@ class Sorter:
         self._keys: list[pl.DataFrame] = []
         self._copies = pl.DataFrame(schema={"source_row": pl.Int64, "copy_of": pl.Int64})
         self._contents: list[pl.DataFrame] = []
-        self.rows = self.copies = self.ids_at_other_times = self.out_of_order = self.first_arrival = 0
-        self.spilled = False
+        self.rows = self.copies = self.ids_at_other_times = self.out_of_order = self.stray_times = 0
+        self.spilled = self.relative_clock = False
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -50,11 +53,8 @@ class Sorter:
     def add(self, frame: pl.DataFrame) -> None:
         if not len(frame):
             return
-        ids = pl.when(pl.col("id").is_not_null()).then(pl.col("id").hash()) if "id" in frame else None
         run = pl.lit(len(self._runs), pl.UInt16)
-        self._keys.append(
-            frame.select("source_row", "arrival", id=pl.lit(None, pl.UInt64) if ids is None else ids, run=run)
-        )
+        self._keys.append(frame.select("source_row", "arrival", id=self._identity(frame), run=run))
         size = int(frame.estimated_size())
         self._held.append(frame)
         self._schema |= frame.schema
@@ -71,6 +71,17 @@ class Sorter:
             self._runs.append(Run())
             self._filled = self._pool.submit(self._runs[-1].extend, pieces)
 
+    def _identity(self, frame: pl.DataFrame) -> pl.Expr:
+        """A hash of the id. Where both clock and ids count from a file's start, the file is part of it."""
+        if "id" not in frame:
+            return pl.lit(None, pl.UInt64)
+        name, relative = pl.col("id"), pl.col("arrival").to_physical() < DATED_FROM_NS
+        hashes = name.hash()
+        if not self._shared_ids and frame.select(relative.any()).item():
+            local = relative & (name.str.len_bytes() < _UNIQUE_ID_BYTES)
+            hashes = pl.when(local).then(pl.struct("id", "source_file", "id_scope").hash()).otherwise(hashes)
+        return pl.when(name.is_not_null()).then(hashes)
+
     def _sorted_held(self, piece_bytes: int) -> Iterator[pl.DataFrame]:
         """Gives up the held rows at once. They are sorted when the first piece is asked for."""
         frame = pl.concat(self._held, how="diagonal")
@@ -82,7 +93,7 @@ class Sorter:
         """Count the rows out of order, and find those that repeat an earlier row's id and arrival."""
         keys = pl.concat(self._keys)
         self.out_of_order = int((keys["arrival"].to_physical().diff() < 0).sum())
-        self.first_arrival = keys.select(pl.col("arrival").to_physical().min()).item()
+        self.relative_clock, self.stray_times = clock(keys.lazy())
         ids = keys["id"].drop_nulls().sort()
         repeated = ids.filter(ids == ids.shift())
         del ids
@@ -107,7 +118,9 @@ class Sorter:
                 twins, on="source_row", how="left", maintain_order="left"
             )
             if len(twins):
-                fields = pl.struct(pl.exclude("source_row", "source_file", "model_parameters", "copy_of"))
+                fields = pl.struct(
+                    pl.exclude("source_row", "source_file", "id_scope", "model_parameters", "copy_of")
+                )
                 rows = window.with_columns(marks["copy_of"]).drop_nulls("copy_of")
                 self._contents.append(rows.select("source_row", "copy_of", content=fields.hash()))
             is_copy = pl.col("copy_of") != pl.col("source_row")

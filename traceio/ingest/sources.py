@@ -8,32 +8,53 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.swissai.download import fetch
 from traceio.swissai.locate import CONFIGS, find_local
 
-_TRACE_FILE = re.compile(r"[^._].*\.(?:jsonl|ndjson|json|csv|tsv|parquet)(?:\.(?:gz|zst|zstd|bz2|xz))?", re.I)
+_PACKED = r"(?:\.(?:gz|zst|zstd|bz2|xz))?"
+_ROTATED = r"(?:[-._][0-9][-0-9_.:T]*)?"  # a number or a date
+_TRACE_FILE = re.compile(rf"[^._].*\.(?:jsonl|ndjson|json|csv|tsv|parquet){_PACKED}{_ROTATED}{_PACKED}", re.I)
+_HUB_SHARD = re.compile(r"(train|test|validation)-[0-9]{5}(?:-of-[0-9]{5})?\.parquet")
+_NOTED_NAMES = 10
 
 
-def files(sources: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """The files in the order given, those of a glob or folder by name, and each only once."""
+def files(sources: Sequence[str | os.PathLike[str]], *, tell: bool = False) -> list[Path]:
+    """The files in the order given, those of a glob or folder by name, and each only once.
+
+    With `tell`, a note lists what a folder holds or a pattern matches besides.
+    """
     if not sources:
         raise TraceError("No trace was named.")
     found: dict[Path, Path] = {}
+    beside: list[Path] = []
     for source in sources:
         if not isinstance(source, str | os.PathLike):
             raise TraceError(
                 f"Cannot read a {type(source).__name__}. Give paths, a config name, a frame or a Dataset."
             )
         try:
-            for path in _expand(os.fspath(source)):
+            for path in _expand(os.fspath(source), beside):
                 found.setdefault(path.resolve(), path)
         except OSError as error:
             raise TraceError(f"Cannot read {error.filename or source}: {error.strerror}.") from error
+    if tell and beside:
+        _tell_passed_over(beside, {*found, *(folder for path in found for folder in path.parents)})
     return list(found.values())
 
 
-def _expand(source: str) -> list[Path]:
+def _tell_passed_over(paths: list[Path], taken: set[Path]) -> None:
+    passed = sorted({path for path in paths if path.resolve() not in taken}, key=_natural)
+    # What may hold requests comes first, so that a long list does not hide it.
+    passed.sort(key=lambda path: not (path.is_dir() or _TRACE_FILE.fullmatch(path.name)))
+    if names := [f"{path}{os.sep if path.is_dir() else ''}" for path in passed[:_NOTED_NAMES]]:
+        more = f" and {len(passed) - len(names):,} more" if len(passed) > len(names) else ""
+        note(f"Passed over {', '.join(names)}{more}. To read a file or folder too, name it.")
+
+
+def _expand(source: str, beside: list[Path]) -> list[Path]:
+    """The files that are meant. All that was looked at is added to `beside`."""
     if source == "-":
         return [Path("/dev/stdin")]
     if not source:
@@ -43,6 +64,11 @@ def _expand(source: str) -> list[Path]:
         return [find_local(source) or fetch(source)]
     if path.is_dir():
         if inside := _in_folder(path):
+            beside += [
+                entry
+                for folder in {path, *(file.parent for file in inside)}
+                for entry in folder.glob("[!.]*")
+            ]
             return inside
         raise TraceError(f"The folder {source} holds no .jsonl, .json, .csv, .tsv or .parquet file.")
     if path.exists():
@@ -51,8 +77,10 @@ def _expand(source: str) -> list[Path]:
         raise TraceError(f"{source} is a URL. Download the file, and give its path.")
     # Brackets are more often part of a folder's name than a pattern.
     for pattern in (str(path).replace("[", "[[]"), str(path)):
-        if matches := [Path(m) for m in glob.glob(pattern, recursive=True) if Path(m).is_file()]:  # noqa: PTH207
-            return sorted(matches, key=_natural)
+        matches = list(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+        if inside := _filled([match for match in matches if match.is_file()]):
+            beside += matches
+            return inside
     raise TraceError(f"No file, folder or config is named {source}. The configs are: {', '.join(CONFIGS)}.")
 
 
@@ -60,10 +88,29 @@ def _in_folder(folder: Path) -> list[Path]:
     """The trace files in a folder, else in the folders directly below it."""
     for pattern in ("*", "[!._]*/*"):
         paths = [path for path in folder.glob(pattern) if _TRACE_FILE.fullmatch(path.name) and path.is_file()]
+        paths = _filled(paths)
         # Beside other kinds of file, a .json file is a note about them.
         if paths := [path for path in paths if path.suffix.lower() != ".json"] or paths:
-            return sorted(paths, key=_natural)
+            return paths
     return []
+
+
+def _filled(paths: list[Path]) -> list[Path]:
+    """By name, and without the empty files, which a log is just after its rotation."""
+    return sorted([path for path in paths if path.stat().st_size] or paths, key=_natural)
+
+
+def shard_scope(path: Path) -> int | None:
+    """The id scope of a Parquet file that is one shard of a data set's split."""
+    import polars as pl
+
+    from traceio import scopes
+
+    with path.open("rb") as file:
+        if source := pl.read_parquet_metadata(file).get("datasys_trace_ids"):
+            return scopes.named(source)
+    shard = _HUB_SHARD.fullmatch(path.name)
+    return scopes.named(str(path.parent.resolve()), shard[1]) if shard else None
 
 
 def _natural(path: Path) -> list[str | int]:

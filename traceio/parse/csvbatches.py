@@ -6,6 +6,7 @@ import csv
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -85,7 +86,7 @@ class _Table:
     def _plain(self, records: list[tuple[int, Any, int]], size: int, layout: Layout) -> Batch:
         rows = [row for _, row, _ in records]
         if layout.has_prompts:
-            rows = [_typed(row) if isinstance(row, dict) else row for row in rows]
+            rows = [_typed(row, layout.decimal) if isinstance(row, dict) else row for row in rows]
         return from_rows(rows, [line for line, _, _ in records], size, layout)
 
     def _regular(self, block: Block, layout: Layout) -> Batch | None:
@@ -153,11 +154,12 @@ class _Table:
         }
 
 
-def _typed(row: dict[str, Any]) -> dict[str, Any]:
+def _typed(row: dict[str, Any], decimal: str | None) -> dict[str, Any]:
     """A row that becomes a request, with its parameters as the numbers that a server expects."""
     typed = {key: cell for key, cell in row.items() if cell is not None}
     for key, cell in typed.items():
-        if coerce.fold(key) in (*coerce.PARAMETERS, "max_completion_tokens"):
-            cell = cell.replace(",", ".")
-            typed[key] = coerce.number(cell) if coerce.integer(cell) is None else coerce.integer(cell)
+        if (name := coerce.fold(key)) in (*coerce.PARAMETERS, "max_completion_tokens"):
+            with suppress(coerce.BadValue):  # the cell stays, and is refused with its column
+                value = coerce.parameter(name, cell, decimal)
+                typed[key] = None if isinstance(value, str) else value
     return typed

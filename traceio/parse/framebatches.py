@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,35 @@ def slices(source: Any) -> Iterator[pl.DataFrame]:
         if len(source) != 1:
             raise TraceError(f"The data set has the splits {', '.join(source)}. Pass one of them.")
         (source,) = source.values()
+    features: Mapping[str, Any] = {}
+    if hasattr(source, "with_format"):
+        features = source.features.to_dict() if source.features else {}
+    elif hasattr(source, "replace_schema_metadata"):
+        features = _features(source.schema)
+    return (_with_labels(frame, features) for frame in _slices(source))
+
+
+def _features(schema: Any) -> Mapping[str, Any]:
+    """What `datasets` has noted in an Arrow schema about the columns."""
+    noted = (schema.metadata or {}).get(b"huggingface", b"{}")
+    return json.loads(noted).get("info", {}).get("features") or {}
+
+
+def _with_labels(frame: pl.DataFrame, features: Mapping[str, Any]) -> pl.DataFrame:
+    """A `ClassLabel` column holds the places of its names, and -1 for none."""
+    for column in frame:
+        feature = features.get(column.name)
+        if not isinstance(feature, dict):
+            continue
+        if feature.get("_type") == "ClassLabel":
+            names = {"-1": None, **{str(at): name for at, name in enumerate(feature["names"])}}
+            frame = frame.with_columns(as_text(column).replace(names).alias(column.name))
+        elif column.dtype == pl.Struct and "ClassLabel" in str(feature):
+            frame = frame.with_columns(_with_labels(column.struct.unnest(), feature).to_struct(column.name))
+    return frame
+
+
+def _slices(source: Any) -> Iterator[pl.DataFrame]:
     if hasattr(source, "with_format") and not hasattr(source, "__len__"):
         # A streamed data set would guess Arrow types from single rows, which then disagree.
         for batch in source.with_format(None).iter(batch_size=_STREAMED_ROWS):
@@ -70,9 +100,10 @@ def parquet_slices(path: Path) -> Iterator[pl.DataFrame]:
 
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            features = _features(file.schema_arrow)
             for part in file.iter_batches(_SLICE_ROWS):
-                yield pl.DataFrame(part)
-    except (pa.ArrowException, OSError) as error:
+                yield _with_labels(pl.DataFrame(part), features)
+    except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
         raise damaged_parquet(path) from error
 
 
@@ -156,6 +187,10 @@ def _plain_type(column: pl.Series, role: str) -> pl.Series:
         return column.struct.json_encode()
     if isinstance(dtype, pl.List) and role == "block_ids" and dtype.inner.is_signed_integer():
         return column.cast(pl.List(pl.Int64))
+    if isinstance(dtype, pl.List) and role == "block_ids" and dtype.inner == pl.Float32:
+        raise TraceError(
+            f"{column.name} holds 32-bit floats, which merge block ids. Keep the ids as integers."
+        )
     if dtype == pl.Binary:
         return pl.Series([_spelled(value) if value else None for value in column], dtype=pl.String)
     if dtype == pl.Date:

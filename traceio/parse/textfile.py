@@ -9,6 +9,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 from traceio.common.errors import TraceError
@@ -36,6 +37,10 @@ _NOT_A_TRACE = {
 
 class EmptyFile(TraceError):
     pass
+
+
+class CutOff(TraceError):
+    """An archive ends early. All the text before that point has been given."""
 
 
 class Block(NamedTuple):
@@ -86,11 +91,32 @@ def _decompressed(file: IO[bytes], name: str, watch: Callable[[bytes], object] |
     else:
         stream.read(len(head))
         yield head + stream.read(max(CHUNK_BYTES - len(head), 0))
+        yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
+        return
+    # A read that fails gives up what it had decoded. Arrow has no `read1`, so it is asked for little.
+    read = (
+        partial(stream.read1, CHUNK_BYTES)
+        if isinstance(stream, io.BufferedIOBase)
+        else partial(stream.read, 1 << 14)
+    )
+    held = bytearray()
     try:
-        while chunk := stream.read(CHUNK_BYTES):
-            yield chunk
+        while piece := read():
+            held += piece
+            if len(held) >= CHUNK_BYTES:
+                yield bytes(held)
+                held.clear()
     except damage as error:
-        raise TraceError(f"{name} is cut off or damaged ({error}). Copy or download it again.") from error
+        if not isinstance(error, EOFError) and "Truncated" not in str(error):
+            raise TraceError(f"{name} is cut off or damaged ({error}). Copy or download it again.") from error
+        if held:
+            yield bytes(held)
+        raise CutOff(
+            f"{name} is cut off or damaged ({error}). Copy or download it again, or read the rows before the "
+            "cut with --skip-bad."
+        ) from error
+    if held:
+        yield bytes(held)
 
 
 def chunks(file: IO[bytes], name: str, watch: Callable[[bytes], object] | None = None) -> Iterator[bytes]:

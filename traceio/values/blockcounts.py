@@ -12,10 +12,9 @@ def needed(tokens: Any, size: int) -> Any:
     return -(-tokens // size)
 
 
-def fits(tokens: Any, ids: Any, size: int, *, tail_optional: bool = False) -> Any:
-    """Whether so many ids stand for so many tokens. With `tail_optional`, a partial block may lack one."""
-    exact = ids == needed(tokens, size)
-    return exact | (ids == tokens // size) if tail_optional else exact
+def fits(tokens: Any, ids: Any, size: int) -> Any:
+    """Whether so many ids stand for so many tokens. A partial last block may lack one."""
+    return (ids == needed(tokens, size)) | (ids == tokens // size)
 
 
 def fitting_size(tokens: pl.Series, ids: pl.Series) -> int | None:
@@ -23,7 +22,10 @@ def fitting_size(tokens: pl.Series, ids: pl.Series) -> int | None:
     tokens, ids = tokens.filter(tokens > 0), ids.filter(tokens > 0)
     if tokens.is_empty():
         return None
-    bounds = pl.select(low=(-(-tokens // ids)).max(), high=((tokens - 1) // (ids - 1)).min())
-    low, high = bounds.row(0)  # one id sets no upper bound
-    power = 1 << (low - 1).bit_length()
-    return next((size for size in (power, low) if high is None or size <= high), None)
+    with_tail, without, high = pl.select(
+        with_tail=(-(-tokens // ids)).max(),
+        without=(tokens // (ids + 1) + 1).max(),
+        high=((tokens - 1) // (ids - 1)).min(),  # one id sets no upper bound
+    ).row(0)
+    powers = [1 << (low - 1).bit_length() for low in (with_tail, without)]
+    return next((size for size in (*powers, with_tail, without) if high is None or size <= high), None)

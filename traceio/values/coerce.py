@@ -22,6 +22,7 @@ NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 MAX_NS = 4_600_000_000 * 10**9  # 1824 to 2115, so that any difference of two times fits 64 bits
 NULL_WORDS = frozenset({"", "\\n", "null", "none", "na", "n/a", "#n/a", "<na>", "nat", "-"})
 PARAMETERS = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "seed", "max_tokens")
+WHOLE_PARAMETERS = PARAMETERS[-2:]
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?")
 _SPACERS = re.compile("(?<=[0-9])[ '\u2019\u00a0\u202f\u2009](?=[0-9]{3}(?![0-9]))")
@@ -140,6 +141,21 @@ def count(value: Any, decimal: str | None = None) -> int | None:
     return int(exact)
 
 
+def parameter(name: str, cell: str, decimal: str | None = None) -> int | float | str:
+    """A sampling parameter in a table's cell: the number that it spells, else the text."""
+    if name not in (*WHOLE_PARAMETERS, "max_completion_tokens"):
+        decimal = "," if "," in cell else "."  # none of the others reaches a thousand
+    elif decimal in (None, "?") and not cell.endswith("000"):
+        decimal = "." if "," in cell or decimal is None else ","  # the one reading that is whole
+    try:
+        exact = quantity(cell, decimal)
+    except BadValue:
+        if _EITHER_MARK.fullmatch(cell.strip()):
+            raise
+        return cell
+    return next((value for value in (integer(str(exact)), number(str(exact))) if value is not None), cell)
+
+
 def duration(value: Any, decimal: str | None = None) -> float | None:
     if str(value).strip().lower() == "nan" or (exact := quantity(value, decimal)) is None:
         return None
@@ -251,6 +267,11 @@ def block_ids(value: Any) -> list[int] | None:
         exact = item if type(item) is int else _exact(item)
         if exact is None or exact != int(exact) or not -(2**63) <= exact < 2**64:
             raise BadValue("holds an id that is not a whole number of 64 bits")
+        if abs(int(exact)) >= 2**53 and not str(item).strip().lstrip("+-").isdigit():
+            raise BadValue(
+                "holds an id that a float has rounded, so different blocks may look alike",
+                "read the original file, or keep the ids as integers or text",
+            )
         ids.append(int(exact) - 2**64 if exact >= 2**63 else int(exact))
     return ids
 

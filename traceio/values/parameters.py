@@ -20,7 +20,7 @@ from traceio.values import coerce, vectors
 Rule = tuple[Callable[[Any], Any], type[pl.DataType]]
 
 RULES: dict[str, Rule] = {
-    name: (coerce.integer, pl.Int64) if name in ("seed", "max_tokens") else (coerce.number, pl.Float64)
+    name: (coerce.integer, pl.Int64) if name in coerce.WHOLE_PARAMETERS else (coerce.number, pl.Float64)
     for name in coerce.PARAMETERS
 }
 

@@ -138,7 +138,7 @@ BAD_ROWS = {
     "bad reported_token_output": swiss(0, reported_token_output=True),
     "bad status": swiss(0, status="PENDING"),
     "bad bucket_ids": swiss(0, token_count=20, bucket_ids=[1, 2.5]),
-    "block ids do not fit the length": swiss(0, token_count=33, bucket_ids=[1, 2]),
+    "block ids do not fit the length": swiss(0, token_count=48, bucket_ids=[1, 2]),
 }
 
 
