@@ -22,7 +22,7 @@ from traceio.formats.known import Options
 from traceio.formats.record import Layout
 from traceio.ingest.normalise import Normaliser, Tally
 from traceio.ingest.ordering import Sorter
-from traceio.ingest.origins import Origins, Part
+from traceio.ingest.origins import Origin, Origins
 from traceio.ingest.sources import is_parquet, shard_scope
 from traceio.ingest.watching import WatchedFile
 from traceio.parse import csvbatches, framebatches, jsonbatches, jsonlines, textfile
@@ -75,12 +75,12 @@ class Build:
         for file in self._files:
             file.refuse_rewritten()
 
-    def _batches(self, parts: Sequence[Any]) -> Generator[tuple[Normaliser, Part, Batch], None, None]:
+    def _batches(self, parts: Sequence[Any]) -> Generator[tuple[Normaliser, Origin, Batch], None, None]:
         files, skip_bad = isinstance(parts[0], Path), self._options.skip_bad
         total = sum(path.stat().st_size for path in parts) if files else None
         with progress(f"Reading {self._name}", total, "bytes" if files else "rows") as advance:
             for part in parts:
-                name, origin = str(part) if len(parts) > 1 else self._name, Part()
+                name, origin = str(part) if len(parts) > 1 else self._name, Origin()
                 with self._open(part, name, origin, advance) as opened:
                     if opened is None:
                         continue
@@ -98,7 +98,7 @@ class Build:
 
     @contextmanager
     def _open(
-        self, part: Any, name: str, origin: Part, advance: Callable[[float], None]
+        self, part: Any, name: str, origin: Origin, advance: Callable[[float], None]
     ) -> Iterator[tuple[Layout, Iterator[Batch], str] | None]:
         """None for a file that holds no whole row, and may be passed over."""
         options = self._options
@@ -147,7 +147,7 @@ class Build:
             read = jsonbatches.read if jsonlines.is_json(head) else csvbatches.read
             yield *read(itertools.chain([head], text), name, options), "line"
 
-    def _take_over(self, facts: dict[str, Any], origin: Part) -> None:
+    def _take_over(self, facts: dict[str, Any], origin: Origin) -> None:
         """What a converted file knows beyond its rows."""
         quality = facts["quality"]
         origin.real_ids = quality.get("own_ids", 0) >= quality["used"]

@@ -21,7 +21,7 @@ _KEYS = ("source_file", "id_scope")
 
 
 @dataclass
-class Part:
+class Origin:
     """A file or frame that is being read."""
 
     scope: int | None = None  # of all its block ids, where the format or a shard's name or metadata says so
@@ -37,36 +37,36 @@ class Origins:
 
     def __init__(self, shared: bool) -> None:
         self._shared = shared
-        self._parts: list[Part] = []
+        self._origins: list[Origin] = []
         self._files = 0
         self._digests: list[pl.DataFrame] = []
         self._scopes: pl.DataFrame | None = None
         self._rows: NDArray[np.int64] | None = None
 
-    def note(self, part: Part, first_row: int, frame: pl.DataFrame) -> pl.DataFrame:
+    def note(self, origin: Origin, first_row: int, frame: pl.DataFrame) -> pl.DataFrame:
         """The rows with `source_file`, and with no id that was only made up."""
-        if not self._parts or self._parts[-1] is not part:
-            part.first_row, part.first_file = first_row, self._files
-            self._parts.append(part)
+        if not self._origins or self._origins[-1] is not origin:
+            origin.first_row, origin.first_file = first_row, self._files
+            self._origins.append(origin)
         file, label = pl.lit(0), pl.col("id_scope") if "id_scope" in frame else pl.lit(None, pl.Int64)
         if read_before := "earlier_row" in frame and "earlier_file" in frame:
-            part.earlier_rows.append(frame.select("source_row", "earlier_row"))
+            origin.earlier_rows.append(frame.select("source_row", "earlier_row"))
             file = pl.col("earlier_file").fill_null(0)
-            if "id" in frame and not part.real_ids:
+            if "id" in frame and not origin.real_ids:
                 is_real = pl.col("id").ne_missing(pl.col("earlier_row").cast(pl.String))
                 frame = frame.with_columns(pl.when(is_real).then("id"))
-        elif part.scope is not None:
-            label = label.fill_null(0) ^ part.scope
-        frame = frame.with_columns(source_file=(file + part.first_file).cast(pl.Int32), id_scope=label)
-        last_file = frame.select(pl.max("source_file").fill_null(part.first_file)).item()
+        elif origin.scope is not None:
+            label = label.fill_null(0) ^ origin.scope
+        frame = frame.with_columns(source_file=(file + origin.first_file).cast(pl.Int32), id_scope=label)
+        last_file = frame.select(pl.max("source_file").fill_null(origin.first_file)).item()
         self._files = max(self._files, last_file + 1)
         if "block_ids" in frame and frame["block_ids"].count():
-            lasting = pl.col("id_scope").is_not_null() & (read_before or part.scope is not None)
+            lasting = pl.col("id_scope").is_not_null() & (read_before or origin.scope is not None)
             self._digests.append(_digests(frame).with_columns(lasting=lasting))
         return frame.drop("earlier_row", "earlier_file", strict=False)
 
     def settle(self, rows_read: int) -> None:
-        if any(part.earlier_rows for part in self._parts):
+        if any(origin.earlier_rows for origin in self._origins):
             self._rows = self._row_numbers(rows_read)
         if not self._digests:
             return
@@ -87,16 +87,16 @@ class Origins:
     def _row_numbers(self, rows_read: int) -> NDArray[np.int64]:
         """Each row's `source_row`, by its position among the rows read."""
         numbers, start = [], 0
-        for part, end in zip(
-            self._parts, [*(part.first_row for part in self._parts[1:]), rows_read], strict=True
+        for origin, end in zip(
+            self._origins, [*(origin.first_row for origin in self._origins[1:]), rows_read], strict=True
         ):
-            within = np.arange(end - part.first_row)
-            if part.earlier_rows:
-                now, earlier = pl.concat(part.earlier_rows)
+            within = np.arange(end - origin.first_row)
+            if origin.earlier_rows:
+                now, earlier = pl.concat(origin.earlier_rows)
                 if not earlier.has_nulls() and earlier.n_unique() == len(earlier):  # not so in stacked frames
-                    within[now.to_numpy() - part.first_row] = earlier.to_numpy()
+                    within[now.to_numpy() - origin.first_row] = earlier.to_numpy()
             numbers.append(within + start)
-            start += max(int(within.max()) + 1, part.rows_before_selection)
+            start += max(int(within.max()) + 1, origin.rows_before_selection)
         return np.concatenate(numbers)
 
     def apply(self, rows: pl.DataFrame) -> pl.DataFrame:
