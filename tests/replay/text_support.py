@@ -93,7 +93,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 CONSTRAINED_ROWS = [
-    ask("Is water wet?", structured_outputs={"json": SCHEMA}),
+    ask("Is water wet?", response_format={"type": "json_schema", "json_schema": {"schema": SCHEMA}}),
     ask("Name a year.", structured_outputs={"regex": "(?P<century>19|20)[0-9]{2}"}),
     ask("Yes or no?", guided_choice=["yes", "no"]),
     ask("Left or right?", structured_outputs={"grammar": 'root ::= "go " ("left" | "right")'}),

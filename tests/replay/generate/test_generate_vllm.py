@@ -33,11 +33,13 @@ def generate(folder, rows, *arguments, python=sys.executable):
 @pytest.fixture(scope="module")
 def on_both_engines(tmp_path_factory, vllm_command, vllm_python):
     tokenizer = thinking_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+    (config := tokenizer / "engine.yaml").write_text("max-num-seqs: 8\nmax-model-len: 0.128k")
     settings = (
-        *("--model", MODEL, "--tokenizer", tokenizer, "--max-model-len", 128, "--max-tokens", 24),
-        *("--enable-thinking", "--reasoning-parser", "olmo3", "--no-prefix-caching", "--max-num-seqs", 8),
+        *("--model", MODEL, "--tokenizer", tokenizer, "--max-tokens", 24),
+        *("--enable-thinking", "--reasoning-parser", "olmo3", "--no-prefix-caching"),
         # The model never reasons by itself, so a grammar has to write its reasoning.
         *("--", "--structured-outputs-config.enable_in_reasoning", "true", "--disable-uvicorn-access-log"),
+        f"--config={config}",
     )
     server = generate(tmp_path_factory.mktemp("server"), ROWS, "--vllm-command", vllm_command, *settings)
     folder = tmp_path_factory.mktemp("offline")
