@@ -5,15 +5,14 @@ The protocol is driven by callbacks, so no task wakes between a token's arrival 
 """
 
 import asyncio
-import re
 import sys
-from email.utils import mktime_tz, parsedate_tz
-from time import perf_counter, time
+from time import perf_counter
 from typing import cast
 
 import httptools
 
 from replay.wire.stream import StreamParser, error_message, fault_of
+from traceio.common.refusals import retry_after_s
 
 # What waits for its end: headers, one event, or a body that is not an event stream.
 _MAX_HELD_BYTES = 16 << 20
@@ -116,7 +115,7 @@ class Connection(asyncio.Protocol):
         if name in (b"content-length", b"transfer-encoding"):
             self._framed = True
         elif name == b"retry-after":
-            self._stream.reply.retry_after_s = _wait_s(value.decode("latin-1").strip())
+            self._stream.reply.retry_after_s = retry_after_s(value.decode("latin-1").strip())
 
     def on_headers_complete(self) -> None:
         assert self._http is not None
@@ -184,13 +183,3 @@ class Connection(asyncio.Protocol):
         waiter, self._waiter = self._waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(answered)
-
-
-def _wait_s(retry_after: str) -> float | None:
-    """The header holds seconds or a date."""
-    if re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)?", retry_after):
-        return float(retry_after)
-    try:
-        return max(0.0, mktime_tz(date) - time()) if (date := parsedate_tz(retry_after)) else None
-    except (ValueError, OverflowError):
-        return None

@@ -70,7 +70,10 @@ class _Handler(BaseHTTPRequestHandler):
         api = f"/api/datasets/{REPOSITORY}"
         name = path.removeprefix(f"/datasets/{REPOSITORY}/resolve/{hub.revision}/")
         name = name.removeprefix("/plain/")
-        if name in hub.files:
+        if refusal := next(hub.refusals.get(self.command, iter(())), None):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.reply(refusal[0], **refusal[1])
+        elif name in hub.files:
             content = hub.files[name]
             content = content[:-2] + b"!\n" if hub.damaging else content
             # As on the Hub, the ETag looks like the file's hash and is not.
@@ -97,9 +100,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in(files):
-    """Serves `files` (name: bytes) at `.revision` only, and counts the bytes in `.sent`."""
+    """Serves `files` (name: bytes) at `.revision` only, and counts the bytes in `.sent`.
+
+    `.refusals` maps a method to an iterator of (status, headers) that come first. None is a real answer.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.files, hub.revision, hub.sent, hub.damaging = files, REVISION, 0, False
+        hub.refusals = {}
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:

@@ -6,16 +6,19 @@ import hashlib
 import re
 import shutil
 import textwrap
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from traceio.common.cache import cache_dir
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
+from traceio.common.refusals import Value, hub_remedy, patiently
 from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, not_found
 
 _TIMEOUT_S = 20
+_PINNED: dict[str, Any] = {"repo_type": "dataset", "revision": REVISION}
 
 
 def download_folder() -> Path:
@@ -26,15 +29,14 @@ def download_folder() -> Path:
 def hub_url(config: str) -> str:
     from huggingface_hub import hf_hub_url
 
-    return hf_hub_url(REPOSITORY, CONFIGS[config].file, repo_type="dataset", revision=REVISION)
+    return hf_hub_url(REPOSITORY, CONFIGS[config].file, **_PINNED)
 
 
 def hub_size(config: str, token: str | bool | None = None) -> int:
     """The file's bytes. Asking also shows whether the Hub can be reached."""
     from huggingface_hub import get_hf_file_metadata
 
-    with _explaining(config):
-        size = get_hf_file_metadata(hub_url(config), token=token, timeout=_TIMEOUT_S).size
+    size = _ask(config, lambda: get_hf_file_metadata(hub_url(config), token=token, timeout=_TIMEOUT_S)).size
     return size or CONFIGS[config].size
 
 
@@ -79,10 +81,7 @@ def _transfer(config: str, size: int, staging: Path, path: Path, token: str | bo
             "Make room, or choose another disk with DATASYS_TRACE_CACHE or `download --dir`."
         )
     note(f"Downloading {path.name} ({describe_size(size)}) from {REPOSITORY} to {path.parent}.")
-    with _explaining(config):
-        hf_hub_download(
-            REPOSITORY, path.name, repo_type="dataset", revision=REVISION, local_dir=staging, token=token
-        )
+    _ask(config, partial(hf_hub_download, REPOSITORY, path.name, local_dir=staging, token=token, **_PINNED))
     if fault := _fault(staging / path.name, config, token):
         raise TraceError(f"The download of {path.name} is damaged, and was removed: {fault}. Try again.")
     (staging / path.name).replace(path)
@@ -102,25 +101,20 @@ def _listed_sha256(config: str, token: str | bool | None) -> str:
     """The Hub's own record, for the files whose hash nobody has published. The HTTP ETag is not the hash."""
     from huggingface_hub import HfApi
 
-    with _explaining(config):
-        files = HfApi(token=token).get_paths_info(
-            REPOSITORY, CONFIGS[config].file, revision=REVISION, repo_type="dataset"
-        )
-    for file in files:
+    list_files = partial(HfApi(token=token).get_paths_info, REPOSITORY, CONFIGS[config].file, **_PINNED)
+    for file in _ask(config, list_files):
         if large := getattr(file, "lfs", None):
             return str(large.sha256)
     raise not_found(config, "the Hub lists no hash to check it against")
 
 
-@contextmanager
-def _explaining(config: str) -> Iterator[None]:
+def _ask(config: str, ask_hub: Callable[[], Value]) -> Value:
     # The Hub's client raises the errors of whichever HTTP library its version uses.
     try:
-        yield
+        return patiently(ask_hub)
     except Exception as error:
         detail = textwrap.shorten(re.sub(r"\S+://\S+", "URL", str(error)), 100, placeholder="...")
         cause = f"{type(error).__name__}: {detail}"
         size = describe_size(CONFIGS[config].size)
-        raise not_found(
-            config, f"fetching its {size} from {REPOSITORY} on the Hub failed ({cause})"
-        ) from None
+        why = f"fetching its {size} from {REPOSITORY} on the Hub failed ({cause})"
+        raise not_found(config, why, hub_remedy(error)) from None

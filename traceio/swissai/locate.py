@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from traceio.common.errors import TraceError
@@ -20,10 +21,19 @@ DESCRIPTIONS = {
     "buckets": "Requests to Qwen3-32B, each with its prompt as the ids of 16-token buckets.",
     "reuse": "One model's prompts as the ids of 16-token buckets, with the publishers' prefix reuse.",
 }
+OWN_ROWS = "Requests from a log of an LLM service."
 
 # Real ids end in one constant of this length. Synthetic ids end in this one, so the mark is in every row.
 SYNTHETIC_SUFFIX = "synthetic0datasys0trace00"
 SYNTHETIC = "is synthetic: its rows say nothing about real traffic."
+
+
+class Origin(Enum):
+    """Whose a file's rows are. Its name and keys do not tell, as anyone may write the format."""
+
+    PUBLISHED = auto()
+    SYNTHETIC = auto()
+    OWN = auto()
 
 
 @dataclass(frozen=True)
@@ -78,10 +88,10 @@ def find_local(config: str, data_dir: str | os.PathLike[str] | None = None) -> P
     return None
 
 
-def not_found(config: str, why: str) -> TraceError:
+def not_found(config: str, why: str, remedy: str = "") -> TraceError:
     synth = "" if CONFIGS[config].kind == "reuse" else " `python -m traceio synth data` makes synthetic rows."
     return TraceError(
-        f"Cannot find {CONFIGS[config].file}: {why}.\n"
+        f"Cannot find {CONFIGS[config].file}: {why}. {remedy}".rstrip() + "\n"
         "Give its path (data_files= or data_dir= in load_dataset), set DATASYS_TRACE_DIR to its folder, "
         f"put it in ./data, or run `python -m traceio download {config}`.{synth}"
     )

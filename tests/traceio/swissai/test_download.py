@@ -1,10 +1,15 @@
 """The Hub's part, against a stand-in on loopback."""
 
 import hashlib
+import itertools
 
+import huggingface_hub.constants
 import pytest
 
 from tests.traceio.processes import python, stand_in
+from traceio import TraceError
+from traceio.common import refusals
+from traceio.swissai.download import hub_size
 from traceio.swissai.locate import CONFIGS, REPOSITORY
 
 REUSE = "apertus-70b-bucket-reuse"
@@ -110,3 +115,46 @@ def test_a_file_that_the_hub_lacks(hub, tmp_path):
     done = download("qwen3-32b-buckets", cwd=tmp_path, hub=hub)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 2)
     assert "4.6 GB" in done.stderr
+
+
+def test_a_download_outlasts_a_busy_hub(hub, tmp_path):
+    hub.refusals = {
+        method: iter([(status, {"Retry_After": 0})])
+        for method, status in (("HEAD", 429), ("GET", 503), ("POST", 503))
+    }
+    done = download(REUSE, "--dir", "real", cwd=tmp_path, hub=hub)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "real" / CONFIGS[REUSE].file).read_bytes() == REUSE_ROW * 3
+    assert not any(map(list, hub.refusals.values()))
+
+
+@pytest.fixture
+def pauses(hub, monkeypatch):
+    """Points this process at the stand-in, and keeps the pauses in place of making them."""
+    monkeypatch.setattr("traceio.swissai.download.hub_url", lambda config: f"{hub.url}/plain/trace.jsonl")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(refusals.time, "sleep", (pauses := []).append)
+    return pauses
+
+
+def test_the_pause_is_the_one_that_the_hub_asks_for(hub, pauses):
+    past = "Wed, 21 Oct 2015 07:28:00 GMT"
+    hub.refusals["HEAD"] = iter([(429, {"Retry_After": 37}), (503, {"Retry_After": past}), (503, {})])
+    assert (hub_size("trace", token=False), pauses) == (len(TRACE_ROW), [37, 0, 4])
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "tries", "remedy"),
+    [
+        (503, {}, 5, "try again later"),
+        (429, {"Retry_After": 86400}, 0, "try again in 86,400 s"),
+        (401, {"X_Error_Code": "GatedRepo"}, 0, "set HF_TOKEN"),
+        (403, {}, 0, "set HF_TOKEN"),
+    ],
+)
+def test_a_lasting_refusal_ends_with_its_remedy(hub, pauses, status, headers, tries, remedy):
+    hub.refusals["HEAD"] = itertools.repeat((status, headers))
+    with pytest.raises(TraceError, match=remedy):
+        hub_size("trace", token=False)
+    assert len(pauses) == tries
