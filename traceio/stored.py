@@ -16,9 +16,10 @@ from traceio import scopes
 from traceio.common import cache
 from traceio.common.ahead import read_ahead
 from traceio.common.atomic import replacing
-from traceio.common.display import progress
+from traceio.common.display import note, progress
 from traceio.common.errors import TraceError, damaged_parquet
 from traceio.common.overwrite import refuse_source
+from traceio.common.words import plural
 from traceio.formats.table import SourceFormat
 from traceio.trace import ROW_COLUMNS, SCHEMA, Condition, Quality, Trace, clock
 
@@ -161,11 +162,16 @@ def convert(trace: Trace, path: str | os.PathLike[str]) -> None:
     if trace._stored is not None:
         rows = _without_copies(trace._stored, trace.quality)
     rows = dataclasses.replace(trace, requests=rows).requests.select(*SCHEMA, "model_parameters")
+    prompts = 0
     with replacing(path) as partial, progress("Writing", trace.num_requests) as advance:
 
         def frames() -> Iterable[pl.DataFrame]:
+            nonlocal prompts
             for frame in dataclasses.replace(trace, requests=rows).batches():
+                prompts += frame["body"].count()
                 yield frame
                 advance(len(frame))
 
         write(partial, frames() if trace.num_requests else [rows.collect()], lambda: describe(trace), "zstd")
+    if prompts:
+        note(f"{path} keeps the prompts of {plural(prompts, 'request')}, in `body`. Share it with care.")
