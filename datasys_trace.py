@@ -10,12 +10,13 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+from datasets.iterable_dataset import ArrowExamplesIterable
 
 import _datasys_trace_hook
 from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
 from traceio.swissai import dataset_files
-from traceio.swissai.locate import CONFIGS, CREDIT, DESCRIPTIONS, HOMEPAGE
+from traceio.swissai.locate import CONFIGS, CREDIT, DESCRIPTIONS, HOMEPAGE, OWN_ROWS, Origin
 from traceio.swissai.rows import SCHEMAS, read_batches
 
 __all__ = ["DataSysTrace", "DataSysTraceConfig"]
@@ -23,6 +24,7 @@ __all__ = ["DataSysTrace", "DataSysTraceConfig"]
 _datasys_trace_hook.register()
 
 _VERSION = datasets.Version("1.0.0")
+_STREAMED_ROWS = 1000
 
 
 @dataclass
@@ -31,7 +33,7 @@ class DataSysTraceConfig(datasets.BuilderConfig):
 
 
 class DataSysTrace(datasets.GeneratorBasedBuilder):
-    """Every row of a file, in file order. Streaming goes row by row, and preparing in Arrow batches."""
+    """Every row of a file, in file order. Streaming and preparing both go by typed Arrow tables."""
 
     VERSION = _VERSION
     BUILDER_CONFIG_CLASS = DataSysTraceConfig
@@ -85,11 +87,13 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
         return super().as_streaming_dataset(*args, **kwargs)
 
     def _announce(self) -> None:
-        self.info.description = self._info().description
-        if self._files.announce_synthetic():
-            self.info.description = (
-                "SYNTHETIC rows, in the layout of the real trace. " + self.info.description
-            )
+        origins, info = self._files.announce(), self._info()
+        if Origin.SYNTHETIC in origins:
+            info.description = f"SYNTHETIC rows, in the layout of the real trace. {info.description}"
+        elif Origin.PUBLISHED not in origins:
+            info = datasets.DatasetInfo(description=OWN_ROWS)
+        self.info.description, self.info.homepage = info.description, info.homepage
+        self.info.license = info.license
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         return [
@@ -100,6 +104,16 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
     def _generate_examples(self, files: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
         # Ids repeat, so the key is the position.
         yield from enumerate(itertools.chain.from_iterable(map(self._files.rows, files)))
+
+    def _get_examples_iterable_for_split(self, split_generator: datasets.SplitGenerator) -> Any:
+        # Given single rows, `datasets` guesses each one's types, and a null then disagrees with a number.
+        return ArrowExamplesIterable(self._stream_tables, split_generator.gen_kwargs)
+
+    def _stream_tables(self, files: list[str]) -> Iterator[tuple[int, pa.Table]]:
+        """From the plain reader, which needs only a file's start and is safe in a forked data loader."""
+        examples = self._generate_examples(files)
+        while batch := list(itertools.islice(examples, _STREAMED_ROWS)):
+            yield batch[0][0], pa.Table.from_pylist([row for _, row in batch], SCHEMAS[self._kind])
 
     def _generate_tables(self, files: list[str]) -> Iterator[tuple[int, pa.Table]]:
         tables = (table for file in files for table in read_batches(file, self._kind))

@@ -1,6 +1,5 @@
 """Join the journal's answers to the source's rows, as Parquet files that `load_dataset` opens."""
 
-import hashlib
 import shutil
 from array import array
 from collections import Counter
@@ -16,7 +15,7 @@ import pyarrow as pa
 from replay.generate.answers import Answer
 from replay.generate.pinned import Pinned
 from replay.store.journal import read_at, read_records
-from traceio.common.shards import write_shards
+from traceio.common.shards import name_by_content, write_shards
 
 SHARD_BYTES = 500_000_000
 _DTYPES = {"prompt_tokens": "int64", "completion_tokens": "int64", "complete": "bool", "valid": "bool"}
@@ -44,16 +43,11 @@ def write_dataset(pinned: Pinned, journal: Path, out: Path, column: str) -> dict
             outputs = pa.array(map(msgspec.structs.asdict, batch), schema.field(column).type)
             yield pa.Table.from_arrays([*table.columns, outputs], schema=schema)
 
-    shards = write_shards(joined(), draft, SHARD_BYTES)
-    # `load_dataset` caches a folder by its name and its card's file pattern. Without the digest in that
-    # pattern, it would go on giving the old answers after a resume, or for another folder of the same name.
-    digest = _digest(shards)
-    for number, shard in enumerate(shards):
-        shard.rename(draft / f"train-{number:05d}-of-{len(shards):05d}-{digest}.parquet")
+    pattern = name_by_content(write_shards(joined(), draft, SHARD_BYTES))
     shutil.rmtree(out / "data", ignore_errors=True)
     draft.rename(out / "data")
     return {
-        "data_files": f"data/train-*-{digest}.parquet",
+        "data_files": f"data/{pattern}",
         "rows": {"total": rows}
         | {key: totals[key] for key in ("ok", "failed", "skipped", "incomplete", "invalid")},
         "tokens": {key: totals[key] for key in ("prompt", "completion", "unreported_rows")},
@@ -69,14 +63,6 @@ def _tally(answer: Answer, totals: Counter[str]) -> None:
     totals["completion"] += answer.completion_tokens or 0
     unreported = answer.prompt_tokens is None or answer.completion_tokens is None
     totals["unreported_rows"] += answer.status == "ok" and unreported
-
-
-def _digest(paths: list[Path]) -> str:
-    whole = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
-    return whole.hexdigest()[:16]
 
 
 def _in_source_order(journal: Path, rows: int) -> Iterator[Answer]:

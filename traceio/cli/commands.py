@@ -13,7 +13,7 @@ import click
 from traceio.cli.commandline import print_json, selection_options, trace_options
 from traceio.common.display import note
 from traceio.common.errors import TraceError
-from traceio.swissai.locate import CONFIGS, find_local
+from traceio.swissai.locate import CONFIGS, Origin, find_local
 
 if TYPE_CHECKING:
     from traceio.trace import Trace
@@ -62,7 +62,7 @@ class _OutputLast(click.Command):
 def convert(trace: Trace, out: str) -> None:
     """Write a trace as Parquet, in arrival order.
 
-    The file keeps the raw parameters and the quality record, and reads back as the same trace.
+    The file keeps any prompts, the raw parameters and the quality record, and reads back as the same trace.
     """
     from traceio import stored
 
@@ -120,14 +120,14 @@ def _span(context: click.Context, parameter: click.Parameter, value: str | None)
 )
 def synth(folder: Path, config: str | None, rows: int | None, seed: int, span: float | None) -> None:
     """Write synthetic files of the SwissAI shape into FOLDER."""
-    from traceio.swissai.rows import is_synthetic, read_rows
+    from traceio.swissai.rows import origin, read_rows
     from traceio.synth.files import SAMPLE_ROWS, synth
 
     if folder.suffix == ".jsonl":
         raise TraceError(f"Give a folder, not {folder}. The files get the names of the real ones.")
     paths = {name: folder / CONFIGS[name].file for name in ([config] if config else _MAIN_CONFIGS)}
     for name, path in paths.items():
-        if path.exists() and not is_synthetic(read_rows(path, CONFIGS[name].kind)):
+        if path.exists() and origin(read_rows(path, CONFIGS[name].kind)) is not Origin.SYNTHETIC:
             raise TraceError(f"{path} exists and is not synthetic, so it stays. Choose another folder.")
     for name, path in paths.items():
         synth(path, name, rows, seed=seed, span_s=span)
@@ -142,15 +142,17 @@ def export() -> None:
 @export.command()
 @click.argument("named", nargs=-1, metavar="[TRACE]...")
 @click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.option("--shared-ids", is_flag=True, help="The files are pieces of one log: ids match.")
 @selection_options
-def hub(named: tuple[str, ...], out: Path, selection: dict[str, Any]) -> None:
+def hub(named: tuple[str, ...], out: Path, shared_ids: bool, selection: dict[str, Any]) -> None:
     """Write Parquet and a card that stock load_dataset opens.
 
-    TRACE is a SwissAI config name, file or folder. The default is trace and qwen3-32b-buckets.
+    TRACE is a config name, or a file or folder in the SwissAI format. The default is trace and
+    qwen3-32b-buckets.
     """
     from traceio.export.hub import export_hub
 
-    for config, rows in export_hub(named or _MAIN_CONFIGS, out, selection).items():
+    for config, rows in export_hub(named or _MAIN_CONFIGS, out, selection, shared_ids).items():
         note(f"Wrote {rows:,} rows to {out / config}.")
 
 

@@ -11,56 +11,74 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from traceio.common import cache
+from traceio.common import cache, interrupts
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_filled
-from traceio.common.shards import write_shards
+from traceio.common.shards import name_by_content, write_shards
+from traceio.common.words import shorten
+from traceio.export.card import Exported, card
 from traceio.ingest import sources
-from traceio.swissai.locate import CONFIGS, CREDIT, DESCRIPTIONS, SYNTHETIC
-from traceio.swissai.rows import is_synthetic, read_batches, read_rows
+from traceio.swissai.locate import CONFIGS, SYNTHETIC, Origin
+from traceio.swissai.rows import origin, other_keys, read_batches, read_rows
 
-_FORMAT_VERSION = 1
+_IDS_KEY = "datasys_trace_ids"  # the reader gives Parquet files with the same value one scope of ids
 _SHARD_BYTES = 1 << 30
 
 
-def export_hub(named: Sequence[str], out: Path, selection: Mapping[str, Any]) -> dict[str, int]:
+def export_hub(
+    named: Sequence[str], out: Path, selection: Mapping[str, Any], shared_ids: bool = False
+) -> dict[str, int]:
     """Write one config for each kind of file, and give the rows of each."""
+    cache.remove_unheld(out.glob(f"{cache.SCRATCH}*"))  # what a killed export left
     refuse_filled(out)
-    configs: dict[tuple[str, str], list[Path]] = {}
-    for path in sources.files(named):
-        configs.setdefault(_config_of(path), []).append(path)
+    files: dict[tuple[str, str], list[Path]] = {}
+    for path in sources.files(named, tell=True):
+        files.setdefault(_config_of(path), []).append(path)
 
     is_new = not out.exists()
     try:
         with cache.scratch(out) as folder:
-            rows, lines = {}, []
-            for (config, kind), paths in configs.items():
-                chosen = _select(paths, selection)
-                shards = write_shards(_tables(paths, kind, chosen), folder / config, _SHARD_BYTES)
-                count = sum(pq.read_metadata(shard).num_rows for shard in shards)
-                if not count:
-                    note(f"The selection leaves no row of {config}, so the export lacks that config.")
-                    continue
-                remarks = [DESCRIPTIONS[kind]]
-                if any(is_synthetic(read_rows(path, kind)) for path in paths):
-                    note(f"{config} {SYNTHETIC}")
-                    remarks = [f"**This config {SYNTHETIC}**"]
-                if chosen is not None:
-                    remarks.append("Only a selection of the requests is included, each once.")
-                rows[config] = count
-                lines.append(f"| `{config}` | {count:,} | {' '.join(remarks)} |")
-            if not rows:
+            written = (
+                _write_config(folder / name, kind, paths, _select(paths, selection, shared_ids), shared_ids)
+                for (name, kind), paths in files.items()
+            )
+            if not (configs := [config for config in written if config]):
                 raise TraceError("The selection leaves no row to export.")
-            (folder / "README.md").write_text(_card(list(rows), lines), encoding="utf-8")
-            for name in (*rows, "README.md"):
+            (folder / "README.md").write_text(card(configs), encoding="utf-8")
+            interrupts.check()
+            for name in (*(config.name for config in configs), "README.md"):
                 (folder / name).replace(out / name)
     except BaseException:
         if is_new:
             with suppress(OSError):
                 out.rmdir()
         raise
-    return rows
+    if any(Origin.OWN in config.origins for config in configs):
+        note(f"{out / 'README.md'} names no author or licence for your own rows. Add them before you upload.")
+    return {config.name: config.rows for config in configs}
+
+
+def _write_config(
+    folder: Path, kind: str, paths: list[Path], chosen: np.ndarray | None, shared_ids: bool
+) -> Exported | None:
+    for path in paths:
+        if keys := other_keys(path, kind):
+            note(f"The export has no column for these keys of {path.name}: {shorten(', '.join(keys), 300)}.")
+    # Bucket ids match within a source file, whichever shards its rows fall into.
+    scoped = kind != "trace" and len(paths) > 1 and not shared_ids
+    source = {_IDS_KEY: cache.digest([cache.stamp(path) for path in paths], shared_ids)}
+    tables = (table.replace_schema_metadata(source) for table in _tables(paths, kind, chosen, scoped))
+    shards = write_shards(tables, folder, _SHARD_BYTES)
+    if not (rows := sum(pq.read_metadata(shard).num_rows for shard in shards)):
+        note(f"The selection leaves no row of {folder.name}, so the export lacks that config.")
+        return None
+    origins = frozenset(origin(read_rows(path, kind)) for path in paths)
+    if Origin.SYNTHETIC in origins:
+        note(f"{folder.name} {SYNTHETIC}")
+    if scoped:
+        note(f"Bucket ids of {folder.name} match within each file. For pieces of one log, add --shared-ids.")
+    return Exported(folder.name, kind, rows, name_by_content(shards), origins, chosen is not None, scoped)
 
 
 def _config_of(path: Path) -> tuple[str, str]:
@@ -76,64 +94,26 @@ def _config_of(path: Path) -> tuple[str, str]:
     return ("qwen3-32b-buckets", "buckets") if has_buckets else ("trace", "trace")
 
 
-def _select(paths: list[Path], selection: Mapping[str, Any]) -> np.ndarray | None:
+def _select(paths: list[Path], selection: Mapping[str, Any], shared_ids: bool) -> np.ndarray | None:
     """For each row of the files, whether it is chosen. None means all, the twice-exported rows too."""
     if all(value is None for name, value in selection.items() if name != "seed"):
         return None
     from traceio.reading import read
 
-    trace = read(paths).select(**selection)
+    trace = read(paths, shared_ids=shared_ids).select(**selection)
     chosen = np.zeros(trace.quality.read, bool)
     chosen[trace.requests.select("source_row").collect().to_series().to_numpy()] = True
     return chosen
 
 
-def _tables(paths: list[Path], kind: str, chosen: np.ndarray | None) -> Iterator[pa.Table]:
+def _tables(paths: list[Path], kind: str, chosen: np.ndarray | None, scoped: bool) -> Iterator[pa.Table]:
     start = 0
-    for path in paths:
+    for number, path in enumerate(paths):
         with progress(f"Exporting {path.name}") as advance:
             for table in read_batches(path, kind):
                 end = start + len(table)
                 part = table if chosen is None else table.filter(chosen[start:end])
                 if len(part):
-                    yield part
+                    yield part.append_column("id_scope", pa.repeat(number, len(part))) if scoped else part
                 advance(end - start)
                 start = end
-
-
-def _card(configs: list[str], lines: list[str]) -> str:
-    default = "trace" if "trace" in configs else configs[0]
-    entries = "".join(
-        f"- config_name: {config}\n"
-        + ("  default: true\n" if config == default else "")
-        + f"  data_files:\n  - split: train\n    path: {config}/train-*.parquet\n"
-        for config in configs
-    )
-    table = "\n".join(lines)
-    return f"""---
-license: other
-pretty_name: SwissAI serving trace
-datasys_trace_format_version: {_FORMAT_VERSION}
-configs:
-{entries}---
-
-# SwissAI serving trace, as Parquet
-
-| Config | Rows | Content |
-|---|---:|---|
-{table}
-
-```python
-from datasets import load_dataset
-
-rows = load_dataset("path/to/this/folder", "{default}", split="train")
-```
-
-Rows are in the order of the source files, which is not time order. Times are as written there: those with
-no zone are UTC, and `\\N` is unknown. A token count of -1 is unknown. Some requests were exported twice,
-with the same id. A sampling parameter that is absent or is no number is null, and `max_tokens` is text.
-Bucket ids name 16 tokens of content, not the prefix before them.
-
-{CREDIT}
-No licence text is published, so ask the publishers before you pass real rows on.
-"""

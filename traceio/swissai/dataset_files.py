@@ -16,8 +16,8 @@ from huggingface_hub import HfFileSystem
 from traceio.common import cache
 from traceio.common.display import note
 from traceio.swissai import download
-from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, SYNTHETIC, find_local
-from traceio.swissai.rows import is_synthetic, read_rows
+from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, SYNTHETIC, Origin, find_local
+from traceio.swissai.rows import origin, read_rows
 
 # Raise this when a change to the coercions changes some row, so that older prepared copies go unused.
 _ROWS_VERSION = 1
@@ -76,16 +76,19 @@ class Files:
         # A server that gives no version or time leaves no way to tell, so its file is always read again.
         return known["train"].origin_metadata[0] or os.urandom(8)
 
-    def announce_synthetic(self) -> bool:
-        synthetic = [file for file in self._all if is_synthetic(self.rows(file))]
-        if not synthetic:
-            return False
+    def announce(self) -> set[Origin]:
+        """Whose the rows are. A note names synthetic files."""
+        origins = {file: origin(self.rows(file)) for file in self._all}
+        if synthetic := [file for file in origins if origins[file] is Origin.SYNTHETIC]:
+            self._note_synthetic(synthetic)
+        return set(origins.values()) or {Origin.PUBLISHED}
+
+    def _note_synthetic(self, synthetic: list[str]) -> None:
         remedy = "`python -m traceio download` fetches the real files."
         if (real := download.download_folder() / CONFIGS[self._config].file).is_file():
             remedy = f"For the real file, set DATASYS_TRACE_DIR={real.parent}"
         others = f" (like {len(synthetic) - 1} more of the files)" if len(synthetic) > 1 else ""
         note(f"{synthetic[0].partition('?')[0]}{others} {SYNTHETIC} {remedy}")
-        return True
 
     def by_split(self, manager: Any) -> dict[str, list[str]]:
         """Each split's files, which are local unless the download manager is one that streams."""

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from traceio.formats.swissai import REUSE, SWISSAI
 from traceio.parse import jsonlines, textfile
 from traceio.parse.jsonlines import BadRow
 from traceio.parse.textfile import Block
-from traceio.swissai.locate import SYNTHETIC_SUFFIX
+from traceio.swissai.locate import SYNTHETIC_SUFFIX, Origin
 from traceio.values import coerce
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 Source = str | os.PathLike[str] | IO[bytes]
 
+# Two hexadecimal ids or UUIDs, and a constant.
+_PUBLISHED_ID = re.compile(r"[0-9a-f-]{16,36}:[0-9a-f-]{32,36}:[^:]{25}")
 _PARAMETERS: dict[str, Callable[[Any], Any]] = {
     "temperature": coerce.number,
     "max_tokens": coerce.text,
@@ -82,9 +85,18 @@ _TYPES[_parameters] = pa.struct({name: _TYPES[convert] for name, convert in _PAR
 SCHEMAS = {kind: pa.schema({key: _TYPES[_KEYS[key][0]] for key in keys}) for kind, keys in _KINDS.items()}
 
 
-def is_synthetic(rows: Iterable[Mapping[str, Any]]) -> bool:
-    """Whether a file's first rows come from `synth`."""
-    return any((row["id"] or "").endswith(SYNTHETIC_SUFFIX) for row in itertools.islice(rows, 20))
+def origin(rows: Iterable[Mapping[str, Any]]) -> Origin:
+    """By the ids of a file's first rows, which survive renaming, compressing and cutting it."""
+    ids = [row["id"] or "" for row in itertools.islice(rows, 20)]
+    if any(name.endswith(SYNTHETIC_SUFFIX) for name in ids):
+        return Origin.SYNTHETIC
+    return Origin.PUBLISHED if any(map(_PUBLISHED_ID.fullmatch, ids)) else Origin.OWN
+
+
+def other_keys(path: Path, kind: str) -> list[str]:
+    """The keys of a file's first rows that its rows, as they are given here, do not have."""
+    with _blocks(path, kind, None) as (_, blocks):
+        return [key for key in _first_keys(next(blocks)) if key not in _KINDS[kind]]
 
 
 def read_rows(source: Source, kind: str, name: str | None = None) -> Iterator[dict[str, Any]]:
@@ -121,12 +133,7 @@ def _blocks(source: Source, kind: str, name: str | None) -> Iterator[tuple[str, 
         first = next(blocks, None)
         if first is None:
             raise TraceError(f"{name}, line 1: the file holds no rows.")
-        keys: dict[str, Any] = {}
-        for line in first.lines[:200]:
-            try:
-                keys |= flatten(jsonlines.parse(line), 0)
-            except BadRow:
-                continue
+        keys = _first_keys(first)
         found = recognise(keys, Options())
         if keys and ("created_at" not in keys or (found is REUSE) != (kind == "reuse")):
             format = f"the {found.name} format" if found else "no known format"
@@ -135,6 +142,14 @@ def _blocks(source: Source, kind: str, name: str | None) -> Iterator[tuple[str, 
                 "traceio.read, which takes every format."
             )
         yield name, itertools.chain([first], blocks)
+
+
+def _first_keys(block: Block) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for line in block.lines[:200]:
+        with suppress(BadRow):
+            keys |= flatten(jsonlines.parse(line), 0)
+    return keys
 
 
 def _table(batch: Batch, kind: str, name: str) -> pa.Table:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import uuid
 
 import datasets
 import numpy as np
@@ -9,10 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import analysis
 import traceio
 from tests.traceio.processes import python
 from traceio.cli.commandline import run_command
 from traceio.cli.commands import main
+from traceio.common import cache
 from traceio.export import hub
 from traceio.export.chain import Chain
 
@@ -160,3 +163,80 @@ def test_synth_replaces_only_synthetic_files(command, write, tmp_path):
     assert "is not synthetic" in command("synth", "out", status=2)
     assert (len(rows_of(real)), len(rows_of(tmp_path / "out/trace.jsonl"))) == (1, 300)
     assert "duration" in command("synth", "other", "--span", "soon", status=2)
+
+
+def test_a_folder_exported_again_gives_its_new_rows(command, samples):
+    for selection in ({}, {"status": "failed"}):
+        options = [word for status in selection.values() for word in ("--only-status", status)]
+        command("export", "hub", samples / "trace.jsonl", "-o", "hub", *options)
+        wanted = traceio.read(samples / "trace.jsonl", keep_duplicates=not selection).select(**selection)
+        assert len(datasets.load_dataset("hub", split="train")) == wanted.num_requests
+        shutil.rmtree("hub")
+
+
+@pytest.mark.parametrize(("files", "shared"), [(1, False), (2, False), (2, True)])
+def test_an_export_in_shards_has_the_reuse_of_its_sources(
+    command, samples, monkeypatch, tmp_path, files, shared
+):
+    for size in ("export.hub._SHARD_BYTES", "parse.textfile.CHUNK_BYTES", "parse.batch.BATCH_BYTES"):
+        monkeypatch.setattr(f"traceio.{size}", 100_000)
+    lines = (samples / f"{BUCKETS}.jsonl").read_text().splitlines()
+    names = [f"{number}.jsonl" for number in range(files)]
+    for number, name in enumerate(names):
+        (tmp_path / name).write_text("\n".join(lines[number::files]))
+    command("export", "hub", *names, "-o", "hub", *["--shared-ids"] * shared)
+    assert len(list((tmp_path / "hub" / BUCKETS).iterdir())) >= 3
+
+    def totals(source, **options):
+        return analysis.reuse(traceio.read(source, **options), table="totals").rows()
+
+    wanted = totals(names, shared_ids=shared)
+    assert totals("hub") == totals(datasets.load_dataset("hub", split="train")) == wanted
+    assert (wanted == totals(names, shared_ids=True)) == (files == 1 or shared)
+
+
+# Made up, in the two shapes that published ids have.
+PUBLISHED_IDS = [f"{'0' * 16}:{'a' * 32}:{'x' * 25}", f"{uuid.UUID(int=1)}:{uuid.UUID(int=2)}:{'x' * 25}"]
+
+
+@pytest.mark.parametrize("name", ["trace.jsonl", "mine.jsonl"])
+def test_the_card_of_an_own_log_has_no_ones_credit_or_licence(command, write, tmp_path, name):
+    told = command("export", "hub", write(name, {"prompt_tokens": 5}), "-o", "hub")
+    assert "no author or licence" in told and f"keys of {name}: prompt_tokens." in told
+    card = (tmp_path / "hub/README.md").read_text().lower()
+    assert not [word for word in ("swiss", "opentela", "licen", "publisher") if word in card]
+    assert len(datasets.load_dataset("hub", split="train")) == 1
+
+
+@pytest.mark.parametrize("published", PUBLISHED_IDS)
+def test_published_rows_keep_their_credit_under_any_name(command, write, tmp_path, published):
+    command("export", "hub", write("part.jsonl", {"id": published}), "-o", "alone")
+    card = (tmp_path / "alone/README.md").read_text()
+    assert "license: other" in card and "OpenTela" in card
+    command("export", "hub", "part.jsonl", write("mine.jsonl", {"bucket_ids": [1]}), "-o", "mixed")
+    card = (tmp_path / "mixed/README.md").read_text()
+    assert "license:" not in card and "Rows of `trace` come from" in card and "OpenTela" in card
+
+
+def test_hub_clears_a_killed_exports_files_and_keeps_off_a_running_ones(command, write, tmp_path):
+    code = """
+import os
+from traceio.cli.commands import main
+from traceio.export import hub
+hub.card = lambda configs: os.kill(os.getpid(), 9)
+main(["export", "hub", "t.jsonl", "-o", "hub"])
+"""
+    write("t.jsonl", {})
+    python("-c", code, cwd=tmp_path, check=False)
+    assert list((tmp_path / "hub").rglob("*.parquet"))
+    command("export", "hub", "t.jsonl", "-o", "hub")
+    assert sorted(path.name for path in (tmp_path / "hub").iterdir()) == ["README.md", "trace"]
+    with cache.scratch(tmp_path / "busy") as running:
+        assert "not an empty folder" in command("export", "hub", "t.jsonl", "-o", "busy", status=2)
+        assert running.exists()
+
+
+def test_convert_says_when_it_keeps_prompts(command, write, samples):
+    log = write("log.jsonl", {"prompt": "A secret"}, {"id": "b", "prompt": "Another"})
+    assert "a.parquet keeps the prompts of 2 requests" in command("convert", log, "-o", "a.parquet")
+    assert "prompts" not in command("convert", samples / "trace.jsonl", "-o", "b.parquet")

@@ -1,6 +1,7 @@
 """`load_dataset("datasys_trace", ...)`, as users call it."""
 
 import gzip
+import itertools
 import json
 import os
 import pickle
@@ -8,11 +9,13 @@ import shutil
 import threading
 
 import datasets
+import pyarrow as pa
 import pytest
 from datasets import List, Value
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import traceio
 from traceio.common.errors import TraceError
 from traceio.parse import batch, textfile
 from traceio.swissai.locate import CONFIGS
@@ -265,3 +268,33 @@ def test_another_format_is_refused(load, tmp_path):
     (tmp_path / "m.jsonl").write_text('{"timestamp": 0, "input_length": 5, "output_length": 1}\n')
     with pytest.raises(TraceError, match="mooncake"):
         load(data_files="m.jsonl")
+
+
+@pytest.mark.parametrize("config", ["trace", BUCKETS])
+def test_a_stream_has_the_declared_types_in_every_format(config, load, samples):
+    loaded, streamed = load(config, data_dir=samples), load(config, data_dir=samples, streaming=True)
+    assert pa.concat_tables(streamed.with_format("arrow").iter(700)) == loaded.data.table
+    assert next(streamed.with_format("pandas").iter(2000)).equals(loaded.to_pandas())
+    assert ids(streamed.with_format("numpy").skip(3).take(2)) == loaded[3:5]["id"]
+    assert len(list(streamed.with_format("polars").iter(100))) == len(loaded) // 100
+    if hasattr(streamed, "to_pandas"):  # not in datasets 4.0
+        assert streamed.to_pandas().equals(loaded.to_pandas())
+    assert traceio.read(streamed).requests.collect().equals(traceio.read(loaded).requests.collect())
+
+
+def test_a_stream_resumes_from_its_saved_state(load, samples):
+    first, second = (load(data_dir=samples, streaming=True) for _ in range(2))
+    taken = ids(itertools.islice(first, 1234))
+    second.load_state_dict(first.state_dict())
+    assert taken + ids(second) == ids(load(data_dir=samples))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_only_published_rows_get_the_publishers_credit(streaming, load, write):
+    published = write("part.jsonl", {"id": f"{'0' * 16}:{'a' * 32}:{'x' * 25}"})
+    own = write("trace.jsonl", {})
+    for _ in range(2):  # the second time from the cache
+        info = load(data_files=own, streaming=streaming).info
+        assert "Swiss" not in info.description and not info.license and not info.homepage
+        info = load(data_files=published, streaming=streaming).info
+        assert "OpenTela" in info.description and info.license == "other"

@@ -10,7 +10,8 @@ import pytest
 
 from traceio.cli.commandline import run_command
 from traceio.cli.commands import main
-from traceio.swissai.rows import is_synthetic
+from traceio.swissai.locate import Origin
+from traceio.swissai.rows import origin
 from traceio.synth.files import BUCKETS, SAMPLE_ROWS, synth
 
 
@@ -128,8 +129,8 @@ def test_a_renamed_file_is_still_known_as_synthetic(samples, tmp_path):
     line = (samples / "trace.jsonl").read_text().splitlines()[7]
     (tmp_path / "production.jsonl").write_text(line)
     (tmp_path / "synthetic.jsonl").write_text(line.replace("synthetic", "something"))
-    assert is_synthetic(rows_of(tmp_path / "production.jsonl"))
-    assert not is_synthetic(rows_of(tmp_path / "synthetic.jsonl"))
+    assert origin(rows_of(tmp_path / "production.jsonl")) is Origin.SYNTHETIC
+    assert origin(rows_of(tmp_path / "synthetic.jsonl")) is not Origin.SYNTHETIC
 
 
 @pytest.mark.parametrize("bad", ["--rows=0", "--seed=-1", "--span=0", "--span=nan", "--config=azure"])
