@@ -30,6 +30,16 @@ class ArrowSource:
     tables: Callable[[Sequence[str], int], Iterator[pa.Table]]  # (columns, rows a table)
     broken: dict[int, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for column, feature in self.features.items():
+            try:  # now, and not when the answers are written
+                _ = datasets.Features({column: feature}).arrow_schema
+            except pa.ArrowInvalid as error:
+                raise TraceError(
+                    f"{self.name}: the column {column!r} is nested too deeply for `datasets` ({error}). "
+                    "Store it as JSON text."
+                ) from None
+
     def rows(self, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
         for table in self.tables(columns, BATCH_ROWS):
             yield from self._rows_of(table)

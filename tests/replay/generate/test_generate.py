@@ -569,6 +569,14 @@ def test_deep_values_are_kept_and_a_row_past_the_limit_fails_alone(server, tmp_p
         assert all("nested more than 200 levels" in error for error in outputs(folder, "error")[1:])
 
 
+def test_a_parquet_column_that_is_too_deep_is_refused_before_any_request(server, tmp_path, out):
+    deep = json.loads('{"a":' * 70 + "1" + "}" * 70)
+    pq.write_table(pa.table({"q": ["a"], "deep": [deep]}), tmp_path / "a.parquet", store_schema=False)
+    with pytest.raises(TraceError, match="'deep' is nested too deeply"):
+        generate(tmp_path / "a.parquet", out, url=server.url, prompt_column="q")
+    assert server.bodies() == []
+
+
 def test_deep_json_in_a_cell_fails_its_row(server, tmp_path, out):
     (tmp_path / "a.csv").write_text(f"messages\n{'[' * 100_000}\n")
     generate(tmp_path / "a.csv", out, url=server.url)
