@@ -71,7 +71,7 @@ def _scopes(
 
 
 @kernel
-def _mix(value: np.uint64) -> np.uint64:
+def mix(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
     value = (value ^ (value >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     return value ^ (value >> np.uint64(32))
@@ -87,7 +87,7 @@ def _find_slots(
             slots[index] = listed[index] - lowest
         return
     for at in range(start, end):
-        slot = np.int64(_mix(np.uint64(ids[at])) % np.uint64(len(keys)))
+        slot = np.int64(mix(np.uint64(ids[at])) % np.uint64(len(keys)))
         while used[slot] and keys[slot] != ids[at]:
             slot = slot + 1 if slot + 1 < len(keys) else np.int64(0)
         used[slot], keys[slot] = True, ids[at]
@@ -144,7 +144,7 @@ def _coarsen(
             size = min(factor, ends[request] - start)
             mixed = np.uint64(size)
             for offset in range(size):
-                mixed = _mix(mixed + np.uint64(ids[start + offset]))
+                mixed = mix(mixed + np.uint64(ids[start + offset]))
             slot = np.int64(mixed % np.uint64(len(table)))
             while table[slot]:
                 origin, spare = divmod(origins[table[slot]], factor)

@@ -103,7 +103,7 @@ def engine(demand: Demand, units: Units, size: Size, by: By) -> Table:
     check_pool(block_size, num_blocks)
     outputs = demand.rows["output_tokens"].fill_null(1).clip(1, _MOST_TOKENS).to_numpy()
     cached = policies.engine_cached(
-        demand.blocks, *demand.numbered, demand.block_size, demand.tokens, outputs, block_size, num_blocks
+        demand.blocks, demand.numbered[0], demand.block_size, demand.tokens, outputs, block_size, num_blocks
     )
     values = pl.DataFrame({"tokens": demand.tokens, "cached_tokens": pl.Series(cached).replace(-1, None)})
     title = units.titled("vLLM's cached tokens, one request at a time")

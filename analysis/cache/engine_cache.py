@@ -203,21 +203,25 @@ class Timeline:
     Output grows evenly from the first token to the end. Without overlap this equals `cache.request`.
     """
 
-    def __init__(self, cache: EngineCache) -> None:
-        self.cache = cache
+    def __init__(self, block_size: int, num_blocks: int) -> None:
+        self.cache = EngineCache(block_size, num_blocks)
         # One entry for each running request: when it next needs a block or ends, and its output by then.
         self._events: list[tuple[float, int, int, Observed, Running]] = []
         self._ties = itertools.count()
 
-    def admit(self, admitted_s: float, observed: Observed, prompt: Tokens, *, salt: str | None = None) -> int:
+    @property
+    def overdrawn_blocks(self) -> int:
+        return self.cache.overdrawn_blocks
+
+    def admit(self, admitted_s: float, observed: Observed, prompt: Tokens) -> int:
         """The cached tokens of the next request in the order sent."""
-        self.advance(admitted_s)
-        running = self.cache.start(prompt, observed.output_tokens, salt=salt)
+        self._advance(admitted_s)
+        running = self.cache.start(prompt, observed.output_tokens)
         self._schedule(observed, running, 1)
         return running.cached_tokens
 
-    def advance(self, until_s: float = math.inf) -> None:
-        """Let running requests grow and end up to this time, by default until all have ended."""
+    def _advance(self, until_s: float) -> None:
+        """Let running requests grow and end up to this time."""
         while self._events and self._events[0][0] <= until_s:
             _, _, generated, observed, running = heapq.heappop(self._events)
             if generated < observed.output_tokens:

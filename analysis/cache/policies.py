@@ -7,11 +7,11 @@ import heapq
 import numpy as np
 
 from analysis.cache.blocks import Array, Blocks
+from analysis.cache.pool import CLAIM, Pool, free_blocks, grow, release, take_hits
 from analysis.cache.tree import Tree
 from traceio.common.jit import kernel
 
 _NONE = -1
-_BEFORE, _AFTER = 0, 1
 
 
 def lru_hits(tree: Tree, capacity: int) -> Array:
@@ -35,7 +35,7 @@ def optimal_hits(tree: Tree, capacity: int) -> Array:
 
 
 def engine_cached(
-    blocks: Blocks, numbers: Array, distinct: int, id_tokens: int,
+    blocks: Blocks, numbers: Array, id_tokens: int,
     prompts: Array, outputs: Array, block_size: int, num_blocks: int,
 ) -> Array:  # fmt: skip
     """What `analysis.EngineCache` gives for prompts in which each id stands for `id_tokens` tokens.
@@ -44,12 +44,10 @@ def engine_cached(
     """
     needs = -(-(prompts + outputs - 1) // block_size)
     usable = min(num_blocks - 1, int(needs.sum()))  # a larger pool never fills
-    per_id = -(-id_tokens // block_size)
-    oldest = np.full(distinct * per_id, _NONE, np.int32 if usable < 2**31 else np.int64)
-    cached = np.zeros(len(blocks), np.int64)
-    _engine(
-        numbers, blocks.starts, blocks.ends, id_tokens, prompts, outputs, block_size, usable, oldest, cached
-    )
+    pool = Pool.of(block_size, numbers, [usable], usable, int(needs.max(initial=0, where=needs <= usable)))
+    claims, cached = np.zeros(1, CLAIM), np.zeros(len(blocks), np.int64)
+    claims["id_tokens"] = id_tokens
+    _engine(pool, claims, blocks.starts, blocks.ends, prompts, outputs, cached)
     return cached
 
 
@@ -98,71 +96,17 @@ def _optimal(runs: Array, by_owner: Array, capacity: int, kept: Array) -> None:
 
 @kernel
 def _engine(
-    numbers: Array, starts: Array, ends: Array, id_tokens: int, prompts: Array, outputs: Array,
-    block_size: int, usable: int, oldest: Array, cached: Array,
-) -> None:  # fmt: skip
-    """The free queue is a ring whose head is an extra last element. The copies of each name are a ring too.
-
-    An engine block is named by the trace block that holds its last token and by its place within that one.
-    """
-    head, per_id = usable, -(-id_tokens // block_size)
-    queue, copies = np.empty((usable + 1, 2), np.int64), np.empty((usable, 2), np.int64)
-    names, held = np.empty(usable, np.int64), np.empty(usable, np.int64)
-    queue[head, _BEFORE] = queue[head, _AFTER] = head
-    for block in range(usable):
-        _link_before(queue, head, block)
-        names[block] = _NONE
-
+    pool: Pool, claims: Array, starts: Array, ends: Array, prompts: Array, outputs: Array, cached: Array
+) -> None:
+    claim, size, usable = claims[0], pool.block_size, free_blocks(pool, 0)
     for request in range(len(starts)):
         prompt = prompts[request]
-        if prompt == 0:
-            continue
         computed = prompt + outputs[request] - 1
-        needed = -(-computed // block_size)
-        if needed > usable:
+        if prompt and computed > usable * size:
             cached[request] = _NONE
-            continue
-        named = min(prompt, (ends[request] - starts[request]) * id_tokens) // block_size
-        hits = 0
-        for index in range(needed):
-            name = _NONE
-            if index < named:
-                position, offset = divmod((index + 1) * block_size - 1, id_tokens)
-                name = numbers[starts[request] + position] * per_id + offset // block_size
-            if name != _NONE and hits == index < (prompt - 1) // block_size and oldest[name] != _NONE:
-                block = oldest[name]
-                hits += 1
-            else:
-                block = queue[head, _AFTER]
-                if names[block] != _NONE:
-                    if oldest[names[block]] == block:
-                        oldest[names[block]] = (
-                            _NONE if copies[block, _AFTER] == block else copies[block, _AFTER]
-                        )
-                    _unlink(copies, block)
-                names[block] = name
-                if name != _NONE:
-                    if oldest[name] == _NONE:
-                        oldest[name] = copies[block, _BEFORE] = copies[block, _AFTER] = block
-                    else:
-                        _link_before(copies, np.int64(oldest[name]), block)
-            _unlink(queue, block)
-            held[index] = block
-        cached[request] = hits * block_size
-
-        for index in range(needed - 1, -1, -1):
-            partial = (index + 1) * block_size > computed
-            _link_before(queue, queue[head, _AFTER] if partial else head, held[index])
-
-
-@kernel
-def _link_before(ring: Array, place: int | np.int64, block: int) -> None:
-    before = ring[place, _BEFORE]
-    ring[block, _BEFORE], ring[block, _AFTER] = before, place
-    ring[before, _AFTER] = ring[place, _BEFORE] = block
-
-
-@kernel
-def _unlink(ring: Array, block: int) -> None:
-    before, after = ring[block, _BEFORE], ring[block, _AFTER]
-    ring[before, _AFTER], ring[after, _BEFORE] = after, before
+        elif prompt:
+            claim["start"] = starts[request]
+            claim["listed"] = min(prompt, (ends[request] - starts[request]) * claim["id_tokens"]) // size
+            cached[request] = take_hits(pool, 0, claim, (prompt - 1) // size) * size
+            grow(pool, 0, claim, computed)
+            release(pool, 0, claim)

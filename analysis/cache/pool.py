@@ -43,7 +43,6 @@ _CACHE = np.dtype([(field, "i8") for field in ("room", "queued", "overdrawn", "f
 _STOCK = np.dtype([(field, "u4") for field in ("new_block", "spare_block", "new_hold", "spare_hold")])
 _PARTIAL, _UNLISTED = 0, -1
 _MOST_ENTRIES = 2**31 - 1
-_MOST_SLOTS = 2**28
 
 
 class Pool(NamedTuple):
@@ -56,19 +55,30 @@ class Pool(NamedTuple):
     stock: Array
 
     @classmethod
-    def of(cls, block_size: int, numbers: Array, sizes: Sequence[int], blocks: int, holds: int) -> Pool:
-        """Caches of these usable sizes, with space for `blocks` in all, and for `holds` on them at a time."""
+    def of(
+        cls,
+        block_size: int,
+        numbers: Array,
+        sizes: Sequence[int],
+        blocks: int,
+        holds: int,
+        usual: int = 2**26,
+    ) -> Pool:
+        """Caches of these usable sizes, with space for `blocks` in all, and for `holds` on them at a time.
+
+        A cache that comes to hold far more than the `usual` number of blocks is only slower to search.
+        """
         if max(blocks + len(sizes), holds) >= _MOST_ENTRIES:
             raise TraceError("The caches would hold over 2^31 blocks. Use fewer requests, or smaller caches.")
         caches = np.zeros(len(sizes), _CACHE)
-        slots = np.array([min(2 << int(size).bit_length(), _MOST_SLOTS) for size in sizes])
+        slots = np.array([2 << int(min(size, usual)).bit_length() for size in sizes])
         caches["room"], caches["mask"], caches["first_slot"] = sizes, slots - 1, np.cumsum(slots) - slots
         heads = np.arange(1, 1 + len(sizes))
         entries = np.zeros(1 + len(sizes) + blocks, _BLOCK)
         entries["before"][heads] = entries["after"][heads] = heads
         stock = np.array([(1 + len(sizes), 0, 1, 0)], _STOCK)
         table = np.zeros(slots.sum(), np.uint32)
-        return cls(block_size, numbers, entries, np.zeros(1 + holds, _HOLD), table, caches, stock)
+        return cls(int(block_size), numbers, entries, np.zeros(1 + holds, _HOLD), table, caches, stock)
 
     def with_space(self, more: int) -> Pool:
         """The same pool, sure to have space for `more` new blocks and holds."""
@@ -167,8 +177,14 @@ def release(pool: Pool, cache: int, claim: Record) -> None:
 @step
 def grow(pool: Pool, cache: int, claim: Record, tokens: int) -> None:
     """Hold and fill the blocks of this many computed tokens."""
-    allocate(pool, cache, claim, -(-tokens // pool.block_size))
-    fill(pool, cache, claim, tokens // pool.block_size)
+    full = tokens // pool.block_size
+    fill(pool, cache, claim, min(full, claim["held"]))
+    for index in range(claim["held"], -(-tokens // pool.block_size)):
+        block = _new_block(pool, cache)
+        _hold(pool, claim, block)
+        if index < full:
+            _enter_table(pool, cache, block, block_name(pool, claim, index))
+    claim["full"] = max(claim["full"], full)
 
 
 @step
@@ -194,15 +210,27 @@ def block_name(pool: Pool, claim: Record, index: int) -> int:
         return -claim["private"] - index - 1 if claim["private"] else _UNLISTED
     if id_tokens == size:
         return 1 + claim["first_name"] + pool.numbers[claim["start"] + index]
-    position, offset = divmod((index + 1) * size - 1, id_tokens)
-    number = pool.numbers[claim["start"] + position]
-    return 1 + claim["first_name"] + number * -(-id_tokens // size) + offset // size
+    last = (index + 1) * size - 1
+    position = _quotient(last, id_tokens)
+    first = pool.numbers[claim["start"] + position] * _quotient(id_tokens + size - 1, size)
+    return 1 + claim["first_name"] + first + _quotient(last - position * id_tokens, size)
+
+
+@step
+def _quotient(dividend: int, divisor: int) -> Any:
+    """Of numbers that are not negative, which is faster to know."""
+    return np.int64(np.uint64(dividend) // np.uint64(divisor))
+
+
+@step
+def _slot(state: Record, name: int) -> np.uint64:
+    return np.uint64(state["first_slot"] + (name & state["mask"]))
 
 
 @step
 def _find(pool: Pool, cache: int, name: int) -> int:
     state = pool.caches[cache]
-    block = oldest = pool.table[state["first_slot"] + (name & state["mask"])]
+    block = oldest = pool.table[_slot(state, name)]
     while block and pool.blocks[block]["name"] != name:
         block = pool.blocks[block]["newer"]
         if block == oldest:
@@ -216,7 +244,7 @@ def _enter_table(pool: Pool, cache: int, block: int, name: int) -> None:
     entry["name"] = name
     if name == _UNLISTED:
         return
-    slot = state["first_slot"] + (name & state["mask"])
+    slot = _slot(state, name)
     oldest = pool.table[slot]
     if oldest:
         newest = pool.blocks[oldest]["older"]
@@ -250,7 +278,7 @@ def _evict(pool: Pool, cache: int) -> int:
     entry = pool.blocks[block]
     _leave_queue(pool, cache, block)
     if entry["name"] != _UNLISTED:
-        slot = state["first_slot"] + (entry["name"] & state["mask"])
+        slot = _slot(state, entry["name"])
         older, newer = entry["older"], entry["newer"]
         if pool.table[slot] == block:
             pool.table[slot] = 0 if newer == block else newer

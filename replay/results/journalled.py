@@ -28,7 +28,7 @@ class Journalled:
     def __init__(self, plan: Plan, prompts: Prompts, history: History) -> None:
         self._plan, self._prompts, self._history = plan, prompts, history
         shares = prompts.as_chat or plan.facts.without_block_ids < plan.facts.requests
-        self.predictor = Predictor(history, shares)
+        self.predictor = Predictor(history, shares, plan.facts.input_tokens + plan.facts.output_tokens)
         self._part_starts = [0.0, *accumulate(part.duration_s for part in history.parts)]
         self._omits_misses = list(map(omits_misses, history.parts))
         self._assumed_misses = self._bundled = 0

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from analysis.cache.engine_cache import EngineCache, Observed, Timeline, Tokens, admission_times
+from analysis.cache.engine_cache import Observed, Timeline, Tokens, admission_times
 from replay.results.evidence import features_of, restarted
 from replay.results.facts import Prediction
 from replay.store.records import History, Result
 from replay.wire.published import CONNECTORS, Feature
 
+if TYPE_CHECKING:
+    from analysis.cache.overlap import PoolTimeline
+
 _NEVER_ADMITTED = ("refused", "unreachable", "client")
+_FEW_TOKENS = 1_000_000  # the plain oracle is through with these before the compiled pool has loaded
 
 
 class Predictor:
     """Takes every planned request in order. Each part of a run has its own cache.
 
-    `shares` says whether any two prompts can share a prefix.
+    `shares` says whether any two prompts can share a prefix, and `tokens` how many were planned.
     """
 
-    def __init__(self, history: History, shares: bool) -> None:
+    def __init__(self, history: History, shares: bool, tokens: int) -> None:
         self._history, self._shares = history, shares
-        self._timelines: dict[int, Timeline] = {}
+        self._timelines: dict[int, Timeline | PoolTimeline] = {}
         self._always_zero: set[int] = set()
-        self._caches: dict[int, EngineCache] = {}
         self.prediction = Prediction()
         self._admitted_s = history.first_s
         for number, part in enumerate(history.parts):
@@ -43,8 +47,7 @@ class Predictor:
                     else "with --shared-cache the server may hold prefixes from before the run"
                 )
             else:
-                self._caches[number] = EngineCache(server.block_size, server.num_blocks)
-                self._timelines[number] = Timeline(self._caches[number])
+                self._timelines[number] = _timeline(server.block_size, server.num_blocks, shares * tokens)
                 rows = history.part == number
                 self._admitted_s[rows] = admission_times(history.first_s[rows])
 
@@ -76,7 +79,7 @@ class Predictor:
         observed = Observed(result.sent_s, first_s, result.end_s, output)
         cached = self._timelines[part].admit(float(self._admitted_s[row]), observed, tokens)
         self.prediction.made = True
-        self.prediction.pool_was_full |= self._caches[part].overdrawn_blocks > 0
+        self.prediction.pool_was_full |= self._timelines[part].overdrawn_blocks > 0
         return cached
 
     def _give_up(self, reason: str, part: int | None = None) -> None:
@@ -84,3 +87,11 @@ class Predictor:
             self.prediction.reasons.append(reason)
         if part is not None:
             del self._timelines[part]
+
+
+def _timeline(block_size: int, num_blocks: int, tokens: int) -> Timeline | PoolTimeline:
+    if tokens < _FEW_TOKENS:
+        return Timeline(block_size, num_blocks)
+    from analysis.cache.overlap import PoolTimeline
+
+    return PoolTimeline(block_size, num_blocks)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from analysis.cache.engine_cache import EngineCache, Observed, Timeline, admission_times
+from analysis.cache.overlap import PoolTimeline
 from traceio.common.errors import TraceError
 
 RECORDINGS = Path(__file__).parent / "recordings"
@@ -21,8 +22,12 @@ def tokens_of(block_ids, length, block_size=16):
     return np.repeat(np.array(block_ids, dtype=np.int64), block_size)[:length]
 
 
-def predict(cache, observed, prompts):
-    timeline = Timeline(cache)
+@pytest.fixture(params=[Timeline, PoolTimeline])
+def timeline(request):
+    return request.param
+
+
+def predict(timeline, observed, prompts):
     admitted = admission_times([request.first_token_s for request in observed])
     return [timeline.admit(*request) for request in zip(admitted, observed, prompts, strict=True)]
 
@@ -89,18 +94,18 @@ def test_memory_is_bounded_by_the_pool():
         assert len(cache._prefixes) < 60
 
 
-def test_observed_requests_that_never_overlap_equal_one_at_a_time():
+def test_observed_requests_that_never_overlap_equal_one_at_a_time(timeline):
     rows = recording("eviction_2000blocks.jsonl")
     observed = [Observed(i, i + 0.1, i + 0.9, row["output"]) for i, row in enumerate(rows)]
     prompts = [tokens_of(row["bucket_ids"], row["token_count"]) for row in rows]
-    assert predict(EngineCache(16, 2000), observed, prompts) == [row["cached"] for row in rows]
+    assert predict(timeline(16, 2000), observed, prompts) == [row["cached"] for row in rows]
 
 
-def test_observed_times_explain_a_real_server_with_four_requests_in_flight():
+def test_observed_times_explain_a_real_server_with_four_requests_in_flight(timeline):
     # A client sees when tokens arrive, not the engine's steps, so one answer is a block off.
     rows = recording("overlap_48blocks.jsonl")
     observed = [Observed(r["sent_s"], r["first_token_s"], r["end_s"], r["output"]) for r in rows]
-    timed = predict(EngineCache(16, 48), observed, [r["prompt"] for r in rows])
+    timed = predict(timeline(16, 48), observed, [r["prompt"] for r in rows])
     cache = EngineCache(16, 48)
     serial = [cache.request(r["prompt"], r["output"]) for r in rows]
     real = np.array([r["cached"] for r in rows])
@@ -108,11 +113,37 @@ def test_observed_times_explain_a_real_server_with_four_requests_in_flight():
 
 
 @pytest.mark.parametrize(("probe_s", "cached"), [(2.5, 16), (7.5, 12), (9.5, 4)])
-def test_output_evicts_as_it_grows(probe_s, cached):
+def test_output_evicts_as_it_grows(timeline, probe_s, cached):
     # Ten usable blocks. The first request leaves four cached, and the second grows by one a second.
     prompts = [list(range(17)), [99], list(range(17))]
     observed = [Observed(0, 0, 0.5, 1), Observed(1, 1, 11, 41), Observed(probe_s, probe_s, probe_s, 1)]
-    assert predict(EngineCache(4, 11), observed, prompts) == [0, 0, cached]
+    assert predict(timeline(4, 11), observed, prompts) == [0, 0, cached]
+
+
+def test_the_compiled_timeline_equals_the_plain_one():
+    cached = overdrawn = 0
+    for seed in range(150):
+        rng = random.Random(seed)
+        size, prompts, observed = rng.choice([1, 2, 4, 16]), [[]], []
+        for sent_s in sorted(rng.choices(range(rng.choice([5, 50, 500])), k=80)):  # whole seconds, so ties
+            start = rng.choice(prompts)[: rng.choice([60, rng.randrange(60)])]
+            prompts.append(start + rng.choices([0, 1, 2**40], k=rng.choice([not start, 1, 9, 30])))
+            first_s = sent_s + rng.randrange(3)
+            observed.append(Observed(sent_s, first_s, first_s + rng.choice([0, 1, 8]), rng.randint(1, 40)))
+        pool = size, rng.choice([2, 100 // size, 600 // size, 10**12])
+        plain, compiled = Timeline(*pool), PoolTimeline(*pool)
+        expected = predict(plain, observed, prompts[1:])
+        assert predict(compiled, observed, prompts[1:]) == expected, seed
+        assert compiled.overdrawn_blocks == plain.overdrawn_blocks
+        cached, overdrawn = cached + any(expected), overdrawn + (plain.overdrawn_blocks > 0)
+    assert cached > 100 and 30 < overdrawn < 120
+
+
+def test_the_compiled_timeline_keeps_no_more_than_the_cache_and_the_running_requests():
+    compiled = PoolTimeline(2, 30)
+    for n in range(3000):
+        compiled.admit(n, Observed(n, n, n + 2, 5), [n] * 9)
+    assert max(len(compiled._pool.blocks), len(compiled._pool.holds), len(compiled._heap)) < 200
 
 
 def test_requests_are_admitted_in_the_order_sent():

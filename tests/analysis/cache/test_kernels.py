@@ -114,7 +114,7 @@ def test_the_engine_kernel(cases, block_size):
         num_blocks = rng.choice([2, 60 // block_size, 150 // block_size, 10**9])
         got = policies.engine_cached(
             blocks,
-            *number_blocks(blocks, tree),
+            number_blocks(blocks, tree)[0],
             4,
             np.array(prompts),
             np.array(outputs),
@@ -150,7 +150,7 @@ def test_kernels_are_cached_where_neither_the_install_nor_home_can_be_written(tm
     env |= {"HOME": str(tmp_path / "home"), "NUMBA_DEBUG_CACHE": "1"}
 
     def compile_with(cache):
-        code = "import numpy; from analysis.cache.buckets import _mix; _mix(numpy.uint64(1))"
+        code = "import numpy; from analysis.cache.buckets import mix; mix(numpy.uint64(1))"
         environment = env | {"DATASYS_TRACE_CACHE": str(tmp_path / cache)}
         command = [sys.executable, "-c", code]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True).stdout

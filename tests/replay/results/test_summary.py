@@ -118,7 +118,9 @@ def test_faults_are_rows_and_are_not_retried(play, loopback):
     assert run.summary["latency_ms"]["count"] == 2
 
 
-def test_predictions_follow_the_tokens_sent_through_a_small_cache(play, loopback):
+@pytest.mark.parametrize("few_tokens", [0, 10**9], ids=["compiled", "plain"])
+def test_predictions_follow_the_tokens_sent_through_a_small_cache(play, loopback, monkeypatch, few_tokens):
+    monkeypatch.setattr("replay.results.prediction._FEW_TOKENS", few_tokens)
     chance = random.Random(3)
     lengths = [chance.randint(1, 90) for _ in range(300)]
     rows = [
