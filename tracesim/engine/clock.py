@@ -6,20 +6,20 @@ import numpy as np
 
 from analysis.cache.blocks import Array
 from analysis.cache.pool import free_blocks
-from traceio.common.jit import kernel, step
+from traceio.common.jit import announce, kernel, step
 from tracesim.engine.scheduler import count_gap, hold_blocks, name_blocks, plan, settle
 from tracesim.engine.state import NONE, PASSED, Fleet
 from tracesim.engine.timing import launch
 
 
 @kernel
-def advance(fleet: Fleet, sent: int, turns: int) -> tuple[int, bool]:
+def advance(fleet: Fleet, ranks: Array, sent: int, turns: int) -> tuple[int, bool]:
     """Run for so many turns, so that Ctrl-C is heard. Gives the requests sent, and whether work is left."""
     count = len(fleet.requests)
     while sent < min(fleet.rules.concurrency or count, count):
         _send(fleet, sent, fleet.requests[sent]["sent_s"])
         sent += 1
-    finished, ranks = 0, np.arange(-len(fleet.replicas), len(fleet.replicas))
+    finished = 0
     for place in range(len(fleet.replicas) - 1, 0, -1):
         ranks[place] = _winner(fleet, ranks, place)
     for _ in range(turns):
@@ -42,6 +42,9 @@ def advance(fleet: Fleet, sent: int, turns: int) -> tuple[int, bool]:
         if sent < count:
             _rank(fleet, ranks, number)
     return sent, True
+
+
+announce(advance, "Compiling the simulator, which takes up to half a minute. Later runs reuse it.")
 
 
 @step

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar, get_type_hints
 
 import numpy as np
 
 from analysis.cache.blocks import Array
 from analysis.cache.pool import CLAIM, Pool, first_names
+from traceio.common.errors import TraceError
 from tracesim.engine import state
 from tracesim.engine.clock import advance
 from tracesim.engine.state import Costs, Fleet, Rules
 
 _TURNS = 200_000
+Values = TypeVar("Values", Rules, Costs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,26 +48,29 @@ def run_fleet(
     watch: Callable[[Fleet], None] | None = None,
 ) -> Fleet:
     """Every request must fit a cache. `covered` is the profile's seqs, tokens, context and length."""
+    rules, costs = _typed(rules), _typed(costs)
+    _check(traffic, rules, costs, block_size, replicas)
     count = len(traffic.prompts)
     requests = np.zeros(count, state.REQUEST)
     requests["sent_s"], requests["told_hits"] = traffic.sent_s, traffic.told_hits
     requests["prompt"] = requests["known"] = traffic.prompts
-    requests["end"] = traffic.prompts + traffic.outputs
+    requests["end"] = requests["prompt"] + traffic.outputs
     needs = -(-requests["end"].astype(np.int64) // block_size)
     claims = np.zeros(count, CLAIM)
     claims["start"], claims["id_tokens"] = traffic.starts, traffic.id_tokens
     claims["first_name"] = first_names(traffic.numbers, traffic.id_tokens, block_size)
     claims["private"] = np.cumsum(needs) - needs + 1
-    claims["listed"] = np.minimum(traffic.prompts, traffic.counts * traffic.id_tokens) // block_size
+    claims["listed"] = np.minimum(requests["prompt"], traffic.counts * claims["id_tokens"]) // block_size
 
-    total, seqs = int(needs.sum()), min(rules.max_seqs, count)  # a cache larger than the total never fills
-    rules = rules._replace(
+    total, largest, seqs = int(needs.sum()), int(needs.max(initial=0)), min(rules.max_seqs, count)
+    rules = rules._replace(  # a cache larger than the total never fills
         usable_blocks=min(rules.usable_blocks, total), offload_blocks=min(rules.offload_blocks, total)
     )
     sizes = [rules.usable_blocks] * replicas + [rules.offload_blocks] * replicas
-    holders = count if rules.offload_blocks else replicas * seqs
-    holds = min(total, holders * int(needs.max())) + int(needs.max())
-    pool = Pool.of(block_size, traffic.numbers, sizes, min(sum(sizes), 2 * total), holds)
+    holds = min(total, largest * (count if rules.offload_blocks else replicas * seqs))
+    numbers = np.require(traffic.numbers, np.promote_types(traffic.numbers.dtype, np.int32), "C").view()
+    numbers.flags.writeable = False  # or the kernel would be compiled for both kinds of array
+    pool = Pool.of(block_size, numbers, sizes, min(sum(sizes), 2 * total), holds, total // replicas)
 
     engines = np.zeros(replicas, state.REPLICA)
     engines["clock"], engines["waiting"], engines["loading"] = np.inf, state.NONE, state.NONE
@@ -82,11 +88,37 @@ def run_fleet(
         reach=np.array([(0, 0, 0, 0, 0, 0), (0, *covered, 0)], state.REACH),
         log=np.zeros((log_rows, 4), np.int64),
     )
-    sent, unfinished = 0, True
+    sent, unfinished, ranks = 0, True, np.arange(-replicas, replicas)
     while unfinished:
-        sent, unfinished = advance(fleet, sent, _TURNS)
+        sent, unfinished = advance(fleet, ranks, sent, _TURNS)
         if watch:
             watch(fleet)
     if (requests["status"] != state.DONE).any():
         raise AssertionError("the simulated scheduler left a request waiting for ever")
     return fleet
+
+
+def _typed(values: Values) -> Values:
+    """Each field in the type that it is declared with, as any other would compile the kernel again."""
+    kinds = get_type_hints(type(values)).values()
+    return type(values)._make(
+        kind(value) if kind in (int, float, bool) else np.array(value, float)
+        for kind, value in zip(kinds, values, strict=True)
+    )
+
+
+def _check(traffic: Traffic, rules: Rules, costs: Costs, block_size: int, replicas: int) -> None:
+    """Callers word these for the user. The kernel tests no index, so nothing else may reach it."""
+    computed = traffic.prompts.astype(np.int64) + traffic.outputs - 1
+    most = min(rules.usable_blocks * int(block_size), 2**31 - 2)
+    for holds, rule in (
+        (min(rules.max_seqs, rules.max_tokens, block_size, replicas) >= 1, "every limit is at least 1"),
+        (rules.depth in (1, 2), "one or two steps are in flight"),
+        (min(rules.offload_blocks, rules.load_block_s, rules.concurrency) >= 0, "no setting is negative"),
+        ((np.minimum(traffic.prompts, traffic.outputs) >= 1).all(), "a request has a prompt and an output"),
+        ((computed <= most).all(), "every request fits the cache"),
+        (len(costs.curve) > rules.max_tokens, "every size of step has a time"),
+        (np.isfinite(np.hstack([*costs, rules.load_block_s, traffic.sent_s])).all(), "every time is finite"),
+    ):
+        if not holds:
+            raise TraceError(f"This cannot be simulated unless {rule}.")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracesim.engine.fleet import Traffic, run_fleet
-from tracesim.engine.state import Costs, Rules
+from tracesim.engine.state import NONE, Costs, Rules
 
 # Powers of two, so that sums are exact and ties fall alike everywhere.
 STEP_S, TOKEN_S, CONTEXT_S, HOST_S, DELAY_S = 2.0**-7, 2.0**-11, 2.0**-16, 2.0**-10, 2.0**-9
@@ -31,6 +31,7 @@ class Ask(NamedTuple):
     output: int
     ids: tuple = ()
     id_tokens: int = 4
+    told_hits: int | None = None
 
 
 class Workload(NamedTuple):
@@ -44,7 +45,7 @@ class Workload(NamedTuple):
 
     def tokens(self, index):
         """A request's prompt and output. What no id stands for is its own token, over and over."""
-        _, prompt, output, ids, id_tokens = self.asks[index]
+        _, prompt, output, ids, id_tokens, _ = self.asks[index]
         listed = [1000 * id_tokens + each for each in ids for _ in range(id_tokens)][:prompt]
         return listed + [100_000 + index] * (prompt + output - len(listed))
 
@@ -53,7 +54,7 @@ class Workload(NamedTuple):
         for ask in self.asks:
             keys = [(ask.id_tokens, ask.ids[: end + 1]) for end in range(len(ask.ids))]
             numbers += [prefixes.setdefault(key, len(prefixes)) for key in keys]
-        sent_s, prompts, outputs, ids, id_tokens = zip(*self.asks, strict=True)
+        sent_s, prompts, outputs, ids, id_tokens, told = zip(*self.asks, strict=True)
         counts = np.array([len(each) for each in ids])
         traffic = Traffic(
             np.array(sent_s, float),
@@ -63,6 +64,7 @@ class Workload(NamedTuple):
             np.cumsum(counts) - counts,
             counts,
             np.array(id_tokens),
+            np.array([NONE if hits is None else hits for hits in told]),
         )
         return run_fleet(
             traffic,
@@ -124,3 +126,10 @@ def outcome(fleet):
         steps[replica][step].append([request, tokens])
     columns = ("cached", "loaded", "preemptions", "first_s", "last_s")
     return {"steps": steps} | {name: fleet.requests[name].tolist() for name in columns}
+
+
+def waits(fleet):
+    """What only the twin gives too."""
+    gaps = {int(gap): int(fleet.gaps[gap]) for gap in np.flatnonzero(fleet.gaps)}
+    columns = ("sent_s", "queue_s", "max_gap_s")
+    return {"gaps": gaps} | {name: fleet.requests[name].tolist() for name in columns}

@@ -1,0 +1,79 @@
+"""The compiled simulator equals its plain twin, and taking many steps at once changes nothing."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.tracesim.engine import twin
+from tests.tracesim.engine.workloads import outcome, waits, workload
+from tracesim.engine import fleet
+
+SEEDS = range(1000, 1025)
+
+
+def several(seed, **changes):
+    return workload(seed, 60, **changes)._replace(replicas=2 + seed % 4)
+
+
+def with_tier(seed, make=workload, **changes):
+    load = make(seed, **changes)
+    return load.with_rules(offload_blocks=int(load.rules.usable_blocks * (0.5, 2, 3, 50)[seed % 4]) + 1)
+
+
+def told(seed):
+    load, rng = workload(seed), random.Random(seed)
+    hits = [rng.choice([None, 0, rng.randrange(2 + ask.prompt // load.block_size)]) for ask in load.asks]
+    return load._replace(asks=[ask._replace(told_hits=n) for ask, n in zip(load.asks, hits, strict=True)])
+
+
+KINDS = {
+    "synchronous": lambda seed: workload(seed, depth=1),
+    "asynchronous": lambda seed: workload(seed, depth=2),
+    "several replicas": several,
+    "closed loop": lambda seed: workload(seed, concurrency=1 + seed % 9),
+    "closed loop on several replicas": lambda seed: several(seed, concurrency=1 + seed % 23),
+    "CPU tier": with_tier,
+    "CPU tiers in a closed loop": lambda seed: with_tier(seed, several, concurrency=1 + seed % 23),
+    "told hits": told,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_batches_cached_tokens_preemptions_and_times_are_the_twins(kind):
+    totals = dict.fromkeys(["preemptions", "cached"] + ["loaded"] * ("CPU" in kind), 0)
+    for seed in SEEDS:
+        load = KINDS[kind](seed)
+        done, expected = load.simulate(), twin.simulate(load)
+        assert outcome(done) | waits(done) == expected, f"seed {seed}"
+        totals = {name: total + np.count_nonzero(expected[name]) for name, total in totals.items()}
+    assert min(totals.values()) > 10, totals
+
+
+def results(done):
+    reach = [done.reach[0][name] for name in done.reach.dtype.names if name != "logged"]
+    steps = done.replicas[["planned", "busy_s", "card_free_s"]].tolist()
+    return done.requests.tolist(), waits(done), steps, reach
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_coasting_equals_stepping_with_every_cost_in_play(kind):
+    # A run that logs its batches takes each step in turn.
+    for seed in range(60):
+        load = KINDS[kind](seed)
+        assert results(load.simulate(False, 2.0**-13)) == results(load.simulate(True, 2.0**-13)), seed
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pausing_to_hear_an_interrupt_changes_nothing(kind, monkeypatch):
+    loads = [KINDS[kind](seed) for seed in range(4)]
+    expected = [results(load.simulate(False)) for load in loads]
+    monkeypatch.setattr(fleet, "_TURNS", 7)
+    assert [results(load.simulate(False)) for load in loads] == expected
+
+
+def test_the_workloads_have_ids_smaller_than_larger_than_and_out_of_step_with_the_blocks():
+    loads = [workload(seed) for seed in SEEDS]
+    ratios = {ask.id_tokens / load.block_size for load in loads for ask in load.asks}
+    assert {0.5, 0.75, 1, 1.5, 2} <= ratios
+    assert any(len({ask.id_tokens for ask in load.asks}) > 1 for load in loads)
