@@ -20,7 +20,7 @@ Cost = Annotated[float, Meta(ge=0, le=1e9)]
 Count = Annotated[int, Meta(ge=1, le=2**48)]
 
 
-class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+class ServerLimits(Struct, frozen=True, forbid_unknown_fields=True):
     """The server's settings, under vLLM's names. `kv_blocks` includes the one that vLLM never uses."""
 
     block_size: Annotated[int, Meta(ge=1, le=2**16)]
@@ -84,6 +84,7 @@ class Fitted(Struct, frozen=True, forbid_unknown_fields=True):
     requests: int
     error: FitError
     unsettled: list[str] = []  # terms that rest on their starting value more than on the data
+    inferred: list[str] = []  # limits that were not known, and come from the timings
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -94,7 +95,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     hardware: str | None = None
     vllm_version: str | None = None
     dummy_weights: bool = False
-    limits: Limits
+    limits: ServerLimits
     step_time: StepTime
     covered: Covered
     fit: Fitted
@@ -109,11 +110,14 @@ class _Versioned(Struct):
     format_version: int
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def check_limit(name: str, value: object) -> None:
     least = 2 if name == "kv_blocks" else 1
     if type(value) is not int or not least <= value <= MOST[name]:
-        flag = "--" + name.replace("_", "-")
-        raise TraceError(f"{flag} must be a whole number from {least} to {MOST[name]:,}, not {value!r}.")
+        raise TraceError(f"{flag_of(name)} must be a whole number from {least} to {MOST[name]:,}, not {value!r}.")
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:

@@ -4,12 +4,12 @@ import numpy as np
 
 from analysis.cache.blocks import Array
 from tracesim.engine.state import Costs, Rules
-from tracesim.profile import Limits, StepTime
+from tracesim.profile import ServerLimits, StepTime
 
 _LARGEST_GRAPH = 512
 
 
-def rules_of(limits: Limits, concurrency: int | None) -> Rules:
+def rules_of(limits: ServerLimits, concurrency: int | None) -> Rules:
     return Rules(
         max_seqs=limits.max_num_seqs,
         max_tokens=limits.max_num_batched_tokens,
@@ -22,7 +22,7 @@ def rules_of(limits: Limits, concurrency: int | None) -> Rules:
     )
 
 
-def costs_of(terms: StepTime, limits: Limits) -> Costs:
+def costs_of(terms: StepTime, limits: ServerLimits) -> Costs:
     tokens, graphs = np.arange(limits.max_num_batched_tokens + 1), graph_sizes(limits)
     in_graph = tokens <= graphs.max(initial=0)
     padded = np.concatenate([graphs[np.searchsorted(graphs, tokens[in_graph])], tokens[~in_graph]])
@@ -46,7 +46,7 @@ def costs_of(terms: StepTime, limits: Limits) -> Costs:
     )
 
 
-def graph_sizes(limits: Limits) -> Array:
+def graph_sizes(limits: ServerLimits) -> Array:
     """The sizes of step that vLLM captures as CUDA graphs. A smaller step is padded to the next one."""
     sizes = np.array([0, 1, 2, 4, *range(8, 256, 8), *range(256, _LARGEST_GRAPH + 1, 16)])
     most = min(2 * limits.max_num_seqs, limits.max_num_batched_tokens) if limits.cuda_graphs else 0

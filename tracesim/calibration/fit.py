@@ -9,25 +9,29 @@ those that the data can't settle. Nothing depends on luck: the cloud is seeded.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from analysis.cache.blocks import Array
-from tracesim.calibration.observed import Recording
+from tracesim.calibration.observed import Recording, most_at_once
 from tracesim.calibration.terms import Prior
 from tracesim.profile import StepTime
 
 ROUNDS = 8
+
 _FIRST_REACH, _REACH, _MOST_REACH = 0.25, 3.0, 0.7
-_MOVES = (1.0, 0.6, 0.3, 0.1)
+_MOVES = (1.0, 0.6, 0.3, 0.1, 0.0)
 _BOUND = 4.0  # spreads from the start
 _LEAST_NOISE = 0.015  # of one request's time: the formula is no better than that
 _INDEPENDENT = 40  # a run's requests share its steps, so they count as no more than this many
 _MEAN_NOISE = 0.03
 _UNSETTLED = 0.6
+_FITTED = 3  # of the `TIMES`; latency follows from them
+_CLEARLY = 8.0  # the loss by which one value of a limit must beat another
+_BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,42 +39,99 @@ class Solution:
     terms: StepTime
     recordings: Sequence[Recording]  # with the limits that were found
     unsettled: list[str]
+    undecided: set[str]  # limits of which another value fits as well
 
 
-def solve(recordings: Sequence[Recording], advance: Callable[[float], None], seed: int = 0) -> Solution:
+@dataclass(frozen=True, eq=False)
+class _Round:
+    """The misses near a point, as a plane."""
+
+    point: Array
+    slopes: Array
+    noise: Array
+    share: Array
+
+    def weights(self, misses: Array) -> Array:
+        return self.share / self.noise**2 / (1 + (misses / self.noise / 2) ** 2)
+
+    def doubt(self, misses: Array) -> tuple[Array, Array]:
+        """The share of the starting variance that is left along some axes, and those axes."""
+        seen, axes = np.linalg.eigh((self.slopes * self.weights(misses)) @ self.slopes.T)
+        return 1 / (1 + np.maximum(seen, 0)), axes
+
+    def moved(self, misses: Array) -> Array:
+        kept, axes = self.doubt(misses)
+        move = -(axes * kept @ axes.T) @ (self.slopes @ (self.weights(misses) * misses) + self.point)
+        return np.clip(self.point + np.outer(_MOVES, move), -_BOUND, _BOUND)
+
+    def losses(self, points: Array, misses: Array) -> Array:
+        """Cauchy's, so that a few requests that met another step than in the real run count for little."""
+        return 4 * np.log1p((misses / self.noise / 2) ** 2) @ self.share + (points**2).sum(axis=1)
+
+
+def solve(
+    recordings: Sequence[Recording],
+    unknown: Sequence[set[str]],
+    advance: Callable[[float], None],
+    seed: int = 0,
+) -> Solution:
+    """`unknown` names, for each recording, the limits to look for too."""
     prior, random = Prior.of(recordings), np.random.default_rng(seed)
-    point, spread = np.zeros(prior.size), np.eye(prior.size)
+    point, reach, undecided = np.zeros(prior.size), _FIRST_REACH * np.eye(prior.size), set()
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
 
-        def misses(points: Array) -> Array:
-            return np.array(list(threads.map(lambda one: _misses(recordings, prior.terms(one)), points)))
+        def misses(runs: Sequence[Recording], points: Iterable[Array]) -> Array:
+            return np.array(list(threads.map(lambda one: _misses(runs, prior.terms(one)), points)))
 
-        reach = _FIRST_REACH * np.eye(prior.size)
-        for _ in range(ROUNDS):
+        def best(runs: Sequence[Recording], near: _Round) -> tuple[float, Array]:
+            tried = near.moved(misses(runs, [near.point])[0])
+            losses = near.losses(tried, misses(runs, tried))
+            return losses.min(), tried[losses.argmin()]
+
+        for number in range(ROUNDS):
             # Each direction is tried both ways, which cancels the curvature.
-            directions = np.linalg.qr(random.normal(size=(prior.size, prior.size)))[0] * np.sqrt(prior.size)
-            offsets = directions @ reach
-            here, up, down = misses(point[None])[0], misses(point + offsets), misses(point - offsets)
-            slopes = np.linalg.solve(offsets, (up - down) / 2)
-            noise, share = _noise(recordings, here)
-            weights = share / noise**2 / (1 + (here / noise / 2) ** 2)
-            seen, axes = np.linalg.eigh((slopes * weights) @ slopes.T)
-            kept = 1 / (1 + np.maximum(seen, 0))
-            spread = axes * kept @ axes.T
+            offsets = np.linalg.qr(random.normal(size=reach.shape))[0] * np.sqrt(prior.size) @ reach
+            up, down = (misses(recordings, point + sign * offsets) for sign in (1, -1))
+            here = misses(recordings, [point])[0]
+            near = _Round(point, np.linalg.solve(offsets, (up - down) / 2), *_noise(recordings, here))
+            kept, axes = near.doubt(here)
             reach = (axes * np.minimum(_REACH * np.sqrt(kept), _MOST_REACH)).T
-            move = -spread @ (slopes @ (weights * here) + point)
-            tried = np.clip(point + np.outer((*_MOVES, 0), move), -_BOUND, _BOUND)
-            losses = _loss(misses(tried), noise, share) + (tried**2).sum(axis=1)
-            point = tried[losses.argmin()]
+            loss, point = best(recordings, near)
+            undecided = undecided if number % 3 else set()
+            for name in () if number % 3 else sorted(set().union(*unknown)):
+                others = _other_values(recordings, unknown, name)
+                found = sorted(((*best(runs, near), runs) for runs in others), key=lambda one: one[0])
+                if found and found[0][0] < loss - _CLEARLY:
+                    loss, point, recordings = found.pop(0)
+                if found and found[0][0] < loss + _CLEARLY:
+                    undecided.add(name)
             advance(1)
-    return Solution(prior.terms(point), recordings, prior.unsettled(spread, _UNSETTLED))
+    return Solution(prior.terms(point), recordings, prior.unsettled(axes * kept @ axes.T, _UNSETTLED), undecided)
+
+
+def _other_values(
+    recordings: Sequence[Recording], unknown: Sequence[set[str]], name: str
+) -> list[list[Recording]]:
+    """The recordings with each other likely value of a limit. Those that do not know it have the same."""
+    open_ = [one for one, names in zip(recordings, unknown, strict=True) if name in names]
+    peak = max(most_at_once(one.rows) for one in open_)
+    values = {
+        "async_scheduling": (True, False),
+        "max_num_batched_tokens": [budget for budget in _BUDGETS if budget >= peak],
+        "max_num_seqs": (peak, max(peak, 1024)),
+    }[name]
+    return [
+        [one.with_limit(name, value) if one in open_ else one for one in recordings]
+        for value in values
+        if value != getattr(open_[0].limits, name)
+    ]
 
 
 def _misses(recordings: Sequence[Recording], terms: StepTime) -> Array:
-    """For TTFT and TPOT in each run: the log of simulated over real, for the mean and for each request."""
+    """For each time in each run: the log of simulated over real, for the mean and for each request."""
     parts: list[Array] = []
     for recording in recordings:
-        for simulated, real in recording.against(terms)[:2]:
+        for simulated, real in recording.against(terms)[:_FITTED]:
             if len(real):
                 parts += [np.log([simulated.mean() / real.mean()]), np.log(simulated / real)]
     return np.concatenate(parts)
@@ -79,14 +140,9 @@ def _misses(recordings: Sequence[Recording], terms: StepTime) -> Array:
 def _noise(recordings: Sequence[Recording], misses: Array) -> tuple[Array, Array]:
     """How large each miss is expected to be, and the share of an observation that it counts for."""
     noise, share, at = np.empty(len(misses)), np.ones(len(misses)), 0
-    for count in (len(real) for recording in recordings for real in recording.times[:2] if len(real)):
+    for count in (len(real) for recording in recordings for real in recording.times[:_FITTED] if len(real)):
         each = slice(at + 1, at + 1 + count)
         noise[each] = typical = np.hypot(1.5 * np.median(np.abs(misses[each])), _LEAST_NOISE)
         noise[at] = np.hypot(typical / np.sqrt(min(count, _INDEPENDENT)), _MEAN_NOISE)
         share[each], at = min(_INDEPENDENT / count, 1), each.stop
     return noise, share
-
-
-def _loss(misses: Array, noise: Array, share: Array) -> Array:
-    """Cauchy's, so that a few requests that met another step than in the real run count for little."""
-    return 4 * np.log1p((misses / noise / 2) ** 2) @ share

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import msgspec
 import numpy as np
 import polars as pl
 
@@ -12,10 +13,17 @@ from analysis.cache.blocks import Array
 from tracesim.calibration.sharing import guess_prefixes
 from tracesim.engine.fleet import Traffic, run_fleet
 from tracesim.engine.state import Fleet
-from tracesim.profile import Limits, StepTime
+from tracesim.profile import ServerLimits, StepTime
 from tracesim.steptime import costs_of, rules_of
 
-TIMES = ("ttft_ms", "tpot_ms", "latency_ms")
+TIMES = ("ttft_ms", "tpot_ms", "max_gap_ms", "latency_ms")
+
+
+def most_at_once(rows: pl.DataFrame) -> int:
+    """The most requests that were between their first token and their end."""
+    firsts, ends = ((rows["sent_s"] + rows[name] / 1000).drop_nulls().sort() for name in ("ttft_ms", "latency_ms"))
+    ended = np.searchsorted(ends.to_numpy(), firsts.to_numpy())
+    return int((np.arange(1, len(firsts) + 1) - ended).max(initial=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +31,13 @@ class Recording:
     """`rows` are of a requests table, in the order sent."""
 
     name: str
-    limits: Limits
+    limits: ServerLimits
     concurrency: int | None
     rows: pl.DataFrame
     traffic: Traffic
 
     @classmethod
-    def of(cls, name: str, limits: Limits, concurrency: int | None, rows: pl.DataFrame) -> Recording:
+    def of(cls, name: str, limits: ServerLimits, concurrency: int | None, rows: pl.DataFrame) -> Recording:
         size = limits.block_size
         sent_s, prompts, outputs, cached = (
             rows[name].to_numpy() for name in ("sent_s", "real_input", "real_output", "real_cached")
@@ -43,7 +51,7 @@ class Recording:
 
     @cached_property
     def times(self) -> list[Array]:
-        """The real TTFT, TPOT and latency in seconds, of the requests that have each."""
+        """The real `TIMES` in seconds, of the requests that have each."""
         return [
             self.rows[name].to_numpy()[known] / 1e3 for name, known in zip(TIMES, self._known, strict=True)
         ]
@@ -52,6 +60,9 @@ class Recording:
     def computed(self) -> Array:
         """The prompt tokens that were not cached, for each TTFT."""
         return (self.rows["real_input"] - self.rows["real_cached"]).to_numpy()[self._known[0]]
+
+    def with_limit(self, name: str, value: int) -> Recording:
+        return replace(self, limits=msgspec.structs.replace(self.limits, **{name: value}))
 
     def simulate(self, terms: StepTime) -> Fleet:
         rules, costs = rules_of(self.limits, self.concurrency), costs_of(terms, self.limits)
@@ -62,7 +73,7 @@ class Recording:
         done = self.simulate(terms).requests
         sent_s, first_s, last_s = done["sent_s"], done["first_s"], done["last_s"]
         tpot_s = (last_s - first_s) / np.maximum(self.traffic.outputs - 1, 1)
-        simulated = (first_s - sent_s, tpot_s, last_s - sent_s)
+        simulated = (first_s - sent_s, tpot_s, done["max_gap_s"], last_s - sent_s)
         return [
             (ours[known], real) for ours, known, real in zip(simulated, self._known, self.times, strict=True)
         ]

@@ -16,9 +16,11 @@ import polars as pl
 import traceio
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
+from tracesim.calibration.observed import most_at_once
 
 _LADDER = (16, 256, 1024, 64, 512, 2048, 128, 384, 768, 192, 1536, 320, 640, 96, 448, 32)
 _MOST_SEQS = 512  # more streams than this measure the front end and the client, not the card
+_FRONT_S = 0.003  # a generous time for the front end to take a request in
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Pace:
     block_size: int
     cache_tokens: int
     context: int
-    max_seqs: int
+    max_seqs: int = _MOST_SEQS
     step_s: float = 0.0
     token_s: float = 0.0
 
@@ -46,6 +48,7 @@ class Scene:
     name: str
     block_size: int
     one_at_a_time: bool = False
+    fitted: bool = True
     rows: list[tuple[float, int, int, list[int]]] = field(default_factory=list)
     _fresh: Iterator[int] = field(default_factory=itertools.count)
 
@@ -66,15 +69,20 @@ class Scene:
         )
 
 
-def probe(pace: Pace, seconds: float, send: Callable[[Scene], pl.DataFrame]) -> None:
-    """`send` replays a scene, and gives its requests table. The pilot also warms the server up."""
-    pilot, length = Scene("pilot", pace.block_size, True), min(512, pace.context // 2)
+Send = Callable[[Scene], pl.DataFrame]  # replays a scene, and gives its requests table
+
+
+def probe(pace: Pace, max_seqs: int | None, seconds: float, send: Send) -> int | None:
+    """Gives the limit on sequences, if it was known or is found. The pilot also warms the server up."""
+    pilot, length = Scene("pilot", pace.block_size, True, fitted=False), min(512, pace.context // 2)
     for prompt, output in ((16, 4), (length, 2), (16, 8), (length, 1)):
         pilot.add(0, prompt, output)
     times = send(pilot).select("ttft_ms", "tpot_ms").to_numpy() / 1000
     if not np.isfinite([times[2, 1], times[3, 0]]).all():
         raise TraceError("The server's replies were not streamed token by token, so they cannot be timed.")
     pace = replace(pace, step_s=max(times[2, 1], 1e-3), token_s=times[3, 0] / length)
+    max_seqs = max_seqs or _count_seats(pace, seconds / 25, send)
+    pace = replace(pace, max_seqs=max_seqs or _MOST_SEQS)
     for scene, share in (
         (_ladder, 0.1),
         (_long, 0.2),
@@ -88,6 +96,26 @@ def probe(pace: Pace, seconds: float, send: Callable[[Scene], pl.DataFrame]) -> 
         if scene is _ladder:  # its longest prompts show a token's time better than the pilot's
             per_token_s = (rows["ttft_ms"] / rows["sent_input"] / 1000).to_numpy()
             pace = replace(pace, token_s=float(np.nanmin([pace.token_s, *per_token_s])))
+    return max_seqs
+
+
+def _count_seats(pace: Pace, seconds: float, send: Send) -> int | None:
+    """Ever more requests at once, each long enough to meet the last, until some must wait for a seat."""
+    for count in (8, 32, 128, 288, _MOST_SEQS + 32):
+        start_s = count * (_FRONT_S + pace.token_s)
+        output = pace.steps(1.5 * start_s) + 8
+        if start_s > seconds or count * (output + 2 * pace.block_size) > pace.cache_tokens:
+            break
+        scene = Scene("seats", pace.block_size, fitted=False)
+        for _ in range(count):
+            scene.add(0, 1, output)
+        rows = send(scene)
+        if (peak := most_at_once(rows)) < count:
+            # Past a limit, none begins until one ends. Behind a slow front end, they begin all the while.
+            firsts = (rows["sent_s"] * 1000 + rows["ttft_ms"]).sort()
+            pause_ms = firsts[peak] - firsts[peak - 1]
+            return peak if pause_ms > 4000 * pace.step_s else None
+    return None
 
 
 def _ladder(pace: Pace, seconds: float) -> Scene:
