@@ -1,4 +1,4 @@
-"""The `datasys-trace` command: the verbs of all three packages, each imported when it is asked for."""
+"""The `datasys-trace` command: the verbs of all the packages, each imported when it is asked for."""
 
 import importlib
 import sys
@@ -9,6 +9,7 @@ import click
 _GROUPS = {
     "traceio.cli.commands": ["download", "check", "convert", "export", "synth"],
     "analysis.cli.commands": ["summary", "latency", "tokens", "arrivals", "reuse", "report"],
+    "tracesim.cli": ["calibrate", "simulate"],
 }
 _COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.command"}
 
@@ -29,4 +30,4 @@ def main() -> None:
     sys.path.insert(0, str(Path(__file__).parent))
     from traceio.cli.commandline import run_command
 
-    run_command(_Verbs("datasys-trace", help="Load, analyse and replay LLM serving traces."))
+    run_command(_Verbs("datasys-trace", help="Load, analyse, replay and simulate LLM serving traces."))

@@ -7,7 +7,8 @@ import msgspec
 
 from replay.backends.engine import Engine
 from replay.backends.engine_options import EngineCommand, engine_options
-from replay.planning.settings import GOODPUT_LIMITS, Settings
+from replay.planning.options import load_options
+from replay.planning.settings import Settings
 from replay.prompts.constraints import constraint_options
 from replay.prompts.text import thinking_option
 from replay.report.terminal import print_run
@@ -20,17 +21,6 @@ from traceio.common.display import note
 from traceio.trace import Trace
 
 
-def _limits(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> Any:
-    limits = {}
-    for pair in (pair for value in values for pair in value.split(",")):
-        name, _, number = pair.partition("=")
-        try:
-            limits[name.strip().removesuffix("_ms") + "_ms"] = float(number)
-        except ValueError:
-            raise click.BadParameter(f"{pair!r} is not NAME=MS, such as ttft_ms=500") from None
-    return limits or None
-
-
 @click.command("replay", cls=EngineCommand, no_args_is_help=True)
 @click.option("--url", help="A running server. Without it, vLLM is started and stopped for you.")
 @click.option("--out", "-o", metavar="DIR", help="The run folder (default runs/DATE-TIME).")
@@ -38,32 +28,14 @@ def _limits(context: click.Context, parameter: click.Parameter, values: tuple[st
     "--resume", is_flag=True, help="Finish the run in --out, and send again what a lost server failed."
 )
 @click.option("--dry-run", is_flag=True, help="Print the plan only.")
-@click.option("--all", is_flag=True, help="Replay every row. With no selection, the default is 1,000.")
-@click.option("--limit", type=int, metavar="N", help="Replay the first N usable rows.")
-@click.option("--speed", type=float, metavar="X", help="Run the trace's clock X times as fast (default 1).")
-@click.option("--concurrency", type=int, metavar="N", help="Ignore the clock and keep N requests in flight.")
-@click.option(
-    "--max-gap", type=float, metavar="S", help="Cap idle gaps of the trace (default 10; inf for none)."
-)
-@click.option("--max-output", type=int, metavar="N", help="Cap each output at N tokens.")
+@load_options(rows="With no selection, the default is 1,000.", max_gap="10")
 @click.option("--free-output", is_flag=True, help="Let outputs stop by themselves, at any length.")
-@click.option(
-    "--over-context",
-    type=click.Choice(["skip", "clip"]),
-    help="For rows past the context length (default skip).",
-)
 @click.option("--api", type=click.Choice(["completions", "chat"]), help="chat sends made-up prompts as text.")
 @click.option("--timeout", type=float, metavar="S", help=f"For each request (default {DEFAULT_TIMEOUT_S:g}).")
 @click.option("--warmup", type=int, metavar="N", help="First send N requests that are not counted.")
 @click.option("--shared-cache", is_flag=True, help="Send no cache salt, so runs can meet each other's cache.")
-@click.option(
-    "--goodput",
-    multiple=True,
-    metavar="NAME=MS",
-    callback=_limits,
-    help=f"A limit on {', '.join(GOODPUT_LIMITS)}. Repeatable.",
-)
 @click.option("--hardware", metavar="LABEL", help="What the server runs on. It is stored with the run.")
+@click.option("--profile", metavar="NAME_OR_FILE", help="Simulate the run too, and report the errors.")
 @click.option("--strict", is_flag=True, help="Exit 1 when real and sent counts differ for no known reason.")
 @click.option("--json", "as_json", is_flag=True, help="Print summary.json, or with --dry-run the plan.")
 @thinking_option(
@@ -82,6 +54,7 @@ def main(
     dry_run: bool,
     as_json: bool,
     hardware: str | None,
+    profile: str | None,
     **options: Any,
 ) -> int:
     """Replay TRACE on vLLM, then compare token counts and cache hits request by request.
@@ -90,7 +63,7 @@ def main(
     OPENAI_API_KEY.
     """
     settings = Settings(**{name: value for name, value in options.items() if value is not None})
-    replay = Replay(trace, settings, engine, url, note if as_json else click.echo, hardware)
+    replay = Replay(trace, settings, engine, url, note if as_json else click.echo, hardware, profile)
     if dry_run:
         plan = replay.dry_run()
         if as_json:

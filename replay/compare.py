@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 import polars as pl
 
 from analysis.pages.page import Element, Figure, Section, Titled, write_page
+from replay.report.terminal import error_note, error_table
+from replay.results.errors import TIMES, doubts, errors_of, paired
 from replay.store.folder import FILES, Run, as_text, dotted, load, scan, settings_of, summary_of
-from replay.store.summary import caveats
+from replay.store.summary import Errors, caveats
 from traceio.cli.commandline import print_json, run_command
 from traceio.common.display import print_table, printable
 from traceio.common.errors import TraceError
@@ -20,15 +23,14 @@ from traceio.common.overwrite import refuse_source
 FORMAT_VERSION = 1
 
 _LABELS = ("metric", "name")
-_TIMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "latency_ms": "Latency"}
 _RATES = ("requests", "input_tokens", "output_tokens")
 _METRICS = (  # paths in summary.json
     *("requests.ok", "requests.failed", "requests.skipped", "duration_s"),
     *(f"{kind}.{name}_per_s" for kind in ("throughput", "steady") for name in _RATES),
     *("goodput.requests_per_s", "goodput.share"),
-    *(f"{name}.{point}" for name in _TIMES for point in ("mean", "p50", "p90", "p99")),
+    *(f"{name}.{point}" for name in TIMES for point in ("mean", "p50", "p90", "p99")),
     *("gap_ms.p50", "gap_ms.p99", "lag_ms.p99", "cache.predicted_hit_rate", "cache.real_hit_rate"),
-    "metrics.preemptions",
+    *("metrics.preemptions", "simulation.preemptions"),
 )
 _INCIDENTAL = ("trace.fingerprint", "settings.cache_salt")  # the notes speak for the first
 
@@ -37,13 +39,19 @@ _INCIDENTAL = ("trace.fingerprint", "settings.cache_salt")  # the notes speak fo
 class Comparison:
     """`metrics` and `settings` have a column for each run, and `settings` holds only those that differ.
 
-    Each later run also has a column of its change from the first, in percent.
+    Each later run also has a column of its change from the first, in percent. `paired` has, for each
+    simulated run, its requests beside those of the first real run, with their errors.
     """
 
     runs: dict[str, Run]
     metrics: pl.DataFrame
     settings: pl.DataFrame
     notes: list[str]
+    paired: dict[str, pl.DataFrame] = field(default_factory=dict)
+
+    @property
+    def _errors(self) -> dict[str, Errors]:
+        return {name: errors_of(pairs) for name, pairs in self.paired.items()}
 
     def to_json(self) -> dict[str, Any]:
         """The object that `--json` prints."""
@@ -55,32 +63,39 @@ class Comparison:
         return {
             "format_version": FORMAT_VERSION,
             "runs": [str(run.path) for run in self.runs.values()],
+            "simulated": [summary_of(run).simulated for run in self.runs.values()],
             "metrics": metrics,
+            "errors": [msgspec.to_builtins(self._errors.get(name)) for name in self.runs],
             "settings": {name: [one.get(name) for one in settings] for name in self.settings["name"]},
             "notes": self.notes,
         }
 
     def write_html(self, path: str | os.PathLike[str]) -> Path:
         """One self-contained page, with the runs' distributions drawn over each other."""
+        from replay.report.page import against
         from replay.report.plots import cdfs
 
         refuse_source([run.path / name for run in self.runs.values() for name in FILES], path)
         caveat = caveats(*map(summary_of, self.runs.values()))
         figures: list[Element] = []
-        for column, title in _TIMES.items():
+        for column, title in TIMES.items():
             series = {name: (scan(run), column) for name, run in self.runs.items()}
-            if ax := cdfs(series, title + caveat, "Milliseconds"):
+            if ax := cdfs(series, title[0].upper() + title[1:] + caveat, "Milliseconds"):
                 figures.append(Figure(ax, column))
         is_time = pl.col("metric").str.contains("_ms")
         groups = self.metrics.filter(~is_time), self.metrics.filter(is_time)
         parts: dict[str, Sequence[Element]] = {
             "Notes": [self.notes] if self.notes else [],
+            **{
+                f"{name} against {_first_real(self.runs)}": list(against(pairs, caveat))
+                for name, pairs in self.paired.items()
+            },
             "Settings that differ": [self.settings] if len(self.settings) else ["None."],
             "Results": [Titled(part, "") for group in groups for part in group.iter_slices(12)],
             "Distributions": figures,
         }
         sections = [Section(title, blocks) for title, blocks in parts.items() if blocks]
-        return write_page(Path(path), f"Replays compared{caveat}", sections)
+        return write_page(Path(path), f"Runs compared{caveat}", sections)
 
 
 def compare_runs(*runs: Run | str | os.PathLike[str]) -> Comparison:
@@ -89,19 +104,34 @@ def compare_runs(*runs: Run | str | os.PathLike[str]) -> Comparison:
         raise TraceError("Give at least two run folders to compare.")
     named = _named([run if isinstance(run, Run) else load(run) for run in runs])
     try:
-        notes = list(_notes(named))
+        notes, pairs = list(_notes(named)), {}
+        real = _first_real(named)
+        for name, run in named.items():
+            if real and summary_of(run).simulated:
+                pairs[name] = paired(named[real], run)
+                notes += [f"{name}: {text}" for text in doubts(named[real], run, pairs[name])]
     except (OSError, pl.exceptions.PolarsError) as error:
         folders = ", ".join(str(run.path) for run in named.values())
         raise TraceError(f"One of {folders} is not a whole run folder ({error!r}).") from None
-    return Comparison(named, _metrics(named), _settings(named), notes)
+    return Comparison(
+        named, _metrics(named), _settings(named), notes, {n: p for n, p in pairs.items() if len(p)}
+    )
+
+
+def _first_real(runs: dict[str, Run]) -> str | None:
+    return next((name for name, run in runs.items() if not summary_of(run).simulated), None)
 
 
 def _named(runs: list[Run]) -> dict[str, Run]:
     """By folder name, or by whole path or position where names would clash."""
-    for names in ([run.path.resolve().name for run in runs], [str(run.path) for run in runs]):
-        if len({*names, *_LABELS}) == len(runs) + len(_LABELS):
-            return dict(zip(names, runs, strict=True))
-    return {f"{number}: {run.path}": run for number, run in enumerate(runs, 1)}
+    marks = [" (simulated)" if summary_of(run).simulated else "" for run in runs]
+    paths = [str(run.path) for run in runs]
+    numbered = [f"{number}: {path}" for number, path in enumerate(paths, 1)]
+    for names in ([run.path.resolve().name for run in runs], paths, numbered):
+        named = {name + mark: run for name, mark, run in zip(names, marks, runs, strict=True)}
+        if len({*named, *_LABELS}) == len(runs) + len(_LABELS):
+            break
+    return named
 
 
 def _metrics(runs: dict[str, Run]) -> pl.DataFrame:
@@ -158,7 +188,10 @@ def _notes(runs: dict[str, Run]) -> Iterator[str]:
 @click.option("--out", "-o", metavar="FILE", help="Also write an HTML page with the distributions.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def main(runs: tuple[str, ...], out: str | None, as_json: bool) -> None:
-    """Set the folders that replays wrote side by side. The first is the baseline."""
+    """Set run folders side by side. The first is the baseline.
+
+    A simulated run is also held against the first real one, request by request.
+    """
     comparison = compare_runs(*runs)
     if out:
         comparison.write_html(out)
@@ -168,6 +201,9 @@ def main(runs: tuple[str, ...], out: str | None, as_json: bool) -> None:
     if len(comparison.settings):
         print_table(comparison.settings, "Settings that differ")
     print_table(comparison.metrics, "Results")
+    for name, errors in comparison._errors.items():
+        print_table(error_table(errors), f"{name} against {_first_real(comparison.runs)}")
+        print(error_note(errors), end="\n\n")
     for text in comparison.notes:
         print(f"Note: {printable(text)}")
 

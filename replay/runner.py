@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from datetime import UTC, datetime
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ from traceio.reading import read
 from traceio.trace import Trace
 
 OFFLINE_BATCH = 256
+# The simulator is built on this package, so it is plugged in by name, and only for --profile.
+_SIMULATOR = "tracesim.simulation.beside"
 
 
 def run(
@@ -51,12 +54,14 @@ def run(
     tokenizer: str | os.PathLike[str] | None = None,
     engine: Engine | None = None,
     hardware: str | None = None,
+    profile: Any = None,
     shared_ids: bool = False,
     **settings: Any,
 ) -> Run:
     """Replay a `Trace`, or anything that `traceio.read` takes, and give the stored run.
 
     With no `url`, vLLM is started as `engine` says. `hardware` is a label that is stored with the run.
+    With a `profile`, the run is simulated too, and its summary and report have the errors.
     `settings` are the command's options: `all`, `limit`,
     `speed`, `concurrency`, `max_gap`, `max_output`, `free_output`, `over_context`, `api`, `thinking`,
     `constraint` (such as `{"regex": "[0-9]+"}`), `timeout`, `warmup`, `shared_cache`, `goodput` (such as
@@ -73,7 +78,8 @@ def run(
     name = os.fspath(tokenizer) if tokenizer else engine.tokenizer
     engine = replace(engine, model=model or engine.model, tokenizer=name)
     checked = Settings(**settings)
-    result = Replay(read(trace, shared_ids=shared_ids), checked, engine, url, note, hardware).run(out, resume)
+    replay = Replay(read(trace, shared_ids=shared_ids), checked, engine, url, note, hardware, profile)
+    result = replay.run(out, resume)
     summary = summary_of(result)
     if not summary.finished:
         raise TraceError(f"{summary.stopped} Finish {result.path} with resume=True.")
@@ -93,10 +99,14 @@ class Replay:
         url: str | None,
         show: Callable[[str], None],
         hardware: str | None = None,
+        profile: Any = None,
     ) -> None:
         if hardware is not None and not (isinstance(hardware, str) and hardware.strip()):
             raise TraceError(f"--hardware must be a label such as '1 x H100', not {hardware!r}.")
+        if profile is not None and engine.kind == "offline":
+            raise TraceError("--profile predicts a server's times, and --engine offline measures none.")
         self._hardware = hardware
+        self._beside = None if profile is None else import_module(_SIMULATOR).Beside(profile)
         self._trace, self._settings, self._engine, self._url, self._show = trace, settings, engine, url, show
         if engine.kind != "offline":
             self._concurrency = concurrency_for(trace, settings)
@@ -119,8 +129,14 @@ class Replay:
             prompts, workload = self._prepare(target, stack, keep=False)
             return self._plan(target, workload, prompts).facts
 
-    def run(self, out: str | os.PathLike[str] | None, resume: bool) -> Run:
+    def run(self, out: str | os.PathLike[str] | None, resume: bool, page: bool = True) -> Run:
         """A run that its server cut short comes back unfinished. After Ctrl-C the folder is written too."""
+        run = self._replay(out, resume, page)
+        if self._beside is None or not summary_of(run).finished:
+            return run
+        return self._beside.add_to(run, self._trace, self._settings, self._engine)
+
+    def _replay(self, out: str | os.PathLike[str] | None, resume: bool, page: bool) -> Run:
         path, header = folder.claim(out, resume)
         refuse_source(self._trace.files, *(path / name for name in folder.FILES))
         engine = self._engine
@@ -144,6 +160,8 @@ class Replay:
             prompts, workload = self._prepare(target, stack, keep=True)
             plan = self._plan(target, workload, prompts)
             backend = running.enter_context(target.started(path / folder.LOG))
+            if self._beside:
+                self._beside.check(target.facts())
             if target.context != plan.facts.context:
                 note("The engine has settled its context length, so the plan is made again.")
                 plan = self._plan(target, workload, prompts)
@@ -162,10 +180,10 @@ class Replay:
             except KeyboardInterrupt:
                 running.close()
                 note(f"Writing the results so far to {path}. {folder.how_to_finish(path)}")
-                self._store(plan, prompts, journal)
+                self._store(plan, prompts, journal, page)
                 raise
             running.close()
-            return self._store(plan, prompts, journal)
+            return self._store(plan, prompts, journal, page)
 
     def _finished(self, path: Path) -> Run | None:
         if not all((path / name).is_file() for name in (folder.SUMMARY, folder.REQUESTS)):
@@ -214,7 +232,7 @@ class Replay:
         common = {"model": target.model} | ({"cache_salt": salt} if salt else {}) | STREAMING
         Sender(plan, wanted, prompts, self._settings, common, journal, backend).run()
 
-    def _store(self, plan: Plan, prompts: Prompts, journal: Journal) -> Run:
+    def _store(self, plan: Plan, prompts: Prompts, journal: Journal, page: bool) -> Run:
         history = History(journal.path, len(plan.columns))
         if not history.parts:
             raise KeyboardInterrupt  # it came before the first request
@@ -237,4 +255,4 @@ class Replay:
             prediction=rows.predictor.prediction,
             notes=chain(rows.notes(), filter(None, [prompts.tokenizer.problem])),
         )
-        return write_run(journal.path.parent, rows.batches(), facts)
+        return write_run(journal.path.parent, rows.batches(), facts, page)

@@ -12,7 +12,7 @@ from replay.results.table import TableWriter
 from replay.store.folder import REQUESTS, Run, save_summary
 
 
-def write_run(folder: Path, batches: Iterable[pl.DataFrame], facts: RunFacts) -> Run:
+def write_run(folder: Path, batches: Iterable[pl.DataFrame], facts: RunFacts, page: bool = True) -> Run:
     """Write requests.parquet, summary.json and report.html. `store.folder.claim` says where that is allowed.
 
     `batches` are the table in one piece or more, with a row for each chosen request. Of `table.COLUMNS`,
@@ -24,7 +24,8 @@ def write_run(folder: Path, batches: Iterable[pl.DataFrame], facts: RunFacts) ->
     summary = measure(pl.scan_parquet(folder / REQUESTS, glob=False), writer, facts)
     summary.notes = notes(summary, facts)
     run = save_summary(folder, summary)
-    write_report(run)
+    if page:
+        write_report(run)
     return run
 
 

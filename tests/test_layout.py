@@ -17,13 +17,13 @@ import pytest
 import _datasys_trace_cli
 
 ROOT = Path(__file__).resolve().parent.parent
-PUBLIC = ["datasys_trace", "traceio", "analysis", "analysis.plots", "replay", "replay.generate"]
+PUBLIC = ["datasys_trace", "traceio", "analysis", "analysis.plots", "replay", "replay.generate", "tracesim"]
 MAY_IMPORT = {
     "traceio": set(),
     "datasys_trace": {"traceio"},
     "analysis": {"traceio"},
     "replay": {"traceio", "analysis"},
-    "tracesim": {"traceio", "analysis"},
+    "tracesim": {"traceio", "analysis", "replay"},
 }
 NOT_INSTALLED = {"benchmarks", "fakeserver", "tests"}
 HEAVY = {"datasets", "matplotlib", "numba", "pandas", "torch", "transformers", "vllm"}
@@ -120,7 +120,7 @@ def test_no_two_classes_share_a_name():
 
 
 def test_no_command_starts_with_a_heavy_import():
-    modules = "traceio.cli.commands, analysis.cli.commands, replay.cli, replay.compare, replay.generate"
+    modules = "traceio.cli.commands, analysis.cli.commands, replay.cli, replay.compare, replay.generate, tracesim.cli"
     program = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "replay.cli" in loaded.stdout.split()

@@ -117,7 +117,9 @@ def flag_of(name: str) -> str:
 def check_limit(name: str, value: object) -> None:
     least = 2 if name == "kv_blocks" else 1
     if type(value) is not int or not least <= value <= MOST[name]:
-        raise TraceError(f"{flag_of(name)} must be a whole number from {least} to {MOST[name]:,}, not {value!r}.")
+        raise TraceError(
+            f"{flag_of(name)} must be a whole number from {least} to {MOST[name]:,}, not {value!r}."
+        )
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:

@@ -131,9 +131,9 @@ def time_unit(span_s: float) -> tuple[str, int]:
     return next((unit, size) for unit, size in units if span_s >= 3 * (size - 1))
 
 
-def mark_synthetic(ax: Axes) -> None:
+def mark_synthetic(ax: Axes, words: str = "synthetic data") -> None:
     """A figure travels without its page, so it says itself that its data is made up."""
-    text = ax.text(0.99, 0.02, "synthetic data", ha="right", color="grey", fontsize=7, transform=ax.transAxes)
+    text = ax.text(0.99, 0.02, words, ha="right", color="grey", fontsize=7, transform=ax.transAxes)
     text.set_bbox({"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1})
     text.set_zorder(1.75)  # over maps, bars and the grid, but never over a line or a marker
 

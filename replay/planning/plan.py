@@ -63,6 +63,12 @@ class Plan:
         for start, batch in self.workload.batches(first_row):
             yield batch.hstack(self.columns.slice(start, len(batch)))
 
+    def read_again(self, *without: str) -> Iterator[pl.DataFrame]:
+        start = 0
+        for batch in self.workload.read_again(*without):
+            yield batch.hstack(self.columns.slice(start, len(batch)))
+            start += len(batch)
+
     def rows(self, wanted: NDArray[np.bool_]) -> Iterator[Row]:
         for batch in self.batches(int(wanted.argmax())):
             yield from (row for row in rows_of(batch) if wanted[row.number])

@@ -31,6 +31,7 @@ _ON_DISK: tuple[str | pl.Expr, ...] = (
 _IN_MEMORY = (
     pl.col("arrival").dt.epoch("ns"),
     TRACED_INPUT.alias("traced_input"),
+    TRACED_INPUT.alias("logged_input"),  # stays where the tokenizer's count replaces the one above
     (TRACED_INPUT - pl.col("input_tokens")).alias("trace_offset"),
     pl.col("output_tokens"),
     pl.col("max_tokens"),
@@ -51,12 +52,12 @@ class Workload:
     def __init__(
         self, trace: Trace, choice: Choice, inspect: Callable[[str], tuple[int | None, bool]], keep: bool
     ) -> None:
-        self.trace, self.rule = trace, choice.rule
+        self.trace, self.rule, self._choice = trace, choice.rule, choice
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it has no name, so even kill -9 leaves nothing
         self._starts, self._ends = [0], [0]  # of the stored batches, in rows and in bytes
         parts, namespace = [], scopes.namespace(trace.requests)
         try:
-            for rows in _rows_at(trace, choice):
+            for rows in _rows_at(trace, choice, pl.all()):
                 _check_block_ids(rows, trace)
                 parts.append(_lengths(rows, inspect))
                 if keep:
@@ -72,6 +73,10 @@ class Workload:
             self._file.seek(self._ends[index - 1])
             data = self._file.read(self._ends[index] - self._ends[index - 1])
             yield self._starts[index - 1], pl.read_ipc_stream(data)
+
+    def read_again(self, *without: str) -> Iterator[pl.DataFrame]:
+        """The same columns in large batches, from the trace, for work that has no clock to keep."""
+        return _rows_at(self.trace, self._choice, *(name for name in _ON_DISK if str(name) not in without))
 
     def __enter__(self) -> Self:
         return self
@@ -94,13 +99,12 @@ class Workload:
             self._starts.append(self._starts[-1] + len(batch))
 
 
-def _rows_at(trace: Trace, choice: Choice) -> Iterator[pl.DataFrame]:
+def _rows_at(trace: Trace, choice: Choice, *columns: str | pl.Expr) -> Iterator[pl.DataFrame]:
     """A window at a time: the ranges let a scan pass over the rest of the file, and it cannot read ahead."""
     for keys in choice.keys.iter_slices(_WINDOW_ROWS):
         within = [_within(key) for key in keys]
-        rows = trace.requests.filter(
-            *within, pl.col("source_row").is_in(keys["source_row"].implode())
-        ).collect()
+        chosen = pl.col("source_row").is_in(keys["source_row"].implode())
+        rows = trace.requests.filter(*within, chosen).select(columns).collect()
         if len(rows) != len(keys):
             raise TraceError(
                 f"{trace.name}: each row needs an arrival and its own source_row. Use traceio.read."

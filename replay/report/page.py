@@ -11,12 +11,14 @@ from analysis.pages.page import Element, Figure, Section, Titled, write_page
 from analysis.plots.style import mark_synthetic
 from replay.report import plots
 from replay.report.plots import OK, collect
-from replay.report.terminal import result_lines, timing_table
-from replay.store.folder import REPORT, REQUESTS, Run, as_text, scan, settings_of, summary_of
+from replay.report.terminal import error_note, error_table, result_lines, timing_table
+from replay.results.errors import TIMES, errors_of, paired
+from replay.store.folder import REPORT, REQUESTS, SIMULATED, Run, as_text, load, scan, settings_of, summary_of
 from replay.store.summary import Summary, caveats
 from traceio.common.words import duration
 
 _EXAMPLES = 10
+_NEAR = 0.1
 _COUNTS = {
     "input": ("reported_input", "sent_input", "real_input"),
     "output": ("reported_output", "requested_output", "real_output"),
@@ -24,28 +26,44 @@ _COUNTS = {
 
 
 def write_report(run: Run) -> Path:
-    summary, rows = summary_of(run), scan(run)
+    summary, rows, beside = summary_of(run), scan(run), run.path / SIMULATED
     given = [(name, as_text(value)) for name, value in settings_of(run).items() if value not in (None, [])]
     settings = pl.DataFrame(given, ["name", "value"], orient="row")
     warnings: list[Element] = ["Before you use these figures:", summary.notes] if summary.notes else []
     parts: dict[str, Iterable[Element]] = {
         "Summary": [[f"{label}: {text}." for label, text in result_lines(summary)], *warnings],
-        "Token counts": _counts(summary, rows),
+        "Simulated against real": against(paired(run, load(beside))) if summary.profile_errors else [],
+        "Token counts": [] if summary.simulated else _counts(summary, rows),
         "Prefix cache": _cache(summary, rows),
         "Latency": _latency(summary, rows),
-        "Load and lag": _load(summary, rows),
+        "Load" if summary.simulated else "Load and lag": _load(summary, rows),
         "Failed and skipped": _failures(summary, rows),
         "Settings": [Titled(settings, "", "summary.json has them all.")],
     }
     sections = [Section(title, blocks) for title, part in parts.items() if (blocks := list(part))]
+    marks = {"simulated": summary.simulated, "synthetic data": summary.trace.synthetic}
     for block in (block for section in sections for block in section.blocks):
-        if isinstance(block, Figure) and summary.trace.synthetic:
-            mark_synthetic(block.axes)
+        if isinstance(block, Figure) and any(marks.values()):
+            mark_synthetic(block.axes, ", ".join(filter(marks.get, marks)))
     server = summary.server
     version = f"server version {server.version}" if server.version else None
     facts = (server.model, server.hardware, version, f"started {summary.started_at}")
-    title = f"Replay of {Path(summary.trace.name).name}{caveats(summary)}"
+    kind = "Simulation" if summary.simulated else "Replay"
+    title = f"{kind} of {Path(summary.trace.name).name}{caveats(summary)}"
     return write_page(run.path / REPORT, title, sections, subtitle=" · ".join(filter(None, facts)))
+
+
+def against(pairs: pl.DataFrame, caveat: str = "") -> Iterator[Element]:
+    """A simulated run against a real one, from `errors.paired`."""
+    errors = errors_of(pairs)
+    yield Titled(error_table(errors), "Errors of the simulation", error_note(errors))
+    for column, name in TIMES.items():
+        x, y = f"Real {name}, ms", f"Simulated {name}, ms"
+        rows = pairs.lazy().rename({f"real_{column}": x, f"simulated_{column}": y})
+        ax = plots.parity(
+            rows.with_columns(status=pl.lit("ok")), x, y, f"{name} of each request{caveat}", _NEAR
+        )
+        yield from _figure(ax, f"simulated-{column}")
 
 
 def _figure(ax: Axes | None, name: str, caption: str = "") -> list[Figure]:
@@ -69,9 +87,9 @@ def _counts(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
     if causes:
         yield Titled(pl.DataFrame(causes), "Causes", "Differences in tokens: in all, then for one request.")
     for name, (reported, sent, real) in _COUNTS.items():
-        against = reported if getattr(summary.counts, name).sent_vs_reported.compared else sent
-        title = f"{name.capitalize()}: real against {against.removesuffix('_' + name)}"
-        yield from _figure(plots.parity(rows, against, real, title), name)
+        other = reported if getattr(summary.counts, name).sent_vs_reported.compared else sent
+        title = f"{name.capitalize()}: real against {other.removesuffix('_' + name)}"
+        yield from _figure(plots.parity(rows, other, real, title), name)
     differences = [(pl.col(real) - pl.col(sent)).abs() for _, sent, real in _COUNTS.values()]
     columns = [name for names in _COUNTS.values() for name in names]
     yield from _largest(rows, pl.max_horizontal(differences), [*columns, "cause"], "real from sent")
@@ -95,6 +113,7 @@ def _cache(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
     if not (known := table[""].to_list()):
         return
     note = "" if len(known) == 2 else f"Only the {known[0]} total is known; the summary says why. "
+    note = "Simulated." if summary.simulated else note
     if cache.compared:
         note += f"Requests with both counts: {cache.compared:,}. Exact: {cache.matched:,}."
     yield Titled(table.with_columns(pl.col("hit rate, %") * 100), "Cached tokens", note.strip())
@@ -111,13 +130,16 @@ def _cache(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
 def _latency(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
     if not summary.latency_ms.count:
         return
+    first = (
+        "Lag is send time minus planned time, over all requests sent; the rest is over the successful ones."
+    )
     yield Titled(
         timing_table(summary, ""),
-        "Milliseconds",
-        "Lag is send time minus planned time, over all requests sent; the rest is over the successful ones. "
+        "Simulated milliseconds" if summary.simulated else "Milliseconds",
+        f"{'The queue is the wait for admission, and part of TTFT.' if summary.simulated else first} "
         "TTFT runs from sending to the first token, and TPOT is the mean time of each token after it.",
     )
-    series, caption = {"this replay": (rows, "latency_ms")}, ""
+    series, caption = {"simulated" if summary.simulated else "this replay": (rows, "latency_ms")}, ""
     if summary.traced_latency_ms.count:
         series["the trace"] = (rows, "traced_latency_ms")
         caption = "The same requests. The trace's latencies come from its own models, hardware and load."

@@ -21,23 +21,26 @@ def collect(rows: pl.LazyFrame) -> pl.DataFrame:
     return rows.collect(engine="streaming")
 
 
-def parity(rows: pl.LazyFrame, x: str, y: str, title: str) -> Axes | None:
-    """Column `y` against column `x`, so that agreement lies on the diagonal."""
+def parity(rows: pl.LazyFrame, x: str, y: str, title: str, near: float = 0) -> Axes | None:
+    """Column `y` against column `x`, so that agreement lies on the diagonal. Times agree if `near`."""
     across, up = pl.col(x), pl.col(y)
-    cells = (pl.col(x, y).log1p() / np.log(10) * _CELLS_A_DECADE).floor().name.suffix(" cell")
+    cells = (pl.col(x, y).log1p() / np.log(10) * _CELLS_A_DECADE * (4 if near else 1)).floor()
     points = collect(
         rows.filter(OK, across >= 0, up >= 0)
-        .group_by(cells, (across == up).alias("equal"))
+        .group_by(cells.name.suffix(" cell"), ((across - up).abs() <= near * across).alias("equal"))
         .agg(across.first(), up.first(), pl.len())
     )
     if points.is_empty():
         return None
     names = [f"{name.replace('_', ' ').capitalize()} tokens" for name in (x, y)]
+    names, kinds = (
+        ([x, y], (f"within {near:.0%}", "further off")) if near else (names, ("equal", "different"))
+    )
     ax = style.axes(style.blank(), title=title, x=names[0], y=names[1])
     values = points.select(x, y).to_numpy()
     ends = [values.min() * 0.8 if values.min() else -0.3, max(values.max(), 2) * 1.25]
     ax.plot(ends, ends, color="#999999", linewidth=0.8, zorder=1)
-    for index, (equal, name, marker) in enumerate(((True, "equal", "o"), (False, "different", "x"))):
+    for index, (equal, name, marker) in enumerate(zip((True, False), kinds, "ox", strict=True)):
         part = points.filter(equal=equal)
         if len(part):
             label, colour = f"{name}: {part['len'].sum():,}", style.COLOURS[index]

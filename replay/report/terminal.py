@@ -5,17 +5,18 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 import polars as pl
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from replay.planning.choose import OVER_CONTEXT
 from replay.planning.settings import Settings
+from replay.results.errors import TIMES
 from replay.store.folder import REPORT, Run, summary_of
-from replay.store.summary import CacheTotals, PlanFacts, Summary
+from replay.store.summary import CacheTotals, Errors, PlanFacts, Simulation, Summary
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural
 from traceio.trace import Trace
 
-_wrapped = partial(textwrap.fill, width=110, break_on_hyphens=False)
+wrapped = partial(textwrap.fill, width=110, break_on_hyphens=False)
 
 
 def plan_text(
@@ -23,9 +24,10 @@ def plan_text(
     facts: PlanFacts,
     settings: Settings,
     model: list[str],
-    in_process: bool,
+    in_process: bool | None,
     key: str | None = None,
 ) -> str:
+    """`in_process` is None where nothing is sent."""
     timeout = f"{duration(settings.timeout)} a request (--timeout); no retries"
     lines = [
         ("Trace", f"{trace.name} ({trace.format}{', synthetic' if trace.synthetic else ''})"),
@@ -35,14 +37,14 @@ def plan_text(
         *_load(facts),
         *(("" if index else "Model", line) for index, line in enumerate(model)),
         *([("Key", key)] if key else []),
-        ("Timeout", "none in process" if in_process else timeout),
+        *([] if in_process is None else [("Timeout", "none in process" if in_process else timeout)]),
         *(("Note", text) for text in _plan_notes(facts, settings)),
     ]
     return _block("Plan", lines)
 
 
 def _block(title: str, lines: Iterable[tuple[str, str]]) -> str:
-    fill = partial(_wrapped, subsequent_indent=" " * 12, break_long_words=False)
+    fill = partial(wrapped, subsequent_indent=" " * 12, break_long_words=False)
     filled = (fill(printable(text), initial_indent=f"  {label:<10}") for label, text in lines)
     return "\n".join([title, *filled, ""])
 
@@ -114,30 +116,56 @@ def _plan_notes(facts: PlanFacts, settings: Settings) -> Iterator[str]:
 
 def print_run(run: Run) -> None:
     summary = summary_of(run)
-    print(_block("Results", result_lines(summary)))
-    if len(timings := timing_table(summary, "ms")):
+    print(_block("Simulated results" if summary.simulated else "Results", result_lines(summary)))
+    if len(timings := timing_table(summary, "simulated ms" if summary.simulated else "ms")):
         print_table(timings)
-    if summary.requests.ok:
+    if errors := summary.profile_errors:
+        print_table(error_table(errors), "Simulated against real")
+        print(wrapped(error_note(errors)), end="\n\n")
+    if summary.requests.ok and not summary.simulated:
         print(_block("Token counts", _counts(summary)))
     for text in summary.notes:
-        print(_wrapped(f"Note: {printable(text)}", subsequent_indent=" " * 6))
+        print(wrapped(f"Note: {printable(text)}", subsequent_indent=" " * 6))
     print(f"The run is in {printable(str(run.path))}; open its {REPORT}.")
 
 
 def timing_table(summary: Summary, heading: str) -> pl.DataFrame:
     spreads = {
         "lag": summary.lag_ms,
+        "queue": summary.queue_ms,
         "TTFT": summary.ttft_ms,
         "TPOT": summary.tpot_ms,
         "gap between tokens": summary.gap_ms,
         "latency": summary.latency_ms,
         "latency in the trace": summary.traced_latency_ms,
     }
-    return pl.DataFrame([{heading: name, **asdict(one)} for name, one in spreads.items() if one.count])
+    return pl.DataFrame(
+        [{heading: name, **asdict(one)} for name, one in spreads.items() if one and one.count]
+    )
+
+
+def error_table(errors: Errors) -> pl.DataFrame:
+    rows = [
+        (name, one.real_mean, one.simulated_mean, *(round(100 * share, 1) for share in astuple(one)[3:]))
+        for column, name in TIMES.items()
+        if (one := getattr(errors, column))
+    ]
+    shares = (f"{name}, %" for name in ("mean off", "p99 off", "median request off", "p90 request off"))
+    schema = {"": pl.String} | dict.fromkeys(["real mean, ms", "simulated mean, ms", *shares], pl.Float64)
+    return pl.DataFrame(rows, pl.Schema(schema), orient="row")
+
+
+def error_note(errors: Errors) -> str:
+    text = f"Over the {plural(errors.requests, 'request')} that both runs completed."
+    if errors.exact_cached_share is not None:
+        text += f" The cached tokens are exact in {errors.exact_cached_share:.1%} of them."
+    return text
 
 
 def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     requests, rates = summary.requests, summary.throughput
+    if summary.simulation:
+        yield from _fleet(summary.simulation)
     yield "Rows", f"{summary.plan.rows:,} chosen: {summary.plan.rule}"
     text = f"{requests.ok:,} ok, {requests.failed:,} failed"
     text += f" ({_listed('', summary.failures)})" if summary.failures else ""
@@ -155,7 +183,13 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
         limits = " and ".join(f"{name} <= {limit:g}" for name, limit in goodput.limits.items())
         rate = number(goodput.requests_per_s)
         yield "Goodput", f"{rate} requests a second ({goodput.share:.1%}) met {limits}"
-    yield from _cache(summary.cache)
+    if simulation := summary.simulation:
+        offload = simulation.offload
+        loaded = f", with {offload.loaded_tokens:,} tokens from the CPU tier (unchecked)" if offload else ""
+        yield "Cache", f"hit rate {summary.cache.predicted_hit_rate:.2%}{loaded}"
+        yield "Preempted", plural(simulation.preemptions, "time")
+    else:
+        yield from _cache(summary.cache)
     if (metrics := summary.metrics) and metrics.agrees is not None:
         differing = ", ".join(
             f"{side} {one.server:,} against {one.responses:,}"
@@ -171,6 +205,16 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     if held := summary.constraints:
         text = f"{held.requests:,} constrained: {held.complete:,} complete, {held.valid:,} valid"
         yield "Outputs", text + (f", {held.unchecked:,} that we cannot check" if held.unchecked else "")
+
+
+def _fleet(simulation: Simulation) -> Iterator[tuple[str, str]]:
+    router = f", {simulation.router}" if simulation.replicas > 1 else ""
+    text = f"{plural(simulation.replicas, 'simulated replica')} of {simulation.profile}{router}"
+    yield "Fleet", f"{text}; running steps {simulation.busy_share:.0%} of the time"
+    if simulation.overloaded:
+        yield "Verdict", "OVERLOADED: the queue keeps growing, so these times grow with the trace's length"
+    elif simulation.backlog_share:
+        yield "Verdict", f"falls behind at times: {simulation.backlog_share:.1%} of requests join a backlog"
 
 
 def _cache(cache: CacheTotals) -> Iterator[tuple[str, str]]:

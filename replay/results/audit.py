@@ -50,13 +50,17 @@ class _Check:
         totals.unknown += rows.select(_OK.sum()).item() - len(known)
         totals.difference += int(known.sum())
         for share in rows.select(**self._shares):
-            if tokens := share.drop_nulls().to_list():
+            if len(tokens := share.drop_nulls().to_numpy()):
                 cause = self._causes.setdefault(share.name, Cause(share.name))
                 cause.requests += len(tokens)
                 if share.name != NO_USAGE:
-                    cause.difference = (cause.difference or 0) + sum(tokens)
-                    tokens += [end for end in (cause.min, cause.max) if end is not None]
-                    cause.min, cause.max = min(tokens), max(tokens)
+                    cause.difference = (cause.difference or 0) + int(tokens.sum())
+                    ends = [
+                        int(end)
+                        for end in (cause.min, cause.max, tokens.min(), tokens.max())
+                        if end is not None
+                    ]
+                    cause.min, cause.max = min(ends), max(ends)
                 yield pl.when(share.is_not_null()).then(pl.lit(share.name))
 
     def totals(self) -> Agreement:
@@ -64,10 +68,10 @@ class _Check:
 
 
 class Audit:
-    """Takes the requests a batch at a time. Only successful ones are compared."""
+    """Takes the requests a batch at a time. Only successful ones are compared; `served` ones have usage."""
 
-    def __init__(self, offset: int, context: int | None) -> None:
-        self._checks = (*_input_checks(offset), *_output_checks(context))
+    def __init__(self, offset: int, context: int | None, served: bool = True) -> None:
+        self._checks = (*_input_checks(offset, served), *_output_checks(context, served))
 
     def add(self, rows: pl.DataFrame) -> pl.Expr:
         """Count these rows in, and give each one's causes as text."""
@@ -80,7 +84,7 @@ class Audit:
         return Counts(Side(real_input, sent_input), Side(real_output, sent_output))
 
 
-def _input_checks(offset: int) -> tuple[_Check, _Check]:
+def _input_checks(offset: int, served: bool) -> tuple[_Check, _Check]:
     traced, made_up = col("traced_input") - col("reported_input"), ~col("own_prompt")
     real = {UNEXPLAINED: col("real_input") - col("sent_input")}
     sent = {
@@ -91,10 +95,10 @@ def _input_checks(offset: int) -> tuple[_Check, _Check]:
         "template overhead": col("template_overhead"),
         "re-tokenisation drift": col("drift"),
     }
-    return _Check("real_input", "sent_input", real, True), _Check("sent_input", "reported_input", sent)
+    return _Check("real_input", "sent_input", real, served), _Check("sent_input", "reported_input", sent)
 
 
-def _output_checks(context: int | None) -> tuple[_Check, _Check]:
+def _output_checks(context: int | None, served: bool) -> tuple[_Check, _Check]:
     extra = col("real_output") - col("requested_output")
     filled = (col("real_input") + col("real_output") >= context) if context else pl.lit(False)
     short_at_limit = ((extra < 0) & filled).fill_null(False)
@@ -110,7 +114,7 @@ def _output_checks(context: int | None) -> tuple[_Check, _Check]:
         OVER_CONTEXT: pl.when("forced").then(asked - col("capped")),
         "free output": pl.when(~col("forced")).then(asked),
     }
-    against_sent = _Check("real_output", "requested_output", real, True)
+    against_sent = _Check("real_output", "requested_output", real, served)
     return against_sent, _Check("requested_output", "reported_output", sent)
 
 

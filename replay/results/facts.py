@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
+import polars as pl
 
 from replay.backends.engine import Engine
 from replay.planning.settings import Settings
 from replay.store.records import End
-from replay.store.summary import PlanFacts, ServerFacts, TraceFacts
+from replay.store.summary import PlanFacts, ServerFacts, Simulation, TraceFacts
 from traceio.trace import Trace
 
 
@@ -36,6 +37,10 @@ class RunFacts:
     ends: Sequence[End] = ()  # one for each part of a run that was really sent
     resendable: int = 0
     prediction: Prediction = field(default_factory=Prediction)
+    simulation: Simulation | None = None
+    gaps: pl.DataFrame | None = (
+        None  # `ms` and `count`, where the table does not list the gaps between tokens
+    )
     notes: Iterable[str] = ()  # the maker's own, which follow the others; read once, after the last batch
 
 

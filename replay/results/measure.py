@@ -24,6 +24,8 @@ _STEADY_REQUESTS = 20  # fewer make no rate
 def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> records.Summary:
     """The summary but for its notes."""
     status, duration_s = pl.col("status"), facts.duration_s
+    if simulated := facts.simulation is not None:
+        rows = rows.with_columns(real_input="sent_input", real_output="requested_output")
     ok = rows.filter(status == "ok")
     statuses = {name: (status == name).sum() for name in ("ok", "failed", "skipped", "pending")}
     requests = records.Statuses(**_one(rows, selected=pl.len(), **statuses))
@@ -58,6 +60,9 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
         metrics=_cross_check(facts.ends, real),
         steady=_steady(rows, real) if len(facts.ends) <= 1 else None,
         resendable=facts.resendable,
+        simulated=simulated,
+        simulation=facts.simulation,
+        queue_ms=_spread(ok, "queue_ms") if simulated else None,
     )
 
 

@@ -20,6 +20,8 @@ _EXCESS_POINTS = 1
 
 
 def notes(summary: Summary, facts: RunFacts) -> list[str]:
+    if summary.simulated:  # its maker's notes lead, as they say so
+        return [*facts.notes, *_origin(summary, 0), *_workload(summary, facts.settings.max_output)]
     return [
         *_origin(summary, len(facts.ends)),
         *_workload(summary, facts.settings.max_output),
@@ -34,7 +36,7 @@ def notes(summary: Summary, facts: RunFacts) -> list[str]:
 def _origin(summary: Summary, parts: int) -> Iterator[str]:
     if summary.trace.synthetic:
         yield SYNTHETIC
-    if summary.server.dummy_weights:
+    if summary.server.dummy_weights and not summary.simulated:
         yield DUMMY_WEIGHTS
     if not summary.finished:
         yield f"{summary.stopped} These figures are partial; add --resume to the same command to finish."

@@ -51,8 +51,9 @@ class TableWriter:
 
     def __init__(self, facts: RunFacts) -> None:
         self._rows = facts.plan.rows
-        self.audit = Audit(facts.trace_offset, facts.plan.context)
+        self.audit = Audit(facts.trace_offset, facts.plan.context, served=facts.simulation is None)
         self.gaps = pl.DataFrame(schema={"ms": pl.Float64, "count": pl.Int64})  # how often each occurred
+        self.gaps = self.gaps if facts.gaps is None else facts.gaps
 
     def write(self, path: Path, batches: Iterable[pl.DataFrame]) -> None:
         import pyarrow.parquet as pq
@@ -73,10 +74,12 @@ class TableWriter:
         rows = rows.cast(pl.Schema(COLUMNS))
         rows = rows.with_columns(**{name: SIZING[name] for name in SIZING if name not in given})
         causes = pl.col("cause").fill_null(self.audit.add(rows))
-        rows = rows.with_columns(cause=causes, max_gap_ms=gaps_ms.list.max())
+        rows = rows.with_columns(cause=causes, max_gap_ms=pl.coalesce(gaps_ms.list.max(), "max_gap_ms"))
         return rows.select(*COLUMNS, pl.exclude(*COLUMNS, *SIZING))
 
     def _count_gaps(self, gaps_ms: pl.Series) -> None:
+        if gaps_ms.null_count() == len(gaps_ms):
+            return
         # To the microsecond, which bounds the number of lengths.
         gaps_us = np.rint(pl.Series(gaps_ms.to_arrow().flatten()).to_numpy() * 1000)
         lengths_us, counts = np.unique(gaps_us, return_counts=True)

@@ -24,13 +24,14 @@ REQUESTS = "requests.parquet"
 SUMMARY = "summary.json"
 REPORT = "report.html"
 LOG = "vllm.log"
+SIMULATED = "simulated"  # the run folder that --profile writes inside a replay's
 RESULTS = (SUMMARY, REQUESTS, REPORT)
 FILES = (*RESULTS, JOURNAL, LOG)
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """A stored replay: `summary` is summary.json, and `requests` has a row for each chosen request."""
+    """A replay or simulation: `summary` is summary.json, and `requests` has a row for each chosen one."""
 
     path: Path
     summary: dict[str, Any] = field(repr=False)
@@ -44,7 +45,7 @@ class Run:
 
 
 def load(path: str | os.PathLike[str]) -> Run:
-    """Open the folder that a replay wrote."""
+    """Open the folder that a replay or a simulation wrote."""
     folder = Path(path).expanduser()
     file = folder / SUMMARY
     if not file.is_file() and (folder / JOURNAL).is_file():
@@ -83,7 +84,9 @@ def dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def settings_of(run: Run) -> dict[str, Any]:
     """What was replayed, how and on what. Unknown keys are included."""
-    return dotted({key: run.summary[key] for key in ("trace", "settings", "server")})
+    fleet = run.summary.get("simulation") or {}
+    fleet = {"simulation": {key: fleet[key] for key in ("profile", "replicas", "router") if key in fleet}}
+    return dotted({key: run.summary[key] for key in ("trace", "settings", "server")} | fleet)
 
 
 def as_text(value: object) -> str | None:
@@ -114,6 +117,13 @@ def claim(out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, dict[
     if header is None and (name := next((name for name in RESULTS if (folder / name).exists()), None)):
         raise TraceError(f"{folder} already holds {name}, which is never overwritten. Choose another --out.")
     return folder, header
+
+
+def claim_new(out: str | os.PathLike[str] | None) -> Path:
+    """For a run that cannot be resumed."""
+    if out is not None and (Path(out).expanduser() / JOURNAL).exists():
+        raise TraceError(f"{out} already holds a run, which is never overwritten. Choose another --out.")
+    return claim(out, resume=False)[0]
 
 
 def how_to_finish(folder: Path) -> str:

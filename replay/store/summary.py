@@ -173,6 +173,48 @@ class CrossCheck(Struct):
     preemptions: int | None
 
 
+class Offload(Struct):
+    blocks: int
+    gb_per_s: float
+    loaded_tokens: int
+
+
+class Simulation(Struct, kw_only=True):
+    """`server` describes one of the replicas."""
+
+    profile: str
+    replicas: int
+    router: str
+    overloaded: bool
+    backlog_share: float
+    busy_share: float
+    outside_share: float
+    preemptions: int
+    offload: Offload | None = None
+
+
+class TimeError(Struct):
+    """Shares by which simulated times miss the real ones. The last two are of single requests, unsigned."""
+
+    requests: int
+    real_mean: float
+    simulated_mean: float
+    mean_error: float
+    p99_error: float
+    request_p50: float
+    request_p90: float
+
+
+class Errors(Struct):
+    """Of a simulated run, over the requests that succeeded in it and in a real one."""
+
+    requests: int
+    ttft_ms: TimeError | None
+    tpot_ms: TimeError | None
+    latency_ms: TimeError | None
+    exact_cached_share: float | None
+
+
 class Summary(Struct):
     format_version: int
     finished: bool
@@ -199,12 +241,18 @@ class Summary(Struct):
     metrics: CrossCheck | None
     steady: Steady | None = None
     resendable: int = 0  # failed requests that --resume sends again
+    simulated: bool = False
+    simulation: Simulation | None = None
+    queue_ms: Spread | None = None  # only a simulation sees it
+    profile_errors: Errors | None = None  # with --profile
     notes: list[str] = []
 
 
 def caveats(*summaries: Summary) -> str:
     """What must stay with a title, wherever a page or a figure is copied to."""
     found = {
+        "simulated": all(summary.simulated for summary in summaries),
+        "real and simulated": len({summary.simulated for summary in summaries}) > 1,
         "synthetic trace": any(summary.trace.synthetic for summary in summaries),
         "dummy weights": any(summary.server.dummy_weights for summary in summaries),
         "unfinished": not all(summary.finished for summary in summaries),

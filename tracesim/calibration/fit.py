@@ -77,7 +77,8 @@ def solve(
 ) -> Solution:
     """`unknown` names, for each recording, the limits to look for too."""
     prior, random = Prior.of(recordings), np.random.default_rng(seed)
-    point, reach, undecided = np.zeros(prior.size), _FIRST_REACH * np.eye(prior.size), set()
+    point, reach = np.zeros(prior.size), _FIRST_REACH * np.eye(prior.size)
+    undecided: set[str] = set()
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
 
         def misses(runs: Sequence[Recording], points: Iterable[Array]) -> Array:
@@ -106,7 +107,9 @@ def solve(
                 if found and found[0][0] < loss + _CLEARLY:
                     undecided.add(name)
             advance(1)
-    return Solution(prior.terms(point), recordings, prior.unsettled(axes * kept @ axes.T, _UNSETTLED), undecided)
+    return Solution(
+        prior.terms(point), recordings, prior.unsettled(axes * kept @ axes.T, _UNSETTLED), undecided
+    )
 
 
 def _other_values(

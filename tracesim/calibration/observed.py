@@ -21,7 +21,9 @@ TIMES = ("ttft_ms", "tpot_ms", "max_gap_ms", "latency_ms")
 
 def most_at_once(rows: pl.DataFrame) -> int:
     """The most requests that were between their first token and their end."""
-    firsts, ends = ((rows["sent_s"] + rows[name] / 1000).drop_nulls().sort() for name in ("ttft_ms", "latency_ms"))
+    firsts, ends = (
+        (rows["sent_s"] + rows[name] / 1000).drop_nulls().sort() for name in ("ttft_ms", "latency_ms")
+    )
     ended = np.searchsorted(ends.to_numpy(), firsts.to_numpy())
     return int((np.arange(1, len(firsts) + 1) - ended).max(initial=1))
 

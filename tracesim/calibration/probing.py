@@ -26,7 +26,12 @@ _TIMEOUT_S = 300
 
 
 def send_probe(
-    engine: Engine, url: str | None, stated: dict[str, int], hardware: str | None, seconds: float, folder: Path
+    engine: Engine,
+    url: str | None,
+    stated: dict[str, int],
+    hardware: str | None,
+    seconds: float,
+    folder: Path,
 ) -> list[Run]:
     """`stated` holds the limits that the user gave."""
     if engine.kind == "offline":
@@ -39,7 +44,9 @@ def send_probe(
         server.hardware = hardware or server.hardware
         refuse_unmodelled(server, "The server")
         if not (server.block_size and server.num_blocks):
-            raise TraceError("The server does not publish vLLM's cache settings in /metrics. Probe vLLM itself.")
+            raise TraceError(
+                "The server does not publish vLLM's cache settings in /metrics. Probe vLLM itself."
+            )
         cache_tokens = (server.num_blocks - 1) * server.block_size
         context = min(target.context or cache_tokens, cache_tokens)
         client = Engine(
@@ -72,7 +79,9 @@ def _replay(scene: Scene, client: Engine, url: str | None, out: Path) -> Run:
     refuse_unmodelled(summary.server, "The server")
     if summary.requests.ok < len(scene.rows):
         why = summary.stopped or run.requests["error"].drop_nulls().first()
-        raise TraceError(f"Only {summary.requests.ok:,} of the probe's {len(scene.rows):,} requests worked: {why!s}")
+        raise TraceError(
+            f"Only {summary.requests.ok:,} of the probe's {len(scene.rows):,} requests worked: {why!s}"
+        )
     if summary.metrics and summary.metrics.input_tokens.agrees is False:
         raise TraceError("The server counted other requests than the probe's. Probe it while it is idle.")
     return run

@@ -19,7 +19,7 @@ from tracesim.profile import ServerLimits, flag_of
 
 MOST_RUNS = 40
 # vLLM's defaults on an H100. They are the first guess at a limit that is not known.
-USUAL = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192, "async_scheduling": True}
+USUAL: dict[str, Any] = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192, "async_scheduling": True}
 
 _WORK = 2_500_000  # in all runs together: output tokens, prompt blocks, and `_REQUEST_WORK` for each request
 _REQUEST_WORK = 300

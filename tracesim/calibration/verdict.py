@@ -24,7 +24,9 @@ def profile_of(evidence: Evidence, solution: Solution, hardware: str | None) -> 
     reach = np.concatenate([recording.simulate(terms).reach[:1] for recording in recordings])
     errors = np.array([_errors(recording.against(terms)) for recording in recordings])
     known = ~np.isnan(errors)
-    error = FitError(*(round(float(column[has].mean()), 4) for column, has in zip(errors.T, known.T, strict=True)))
+    error = FitError(
+        *(round(float(column[has].mean()), 4) for column, has in zip(errors.T, known.T, strict=True))
+    )
     inferred = sorted(evidence.unknown[0])
     profile = Profile(
         model=servers[0].model,
@@ -34,7 +36,9 @@ def profile_of(evidence: Evidence, solution: Solution, hardware: str | None) -> 
         limits=recordings[0].limits,
         step_time=terms,
         covered=Covered(*(int(reach[name].max()) for name in ("seqs", "tokens", "context", "length"))),
-        fit=Fitted(len(recordings), sum(len(one.rows) for one in recordings), error, solution.unsettled, inferred),
+        fit=Fitted(
+            len(recordings), sum(len(one.rows) for one in recordings), error, solution.unsettled, inferred
+        ),
     )
     worst = recordings[int(np.nanmax(errors / msgspec.structs.astuple(_POOR), axis=1).argmax())].name
     warnings = [*_doubts(profile, worst), *_guesses(profile, solution), *evidence.warnings]
@@ -80,8 +84,8 @@ def _guesses(profile: Profile, solution: Solution) -> Iterator[str]:
         seen = max(most_at_once(recording.rows) for recording in solution.recordings)
         least = f" It is at least {seen:,}." if name == "max_num_seqs" else ""
         yield (
-            f"The server's {name} is not known, and the timings do not settle it, so {value} is assumed.{least} "
-            f"Give {flag} to `calibrate` or `simulate`."
+            f"The server's {name} is not known, and the timings do not settle it, so {value} is assumed."
+            f"{least} Give {flag} to `calibrate` or `simulate`."
         )
     if any(recording.limits != profile.limits for recording in solution.recordings):
         yield f"The runs' limits differ. The profile has those of the first, {solution.recordings[0].name}."

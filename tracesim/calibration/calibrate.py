@@ -64,7 +64,9 @@ def calibrate(
     with ExitStack() as stack:
         if folders and url is None:
             unused = [words[0] for _, words in given_options(engine)]
-            unused += [flag for flag, value in (("--keep", keep), ("--probe-seconds", probe_seconds)) if value]
+            unused += [
+                flag for flag, value in (("--keep", keep), ("--probe-seconds", probe_seconds)) if value
+            ]
             if unused:
                 raise TraceError(f"With run folders alone no server is probed, so {unused[0]} has no effect.")
         else:

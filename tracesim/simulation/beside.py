@@ -1,0 +1,66 @@
+"""`replay --profile`: simulate what a replay sent, and put the errors in its own summary and report."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import replace
+
+import msgspec
+import polars as pl
+
+from replay.backends.engine import Engine
+from replay.planning.settings import Settings
+from replay.results.errors import doubts, errors_of, paired
+from replay.store.folder import SIMULATED, Run, load, save_summary, summary_of
+from replay.store.summary import ServerFacts
+from replay.writing import write_report
+from traceio.common.errors import TraceError
+from traceio.trace import Trace
+from tracesim.profile import Profile
+from tracesim.simulation.deployment import Deployment
+from tracesim.simulation.simulate import Simulator
+
+_LEAD = "The simulation: "
+_SAME = ("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "prefix_caching")
+
+
+class Beside:
+    """It is made before anything is sent, so that a bad profile wastes no run."""
+
+    def __init__(self, profile: Profile | str | os.PathLike[str]) -> None:
+        self._deployment = Deployment(profile=profile)
+
+    def check(self, server: ServerFacts) -> Deployment:
+        """The profile with the limits that the server is known to have."""
+        if server.features:
+            raise TraceError(
+                f"The server has {' and '.join(server.features)}, which the simulator does not model. "
+                "Leave --profile out."
+            )
+        size = self._deployment.limits.block_size
+        blocks = server.num_blocks and server.block_size and server.num_blocks * server.block_size // size
+        known = {name: getattr(server, name) for name in _SAME}
+        return replace(
+            self._deployment, kv_blocks=blocks or None, max_model_len=server.max_model_len, **known
+        )
+
+    def add_to(self, run: Run, trace: Trace, settings: Settings, engine: Engine) -> Run:
+        summary, place = summary_of(run), run.path / SIMULATED
+        deployment = self.check(msgspec.structs.replace(summary.server, max_model_len=summary.plan.context))
+        if place.exists() and summary_of(load(place)).simulated:  # from before the run was resumed
+            shutil.rmtree(place)
+        forced = replace(settings, free_output=False, constraint=None)
+        tokenizer = summary.server.tokenizer
+        trusted = engine.trust_remote_code and tokenizer in (engine.tokenizer, engine.model)
+        simulator = Simulator(trace, deployment, forced, tokenizer, lambda plan: None, trusted)
+        outputs = run.requests.select(pl.when(pl.col("real_output") > 0).then("real_output")).to_series()
+        simulated = simulator.run(place, outputs)
+        pairs = paired(run, simulated)
+        own = [text for text in summary_of(simulated).notes[1:] if text not in summary.notes]
+        summary.profile_errors = errors_of(pairs)
+        summary.notes = [text for text in summary.notes if not text.startswith(_LEAD)]
+        summary.notes += [_LEAD + text for text in (*doubts(run, simulated, pairs), *own)]
+        run = save_summary(run.path, summary)
+        write_report(run)
+        return run
