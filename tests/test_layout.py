@@ -120,7 +120,8 @@ def test_no_two_classes_share_a_name():
 
 
 def test_no_command_starts_with_a_heavy_import():
-    modules = "traceio.cli.commands, analysis.cli.commands, replay.cli, replay.compare, replay.generate, tracesim.cli"
+    modules = "traceio.cli.commands, analysis.cli.commands, replay.cli, replay.compare, replay.generate"
+    modules += ", tracesim.cli"
     program = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "replay.cli" in loaded.stdout.split()

@@ -91,7 +91,7 @@ def _print_profile(profile: Profile) -> None:
         for name, value in msgspec.structs.asdict(profile.limits).items()
     ]
     title = " on ".join(filter(None, (profile.model, profile.hardware)))
-    print_table(pl.DataFrame(limits, ["limit", "value", ""], orient="row"), title)
+    print_table(pl.DataFrame(limits, ["limit", "value", " "], orient="row"), title)
     curve = profile.step_time.curve_ms
     shown = {f"{tokens:,}": ms for tokens, ms in curve.items() if tokens.bit_count() == 1}
     print_table(pl.DataFrame({"tokens in a step": "ms", **shown}), "Step time, before attention")

@@ -55,13 +55,13 @@ class Workload:
         self.trace, self.rule, self._choice = trace, choice.rule, choice
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it has no name, so even kill -9 leaves nothing
         self._starts, self._ends = [0], [0]  # of the stored batches, in rows and in bytes
-        parts, namespace = [], scopes.namespace(trace.requests)
+        parts, self._namespace = [], scopes.namespace(trace.requests)
         try:
             for rows in _rows_at(trace, choice, pl.all()):
                 _check_block_ids(rows, trace)
                 parts.append(_lengths(rows, inspect))
                 if keep:
-                    self._store(rows.select(*_ON_DISK, namespace))
+                    self._store(rows.select(*_ON_DISK, self._namespace))
         except BaseException:
             self._file.close()
             raise
@@ -76,7 +76,8 @@ class Workload:
 
     def read_again(self, *without: str) -> Iterator[pl.DataFrame]:
         """The same columns in large batches, from the trace, for work that has no clock to keep."""
-        return _rows_at(self.trace, self._choice, *(name for name in _ON_DISK if str(name) not in without))
+        columns = (name for name in _ON_DISK if str(name) not in without)
+        return _rows_at(self.trace, self._choice, *columns, self._namespace)
 
     def __enter__(self) -> Self:
         return self

@@ -146,7 +146,8 @@ def _beginning(rows: pl.DataFrame, work: float) -> pl.DataFrame:
 def _limits(
     run: Run, summary: Summary, stated: Mapping[str, Any], rows: pl.DataFrame
 ) -> tuple[ServerLimits, set[str]]:
-    server, known = with_stated(summary.server, stated, f"The server of {run.path}"), {}
+    server = with_stated(summary.server, stated, f"The server of {run.path}")
+    known: dict[str, Any] = {}
     for name, key in _OF_SERVER.items():
         if (value := getattr(server, key)) is not None:
             known[name] = value
@@ -158,11 +159,12 @@ def _limits(
         raise TraceError(f"{run.path} served {longest:,} tokens at once, so --kv-blocks is too low.")
     if peak > 1.25 * known.get("max_num_seqs", peak) + 1:  # the client sees ends and beginnings a little late
         raise TraceError(f"{run.path} had {peak:,} requests decoding at once, so --max-num-seqs is too low.")
+    at_least: dict[str, Any] = {"max_num_seqs": max(peak, USUAL["max_num_seqs"])}
     limits = ServerLimits(
         block_size=server.block_size,
         max_model_len=server.max_model_len or longest,
         prefix_caching=server.prefix_caching is not False,
         cuda_graphs="--enforce-eager" not in (server.flags or ()),
-        **(USUAL | {"max_num_seqs": max(peak, USUAL["max_num_seqs"])} | known),
+        **(USUAL | at_least | known),
     )
     return limits, USUAL.keys() - known.keys()
