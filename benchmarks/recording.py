@@ -9,12 +9,14 @@ import gzip
 import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import click
 import numpy as np
 
 import replay
+import traceio
 from tracesim.calibration.probe import Scene
 
 _SECONDS, _BLOCK = 40, 16
@@ -76,11 +78,18 @@ def main(url: str, folder: Path, pace: float, seed: int, tokenizer: str | None, 
         with gzip.open(trace, "wt") as file:
             for at_s, prompt, output, ids in sorted(scene.rows, key=lambda row: row[0]):
                 row = {"timestamp": round(at_s * 1000), "input_length": prompt, "output_length": output}
-                print(json.dumps(row | {"hash_ids": ids, "synthetic": True}), file=file)
+                print(json.dumps(row | {"block_size": _BLOCK, "hash_ids": ids}), file=file)
         engine = replay.Engine(tokenizer=tokenizer, dummy_weights=dummy_weights)
         at_once = concurrency and int(concurrency * math.sqrt(pace))
+        synthetic = replace(traceio.read(trace), synthetic=True)
         replay.run(
-            trace, url=url, out=folder / name, engine=engine, all=True, max_gap=math.inf, concurrency=at_once
+            synthetic,
+            url=url,
+            out=folder / name,
+            engine=engine,
+            all=True,
+            max_gap=math.inf,
+            concurrency=at_once,
         )
 
 
