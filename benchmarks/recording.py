@@ -40,7 +40,8 @@ def bursts(scene: Scene, random: Random, pace: float) -> None:
 
 def long_prompts(scene: Scene, random: Random, pace: float) -> None:
     """Documents of 4,000 to 28,000 tokens, of which a third are asked about again."""
-    at_s, documents = 0.0, []
+    at_s = 0.0
+    documents: list[list[int]] = []
     while at_s < _SECONDS:
         output = _length(random, 70, 0.5, 200)
         if documents and random.random() < 1 / 3:
