@@ -17,6 +17,7 @@ from replay.generate.text_files import JSON_SUFFIXES, SEPARATORS, suffix
 from replay.generate.text_source import BATCH_ROWS, TextSource
 from replay.prompts.tokenizer import HUB_NAME
 from traceio.common.errors import TraceError
+from traceio.common.refusals import hub_remedy, patiently
 
 _STREAMED_ROWS = 10_000  # a sample up to this size is streamed into memory, sparing the whole download
 _BUILDERS = {".txt": "text", ".arrow": "arrow"}
@@ -74,12 +75,12 @@ def open_source(source: Any, split: str, config: str | None, limit: int | None, 
             return _from_file(name, path, split, limit, column)
         if suffix(path) in JSON_SUFFIXES or path.suffix.lower() in _SUFFIXES or not HUB_NAME.fullmatch(name):
             raise TraceError(f"{name}: no such file or folder.")
-        return _from_hub(name, split, config, limit)
+        return patiently(lambda: _from_hub(name, split, config, limit))
     except TraceError:
         raise
     except Exception as error:  # datasets, pyarrow and the Hub client have no common error type
         reason = " ".join(str(error.__cause__ or error).split())
-        raise TraceError(f"{name} cannot be loaded: {reason:.300}") from error
+        raise TraceError(f"{name} cannot be loaded: {reason:.300} {hub_remedy(error)}".rstrip()) from error
 
 
 def _from_file(name: str, path: Path, split: str, limit: int | None, column: str) -> Source:

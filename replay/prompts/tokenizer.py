@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 
 from traceio.common.errors import TraceError
+from traceio.common.refusals import hub_remedy, patiently
 
 # Common vocabularies have 30,000 entries or more, with their control and byte tokens below 1,000 or on top.
 FALLBACK_IDS = range(1_000, 20_000)
@@ -85,8 +86,9 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: b
     except Exception as error:  # the Hub client and transformers have no common error type
         problem = (
             f"No tokenizer could be loaded for {name!r} ({first_line(error)}). Made-up prompts use ids "
-            f"{FALLBACK_IDS.start:,} to {FALLBACK_IDS.stop - 1:,}; --tokenizer takes a Hub name or a folder."
-        )
+            f"{FALLBACK_IDS.start:,} to {FALLBACK_IDS.stop - 1:,}; --tokenizer takes a Hub name or a folder. "
+            f"{hub_remedy(error)}"
+        ).rstrip()
         return Tokenizer(name, np.arange(FALLBACK_IDS.start, FALLBACK_IDS.stop), problem)
     ids = np.sort(np.fromiter(tokens, np.int64, len(tokens)))
     return Tokenizer(name, ids, None, trust_remote_code, tokens)
@@ -109,14 +111,14 @@ def _hub_file(name: str) -> Path | None:
 
     try:
         # One short try first: a download retries for a long time on a machine with no network.
-        get_hf_file_metadata(hf_hub_url(name, "tokenizer.json"), timeout=_HUB_TIMEOUT_S)
+        patiently(lambda: get_hf_file_metadata(hf_hub_url(name, "tokenizer.json"), timeout=_HUB_TIMEOUT_S))
     except EntryNotFoundError:
         return None
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         answer = f"answers {status}" if status else "cannot be reached"
         raise FileNotFoundError(f"it is no local path, and the Hub {answer}") from error
-    return Path(hf_hub_download(name, "tokenizer.json"))
+    return Path(patiently(lambda: hf_hub_download(name, "tokenizer.json")))
 
 
 def _read_vocab(file: Path) -> _Vocab:

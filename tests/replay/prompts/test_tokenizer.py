@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -75,3 +76,16 @@ def test_with_no_tokenizer_ids_still_work_and_text_does_not(tmp_path, content):
     assert "1,000 to 19,999" in tokenizer.problem
     with pytest.raises(TraceError, match="--tokenizer"):
         tokenizer.encode("text")
+
+
+def test_a_busy_hub_is_asked_again_and_a_gated_model_names_the_token(monkeypatch):
+    statuses = [429, 401]
+
+    def refuse(url, timeout):
+        error = OSError("refused")
+        error.response = SimpleNamespace(status_code=statuses.pop(0), headers={"Retry-After": "0"})
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", refuse)
+    problem = load_tokenizer("some/gated").problem
+    assert "the Hub answers 401" in problem and "HF_TOKEN" in problem
