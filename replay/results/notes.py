@@ -43,7 +43,7 @@ def _origin(summary: Summary, parts: int) -> Iterator[str]:
     if summary.finished and summary.resendable:
         yield (
             f"{plural(summary.resendable, 'request')} failed as the server or the connection went away. "
-            "Add --resume to the same command to send them again."
+            "Add --resume to the same command, with this folder as --out, to send them again."
         )
     if parts > 1:
         yield (

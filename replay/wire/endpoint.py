@@ -19,6 +19,8 @@ from traceio.common.errors import TraceError
 KEY_VARIABLES = ("DATASYS_TRACE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
 
 _TIMEOUT_S = 10.0
+_CONFIG_PAGE = "/server_info?config_format=json"
+_CONFIG_TIMEOUT_S = 60.0  # for its first answer, vLLM surveys its machine and packages
 _NO_ANSWER = (OSError, http.client.HTTPException)
 _MAX_BYTES = 32 << 20
 _OPENAI_HOST = re.compile(r"(.+\.)?api\.openai\.com\.?")
@@ -135,7 +137,7 @@ def probe(url: str, api_key: str | None = None, model: str | None = None) -> Ser
     meta = card["meta"] if isinstance(card.get("meta"), dict) else {}  # llama.cpp
     metrics = _metrics(address, api_key)
     version = _object(_optional(address, "/version", api_key)).get("version")
-    config = _optional(address, "/server_info?config_format=json", api_key) if _is_vllm(cards) else b""
+    config = _optional(address, _CONFIG_PAGE, api_key, _CONFIG_TIMEOUT_S) if _is_vllm(cards) else b""
     context = positive(card.get("max_model_len")) or positive(meta.get("n_ctx"))
     return ServerInfo(
         model=model,
@@ -223,9 +225,9 @@ def _get(
                 raise TimeoutError("timed out")
 
 
-def _optional(address: Address, path: str, api_key: str | None) -> bytes:
+def _optional(address: Address, path: str, api_key: str | None, timeout_s: float = _TIMEOUT_S) -> bytes:
     with suppress(*_NO_ANSWER):
-        status, body = _get(address, path, api_key)
+        status, body = _get(address, path, api_key, timeout_s)
         return body if status == 200 else b""
     return b""
 

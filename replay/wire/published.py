@@ -32,6 +32,8 @@ class BatchLimits(NamedTuple):
 
 _SAMPLE = re.compile(r"^((?:vllm|sglang|lmcache):\w+)(?:\{(.*)\})?[ \t]+(\S+)", re.MULTILINE)
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+# The engine logs its compilation's settings even in eager mode, and their last range ends at the token budget.
+_LAST_COMPILE_RANGE = r"'compile_ranges_endpoints': \[(?:\d+, )*(\d+)\]"
 _COUNTERS = {
     "vllm:prompt_tokens_total": "prompt_tokens",
     "vllm:generation_tokens_total": "generation_tokens",
@@ -132,7 +134,7 @@ def logged_limits(log: str) -> BatchLimits:
 
     return BatchLimits(
         positive(last(r"non-default args: .*'max_num_seqs': (\d+)")),
-        positive(last(r"(?:with max_num_batched_tokens=|'max_num_batched_tokens': )(\d+)")),
+        positive(last(r"with max_num_batched_tokens=(\d+)") or last(_LAST_COMPILE_RANGE)),
         {"enabled": True, "disabled": False}.get(last(r"Asynchronous scheduling is (\w+)") or ""),
     )
 

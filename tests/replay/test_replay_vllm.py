@@ -23,6 +23,7 @@ def test_real_equals_sent_on_the_clock(vllm_url, tmp_path):
     ]
     run = replay.run(trace_of(*rows, {"at": 1, "seed": -(2**63)}), url=vllm_url, out=tmp_path, strict=True)
     assert_real_equals_sent(run, 7)
+    assert run.summary["server"]["features"] == []
     assert run.summary["server"]["version"] and run.summary["ttft_ms"]["count"] == 7
 
 

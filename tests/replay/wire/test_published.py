@@ -51,6 +51,7 @@ def test_sglangs_totals_are_summed_over_their_sources():
 def test_limits_come_from_the_log_where_it_has_them():
     log = "non-default args: {'model': 'm', 'max_num_seqs': 3}\n"
     assert logged_limits(log) == (3, None, None)
+    assert logged_limits(log + "config: {'compile_ranges_endpoints': [64, 2048], 'a': 1}") == (3, 2048, None)
     log += (
         "Chunked prefill is enabled with max_num_batched_tokens=8192.\nAsynchronous scheduling is enabled.\n"
     )
