@@ -32,7 +32,7 @@ class BatchLimits(NamedTuple):
 
 _SAMPLE = re.compile(r"^((?:vllm|sglang|lmcache):\w+)(?:\{(.*)\})?[ \t]+(\S+)", re.MULTILINE)
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
-# The engine logs its compilation's settings even in eager mode, and their last range ends at the token budget.
+# The engine logs its compile ranges even in eager mode, and the last one ends at the token budget.
 _LAST_COMPILE_RANGE = r"'compile_ranges_endpoints': \[(?:\d+, )*(\d+)\]"
 _COUNTERS = {
     "vllm:prompt_tokens_total": "prompt_tokens",
