@@ -16,7 +16,7 @@ import _datasys_trace_hook
 from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
 from traceio.swissai import dataset_files
-from traceio.swissai.locate import CONFIGS, CREDIT, DESCRIPTIONS, HOMEPAGE, OWN_ROWS, Origin
+from traceio.swissai.locate import CONFIGS, CREDIT, DESCRIPTIONS, HOMEPAGE, OWN_ROWS, Provenance
 from traceio.swissai.rows import SCHEMAS, read_batches
 
 __all__ = ["DataSysTrace", "DataSysTraceConfig"]
@@ -88,9 +88,9 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
 
     def _announce(self) -> None:
         origins, info = self._files.announce(), self._info()
-        if Origin.SYNTHETIC in origins:
+        if Provenance.SYNTHETIC in origins:
             info.description = f"SYNTHETIC rows, in the layout of the real trace. {info.description}"
-        elif Origin.PUBLISHED not in origins:
+        elif Provenance.PUBLISHED not in origins:
             info = datasets.DatasetInfo(description=OWN_ROWS)
         self.info.description, self.info.homepage = info.description, info.homepage
         self.info.license = info.license

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from traceio.swissai.locate import CREDIT, DESCRIPTIONS, OWN_ROWS, SYNTHETIC, Origin
+from traceio.swissai.locate import CREDIT, DESCRIPTIONS, OWN_ROWS, SYNTHETIC, Provenance
 
 _FORMAT_VERSION = 1
 
@@ -18,13 +18,13 @@ class Exported:
     kind: str
     rows: int
     pattern: str  # of its shards' names
-    origins: frozenset[Origin]
+    origins: frozenset[Provenance]
     selected: bool
     scoped: bool
 
     def content(self) -> str:
-        remarks = [DESCRIPTIONS[self.kind] if self.origins == {Origin.PUBLISHED} else OWN_ROWS]
-        if Origin.SYNTHETIC in self.origins:
+        remarks = [DESCRIPTIONS[self.kind] if self.origins == {Provenance.PUBLISHED} else OWN_ROWS]
+        if Provenance.SYNTHETIC in self.origins:
             remarks = [f"**This config {SYNTHETIC}**"]
         if self.selected:
             remarks.append("Only a selection of the requests is included, each once.")
@@ -42,7 +42,7 @@ def card(configs: Sequence[Exported]) -> str:
         for config in configs
     )
     table = "\n".join(f"| `{config.name}` | {config.rows:,} | {config.content()} |" for config in configs)
-    all_published = all(config.origins == {Origin.PUBLISHED} for config in configs)
+    all_published = all(config.origins == {Provenance.PUBLISHED} for config in configs)
     title = "SwissAI serving trace" if all_published else "LLM serving trace"
     licence = "license: other\n" if all_published else ""
     return f"""---
@@ -71,7 +71,7 @@ prefix before them.
 
 
 def _credit(configs: Sequence[Exported]) -> str:
-    names = ", ".join(f"`{config.name}`" for config in configs if Origin.PUBLISHED in config.origins)
+    names = ", ".join(f"`{config.name}`" for config in configs if Provenance.PUBLISHED in config.origins)
     if not names:
         return ""
     return f"""

@@ -19,7 +19,7 @@ from traceio.common.shards import name_by_content, write_shards
 from traceio.common.words import shorten
 from traceio.export.card import Exported, card
 from traceio.ingest import sources
-from traceio.swissai.locate import CONFIGS, SYNTHETIC, Origin
+from traceio.swissai.locate import CONFIGS, SYNTHETIC, Provenance
 from traceio.swissai.rows import origin, other_keys, read_batches, read_rows
 
 _IDS_KEY = "datasys_trace_ids"  # the reader gives Parquet files with the same value one scope of ids
@@ -54,7 +54,7 @@ def export_hub(
             with suppress(OSError):
                 out.rmdir()
         raise
-    if any(Origin.OWN in config.origins for config in configs):
+    if any(Provenance.OWN in config.origins for config in configs):
         note(f"{out / 'README.md'} names no author or licence for your own rows. Add them before you upload.")
     return {config.name: config.rows for config in configs}
 
@@ -74,7 +74,7 @@ def _write_config(
         note(f"The selection leaves no row of {folder.name}, so the export lacks that config.")
         return None
     origins = frozenset(origin(read_rows(path, kind)) for path in paths)
-    if Origin.SYNTHETIC in origins:
+    if Provenance.SYNTHETIC in origins:
         note(f"{folder.name} {SYNTHETIC}")
     if scoped:
         note(f"Bucket ids of {folder.name} match within each file. For pieces of one log, add --shared-ids.")

@@ -16,7 +16,7 @@ from huggingface_hub import HfFileSystem
 from traceio.common import cache
 from traceio.common.display import note
 from traceio.swissai import download
-from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, SYNTHETIC, Origin, find_local
+from traceio.swissai.locate import CONFIGS, REPOSITORY, REVISION, SYNTHETIC, Provenance, find_local
 from traceio.swissai.rows import origin, read_rows
 
 # Raise this when a change to the coercions changes some row, so that older prepared copies go unused.
@@ -76,12 +76,12 @@ class Files:
         # A server that gives no version or time leaves no way to tell, so its file is always read again.
         return known["train"].origin_metadata[0] or os.urandom(8)
 
-    def announce(self) -> set[Origin]:
+    def announce(self) -> set[Provenance]:
         """Whose the rows are. A note names synthetic files."""
         origins = {file: origin(self.rows(file)) for file in self._all}
-        if synthetic := [file for file in origins if origins[file] is Origin.SYNTHETIC]:
+        if synthetic := [file for file in origins if origins[file] is Provenance.SYNTHETIC]:
             self._note_synthetic(synthetic)
-        return set(origins.values()) or {Origin.PUBLISHED}
+        return set(origins.values()) or {Provenance.PUBLISHED}
 
     def _note_synthetic(self, synthetic: list[str]) -> None:
         remedy = "`python -m traceio download` fetches the real files."

@@ -28,7 +28,7 @@ SYNTHETIC_SUFFIX = "synthetic0datasys0trace00"
 SYNTHETIC = "is synthetic: its rows say nothing about real traffic."
 
 
-class Origin(Enum):
+class Provenance(Enum):
     """Whose a file's rows are. Its name and keys do not tell, as anyone may write the format."""
 
     PUBLISHED = auto()

@@ -23,7 +23,7 @@ from traceio.formats.swissai import REUSE, SWISSAI
 from traceio.parse import jsonlines, textfile
 from traceio.parse.jsonlines import BadRow
 from traceio.parse.textfile import Block
-from traceio.swissai.locate import SYNTHETIC_SUFFIX, Origin
+from traceio.swissai.locate import SYNTHETIC_SUFFIX, Provenance
 from traceio.values import coerce
 
 if TYPE_CHECKING:
@@ -85,12 +85,12 @@ _TYPES[_parameters] = pa.struct({name: _TYPES[convert] for name, convert in _PAR
 SCHEMAS = {kind: pa.schema({key: _TYPES[_KEYS[key][0]] for key in keys}) for kind, keys in _KINDS.items()}
 
 
-def origin(rows: Iterable[Mapping[str, Any]]) -> Origin:
+def origin(rows: Iterable[Mapping[str, Any]]) -> Provenance:
     """By the ids of a file's first rows, which survive renaming, compressing and cutting it."""
     ids = [row["id"] or "" for row in itertools.islice(rows, 20)]
     if any(name.endswith(SYNTHETIC_SUFFIX) for name in ids):
-        return Origin.SYNTHETIC
-    return Origin.PUBLISHED if any(map(_PUBLISHED_ID.fullmatch, ids)) else Origin.OWN
+        return Provenance.SYNTHETIC
+    return Provenance.PUBLISHED if any(map(_PUBLISHED_ID.fullmatch, ids)) else Provenance.OWN
 
 
 def other_keys(path: Path, kind: str) -> list[str]:

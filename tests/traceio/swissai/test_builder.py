@@ -1,6 +1,7 @@
 """`load_dataset("datasys_trace", ...)`, as users call it."""
 
 import gzip
+import inspect
 import itertools
 import json
 import os
@@ -277,8 +278,9 @@ def test_a_stream_has_the_declared_types_in_every_format(config, load, samples):
     assert next(streamed.with_format("pandas").iter(2000)).equals(loaded.to_pandas())
     assert ids(streamed.with_format("numpy").skip(3).take(2)) == loaded[3:5]["id"]
     assert len(list(streamed.with_format("polars").iter(100))) == len(loaded) // 100
-    if hasattr(streamed, "to_pandas"):  # not in datasets 4.0
-        assert streamed.to_pandas().equals(loaded.to_pandas())
+    whole = streamed.to_pandas()
+    if not inspect.isgenerator(whole):  # as it is for any stream in datasets 4.0
+        assert whole.equals(loaded.to_pandas())
     assert traceio.read(streamed).requests.collect().equals(traceio.read(loaded).requests.collect())
 
 

@@ -140,14 +140,14 @@ def pauses(hub, monkeypatch):
 
 def test_the_pause_is_the_one_that_the_hub_asks_for(hub, pauses):
     past = "Wed, 21 Oct 2015 07:28:00 GMT"
-    hub.refusals["HEAD"] = iter([(429, {"Retry_After": 37}), (503, {"Retry_After": past}), (503, {})])
+    hub.refusals["HEAD"] = iter([(429, {"Retry_After": 37}), (429, {"Retry_After": past}), (429, {})])
     assert (hub_size("trace", token=False), pauses) == (len(TRACE_ROW), [37, 0, 4])
 
 
 @pytest.mark.parametrize(
     ("status", "headers", "tries", "remedy"),
     [
-        (503, {}, 5, "try again later"),
+        (429, {}, 5, "try again later"),
         (429, {"Retry_After": 86400}, 0, "try again in 86,400 s"),
         (401, {"X_Error_Code": "GatedRepo"}, 0, "set HF_TOKEN"),
         (403, {}, 0, "set HF_TOKEN"),

@@ -10,7 +10,7 @@ import pytest
 
 from traceio.cli.commandline import run_command
 from traceio.cli.commands import main
-from traceio.swissai.locate import Origin
+from traceio.swissai.locate import Provenance
 from traceio.swissai.rows import origin
 from traceio.synth.files import BUCKETS, SAMPLE_ROWS, synth
 
@@ -129,8 +129,8 @@ def test_a_renamed_file_is_still_known_as_synthetic(samples, tmp_path):
     line = (samples / "trace.jsonl").read_text().splitlines()[7]
     (tmp_path / "production.jsonl").write_text(line)
     (tmp_path / "synthetic.jsonl").write_text(line.replace("synthetic", "something"))
-    assert origin(rows_of(tmp_path / "production.jsonl")) is Origin.SYNTHETIC
-    assert origin(rows_of(tmp_path / "synthetic.jsonl")) is not Origin.SYNTHETIC
+    assert origin(rows_of(tmp_path / "production.jsonl")) is Provenance.SYNTHETIC
+    assert origin(rows_of(tmp_path / "synthetic.jsonl")) is not Provenance.SYNTHETIC
 
 
 @pytest.mark.parametrize("bad", ["--rows=0", "--seed=-1", "--span=0", "--span=nan", "--config=azure"])
