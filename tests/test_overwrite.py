@@ -62,6 +62,12 @@ def test_the_reports_figures_never_replace_a_source(refused):
     refused("report", "logs/*", "--figures", "logs")
 
 
+def test_a_rotated_file_of_a_folder_is_a_source_too(refused):
+    for name in ("app.jsonl", "app.jsonl.1"):
+        mooncake(Path("logs", name), 3)
+    refused("export", "mooncake", "logs", "-o", "logs/app.jsonl.1")
+
+
 @pytest.mark.parametrize("write", [traceio.convert, analysis.report])
 def test_a_selection_knows_its_files_after_a_change_of_folder(write, tmp_path, monkeypatch):
     log = mooncake(tmp_path / "a.jsonl", 3)
@@ -97,3 +103,13 @@ def test_a_generation_refuses_a_folder_that_holds_its_source(tmp_path, loopback)
     (source := tmp_path / "data/rows.jsonl").write_text(json.dumps({"prompt": "Hi"}))
     with pytest.raises(traceio.TraceError, match=r"holds rows\.jsonl, which is being read"):
         generate(source, tmp_path, url=loopback().url, prompt_column="prompt", resume=True)
+
+
+@pytest.mark.parametrize(("out", "joins"), [("logs/m.jsonl", True), ("m.jsonl", False)])
+def test_a_note_names_an_output_that_the_next_read_would_count(tmp_path, monkeypatch, capsys, out, joins):
+    monkeypatch.chdir(tmp_path)
+    Path("logs").mkdir()
+    mooncake(Path("logs/a.jsonl"), 3)
+    with pytest.raises(SystemExit, match="0"):
+        run_command(_Verbs(), ["export", "mooncake", "logs", "-o", out])
+    assert ("m.jsonl would be read as a part of this trace" in capsys.readouterr().err) == joins

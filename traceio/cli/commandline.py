@@ -11,6 +11,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -101,10 +103,24 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
         trace = whole.select(**selection)
         if trace.selection:
             _report_selection(whole, trace)
-        return callback(*args, trace=trace, **options)
+        status = callback(*args, trace=trace, **options)
+        if out := options.get("out"):
+            _report_joining(trace_sources, whole, out if isinstance(out, tuple) else [out])
+        return status
 
     _add_options(with_trace, _READ)
     return click.argument("trace_sources", nargs=-1, required=True, metavar="TRACE...")(with_trace)
+
+
+def _report_joining(named: Sequence[str], trace: Trace, outputs: Sequence[str | Path]) -> None:
+    """An output that lands among the sources would be read as one of them, and its rows counted again."""
+    from traceio.ingest import sources
+
+    with suppress(TraceError):  # a source may have gone meanwhile
+        new = {path.absolute() for path in sources.files(named)} - {*trace.files}
+        for path in sorted(new):
+            if any(path.resolve().is_relative_to(Path(out).resolve()) for out in outputs):
+                note(f"{path} would be read as a part of this trace next time. Move it to another folder.")
 
 
 def _report_selection(whole: Trace, trace: Trace) -> None:

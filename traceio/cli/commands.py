@@ -13,7 +13,7 @@ import click
 from traceio.cli.commandline import print_json, selection_options, trace_options
 from traceio.common.display import note
 from traceio.common.errors import TraceError
-from traceio.swissai.locate import CONFIGS, Provenance, find_local
+from traceio.swissai.locate import CONFIGS, ENDINGS, Provenance, find_local
 
 if TYPE_CHECKING:
     from traceio.trace import Trace
@@ -127,8 +127,10 @@ def synth(folder: Path, config: str | None, rows: int | None, seed: int, span: f
         raise TraceError(f"Give a folder, not {folder}. The files get the names of the real ones.")
     paths = {name: folder / CONFIGS[name].file for name in ([config] if config else _MAIN_CONFIGS)}
     for name, path in paths.items():
-        if path.exists() and origin(read_rows(path, CONFIGS[name].kind)) is not Provenance.SYNTHETIC:
-            raise TraceError(f"{path} exists and is not synthetic, so it stays. Choose another folder.")
+        # A compressed file would not be replaced, but the new one would be found in its place.
+        for old in filter(Path.exists, (Path(f"{path}{ending}") for ending in ENDINGS)):
+            if origin(read_rows(old, CONFIGS[name].kind)) is not Provenance.SYNTHETIC:
+                raise TraceError(f"{old} exists and is not synthetic, so it stays. Choose another folder.")
     for name, path in paths.items():
         synth(path, name, rows, seed=seed, span_s=span)
         note(f"Wrote {rows or SAMPLE_ROWS[name]:,} synthetic rows to {path}.")

@@ -21,6 +21,7 @@ DESCRIPTIONS = {
     "buckets": "Requests to Qwen3-32B, each with its prompt as the ids of 16-token buckets.",
     "reuse": "One model's prompts as the ids of 16-token buckets, with the publishers' prefix reuse.",
 }
+ENDINGS = ("", ".gz", ".zst")  # of a config's file, in the order in which they are looked for
 OWN_ROWS = "Requests from a log of an LLM service."
 
 # Real ids end in one constant of this length. Synthetic ids end in this one, so the mark is in every row.
@@ -80,7 +81,7 @@ def find_local(config: str, data_dir: str | os.PathLike[str] | None = None) -> P
     file = CONFIGS[config].file
     named = data_dir or os.environ.get("DATASYS_TRACE_DIR")
     folder = Path(named or "data").expanduser().absolute()
-    for ending in ("", ".gz", ".zst"):
+    for ending in ENDINGS:
         if (path := folder / (file + ending)).is_file():
             return path
     if named:

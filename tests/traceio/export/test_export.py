@@ -162,6 +162,8 @@ def test_synth_replaces_only_synthetic_files(command, write, tmp_path):
     real = write(f"out/{BUCKETS}.jsonl", {})
     assert "is not synthetic" in command("synth", "out", status=2)
     assert (len(rows_of(real)), len(rows_of(tmp_path / "out/trace.jsonl"))) == (1, 300)
+    real.rename(f"{real}.gz")
+    assert "gz exists and is not synthetic" in command("synth", "out", status=2)
     assert "duration" in command("synth", "other", "--span", "soon", status=2)
 
 
