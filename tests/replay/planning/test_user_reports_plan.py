@@ -79,14 +79,10 @@ def test_the_partial_last_block_is_sent(play, loopback, tmp_path):
     )
 
 
-def test_a_tail_with_no_id_is_refused_in_a_file_and_unshared_in_a_trace_made_by_hand(
-    play, loopback, tmp_path
-):
-    row = {"timestamp": 0, "input_length": 40, "output_length": 1, "hash_ids": [1, 2]}
-    with pytest.raises(TraceError, match="line 1"):
-        traceio.read(write_lines(tmp_path / "trace.jsonl", [row]), block_size=16)
+def test_a_tail_with_no_id_is_sent_and_shared_with_no_other_row(play, loopback, tmp_path):
+    rows = [{"timestamp": n, "input_length": 40, "output_length": 1, "hash_ids": [1, 2]} for n in range(2)]
     server = loopback()
-    play(trace_of(*[blocks(40, [1, 2])] * 2), server, concurrency=1)
+    play(traceio.read(write_lines(tmp_path / "trace.jsonl", rows), block_size=16), server, concurrency=1)
     first, second = (body["prompt"] for body in server.bodies())
     assert (len(first), first[:32]) == (40, second[:32]) and first[32:] != second[32:]
 
