@@ -83,7 +83,6 @@ def choose_layout(
     usual_unit = None if "arrival" in options.columns and not options.format else format.time_unit
     unit, end_unit = _time_units(head, columns, options.time_unit, usual_unit)
     sizes = [n for n in map(coerce.integer, head.values(columns.get("block_size"))) if n and n > 0]
-    file_name = coerce.fold(Path(name).name)
     return Layout(
         format,
         synonyms,
@@ -97,9 +96,7 @@ def choose_layout(
         date_order=options.date_order or head.proven(coerce.proven_date_order, *map(columns.get, TIMES)),
         spellings=head.spellings,
         awaited=awaited,
-        model=next(
-            (model for start, model in format.models_by_file.items() if file_name.startswith(start)), None
-        ),
+        model=format.model_of(Path(name).name),
         timed="arrival" in format.needs or bool(head.values(columns.get("arrival"))),
         read_before=source is not None,
     )
@@ -109,8 +106,8 @@ def _source_format(head: _Head, options: Options) -> table.SourceFormat | None:
     """What the rows say that they were read from, if they are those of a `Trace`."""
     if options.format not in (None, own.TABLE.name) or "arrival" not in head.names:
         return None
-    source = table.SourceFormat.parse(next(iter(head.values("source_format")), None))
-    if source is None or source.name not in FORMATS:
+    stated = filter(None, map(table.SourceFormat.parse, head.values("source_format")))
+    if (source := next((source for source in stated if source.name in FORMATS), None)) is None:
         return None
     if not source.timed and any(map(_is_a_time, head.values("arrival"))):
         return source._replace(timed=True)  # the user has given them times since

@@ -39,6 +39,10 @@ class Format:
     rows_are_prompts: bool = False
     with_prompts: Format | None = None  # what a file is instead where it turns out to hold prompts
 
+    def model_of(self, file_name: str) -> str | None:
+        name = coerce.fold(file_name)
+        return next((model for start, model in self.models_by_file.items() if name.startswith(start)), None)
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -134,11 +135,16 @@ class Build:
                     origin.scope = shard_scope(part)
                 else:
                     self._take_over(facts, origin)
+                    options = Options(skip_bad=options.skip_bad)  # the others are for the files beside it
                     if (first := next(frames, None)) is None:  # a selection that left nothing
                         yield None
                         return
                     frames = (stored.self_described(rows, facts) for rows in itertools.chain([first], frames))
-                yield *framebatches.read(frames, name, options), "row"
+                layout, batches = framebatches.read(frames, name, options)
+                if origin.scope is not None:  # a shard's folder bears the name of its source
+                    model = layout.model or layout.format.model_of(part.absolute().parent.name)
+                    layout = dataclasses.replace(layout, model=model)
+                yield layout, batches, "row"
                 return
             text = watched.whole_lines(textfile.chunks(file, name, watch), options.skip_bad)
             if (head := next(text, None)) is None:

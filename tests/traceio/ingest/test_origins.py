@@ -129,6 +129,33 @@ def test_a_hub_export_is_one_trace_in_any_number_of_shards(monkeypatch):
     assert answers(traceio.read("hub")) == answers(traceio.read(source))
 
 
+def test_a_hub_export_of_a_reuse_file_keeps_its_model():
+    row = {"id": "a", "created_at": "2025-08-21T14:34:25Z", "bucket_ids": [1], "reused_buckets": 0}
+    source = write(Path("llama3-70b_bucket-reuse.jsonl"), [row | {"total_buckets": 1}])
+    export_hub([str(source)], Path("hub"), {})
+    assert table("hub")["model"].to_list() == ["meta-llama/Llama-3.3-70B-Instruct"]
+
+
+def test_read_options_are_for_the_files_beside_a_converted_one():
+    x, z = (write(Path(name), "t,n\n5,3\n") for name in "xz")
+    options = {"columns": {"arrival": "t", "input_tokens": "n"}, "time_unit": "s"}
+    assert_frame_equal(table([converted(x, "x.parquet", **options), z], **options), table([x, z], **options))
+
+
+def test_a_trace_comes_back_from_datasets():
+    import datasets
+
+    trace = traceio.read([write(Path(f"{n}.jsonl"), made_up("mooncake", n)) for n in range(2)])
+    stored = datasets.Dataset.from_parquet(converted(trace, "t.parquet"), cache_dir="cache")
+    for rows in (
+        stored,
+        datasets.Dataset.from_pandas(trace.to_pandas()),
+        datasets.Dataset.from_polars(table(trace)),
+    ):
+        assert answers(traceio.read(rows)) == answers(trace)
+        assert answers(traceio.read(rows.to_iterable_dataset())) == answers(trace)
+
+
 def test_the_shards_of_a_split_share_their_ids():
     rows = pl.DataFrame(made_up("mooncake", 0))
     for at, shard in enumerate(rows.iter_slices(8)):
