@@ -14,7 +14,7 @@ from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
 from traceio.synth.buckets import draw_prompts
-from traceio.synth.traffic import DAY_S, MODELS, ODD_MODELS, Traffic, draw_lengths, pick
+from traceio.synth.traffic import DAY_S, MODELS, ODD_MODELS, BurstyTraffic, draw_lengths, pick
 
 BUCKETS = "qwen3-32b-buckets"
 SAMPLE_ROWS = {"trace": 1800, BUCKETS: 900}
@@ -75,7 +75,7 @@ class _Writer:
         # A short trace ends before the exporter's real change, and should still hold both spellings.
         self.new_exporter_ms = min(_NEW_EXPORTER_MS, self.start_ms + int(span_s * 850))
         self.model_texts = pl.Series([name.replace("\\", "\\\\") for name in MODELS.name])
-        self.traffic = Traffic(self.rng, rows, start_s, span_s)
+        self.traffic = BurstyTraffic(self.rng, rows, start_s, span_s)
         self.parameter_texts, self.output_limits = _parameter_sets(self.rng)
 
     def lines(self, first: int, end: int) -> pl.DataFrame:

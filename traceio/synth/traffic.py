@@ -42,7 +42,7 @@ def _models() -> np.recarray:
 MODELS = _models()
 
 
-class Traffic:
+class BurstyTraffic:
     """A day-and-night background under bursts, each burst one batch job on one model.
 
     The rate is constant between knots, so any share of the rows can be drawn without the others.
