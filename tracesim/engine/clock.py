@@ -49,20 +49,20 @@ announce(advance, "Compiling the simulator, which takes up to half a minute. Lat
 
 @step
 def _earliest(fleet: Fleet, ranks: Array) -> tuple[int, float]:
-    """The replica that acts next, and when another one does.
+    """The replica that is due next, and when another one is.
 
     `ranks` is a tournament: its second half lists the replicas, and place p has the earlier of 2p and 2p + 1.
     """
     place, second_s = len(fleet.replicas) + ranks[1], np.inf
     while place > 1:
-        second_s = min(second_s, fleet.replicas[ranks[place ^ 1]]["clock"])
+        second_s = min(second_s, fleet.replicas[ranks[place ^ 1]]["due_s"])
         place >>= 1
     return ranks[1], second_s
 
 
 @step
 def _rank(fleet: Fleet, ranks: Array, number: int) -> None:
-    """A replica's clock has changed."""
+    """A replica's `due_s` has changed."""
     place = len(fleet.replicas) + number
     while place > 1:
         place >>= 1
@@ -72,7 +72,7 @@ def _rank(fleet: Fleet, ranks: Array, number: int) -> None:
 @step
 def _winner(fleet: Fleet, ranks: Array, place: int) -> int:
     one, other = ranks[2 * place], ranks[2 * place + 1]
-    return one if (fleet.replicas[one]["clock"], one) < (fleet.replicas[other]["clock"], other) else other
+    return one if fleet.replicas[one]["due_s"] <= fleet.replicas[other]["due_s"] else other
 
 
 @step
@@ -91,6 +91,7 @@ def _send(fleet: Fleet, index: int, now: float) -> None:
     replica["last_waiting"] = index
     if replica["planned"] == replica["settled"] and not replica["must_settle"]:
         replica["clock"] = min(replica["clock"], request["ready_s"])
+    replica["due_s"] = max(min(replica["due_s"], request["ready_s"]), replica["clock"])
 
 
 @step
@@ -98,7 +99,7 @@ def _turn(fleet: Fleet, number: int, horizon: float) -> None:
     """Plan a step. Then wait for the oldest in flight, unless there is room to plan another."""
     replica = fleet.replicas[number]
     planned_s, running = replica["clock"], replica["running"]
-    batch = plan(fleet, number)
+    batch, due_s = plan(fleet, number), planned_s
     if batch["size"]:
         launch(fleet, number, batch)
     in_flight = replica["planned"] - replica["settled"]
@@ -106,9 +107,13 @@ def _turn(fleet: Fleet, number: int, horizon: float) -> None:
     if replica["must_settle"]:
         replica["clock"] = max(replica["clock"], fleet.batches[number, replica["settled"] % 2]["end_s"])
         if replica["steady"] >= 2 and not len(fleet.log):
-            _coast(fleet, number, min(horizon, _next_ready(fleet, number, planned_s)), planned_s)
+            ready_s = _next_ready(fleet, number, planned_s)
+            left = _coast(fleet, number, min(horizon, ready_s), planned_s)
+            end_s = fleet.batches[number, replica["settled"] % 2]["end_s"]
+            due_s = min(ready_s, end_s + (left - 1) * fleet.costs.curve[running])  # no step is shorter
     elif not in_flight and not running:
         replica["clock"] = _next_ready(fleet, number, planned_s)
+    replica["due_s"] = max(due_s, replica["clock"])
 
 
 @step
@@ -124,21 +129,22 @@ def _next_ready(fleet: Fleet, number: int, after_s: float) -> float:
 
 
 @step
-def _coast(fleet: Fleet, number: int, horizon: float, planned_s: float) -> None:
+def _coast(fleet: Fleet, number: int, horizon: float, planned_s: float) -> int:
     """Settle and plan many steps at once, while they only decode. The result is that of taking each in turn.
 
-    Free blocks only shrink meanwhile, so a request that was refused stays refused.
+    Free blocks only shrink meanwhile, so a request that was refused stays refused. Gives how many more such
+    steps lie past the horizon.
     """
     replica, size = fleet.replicas[number], fleet.pool.block_size
     count, waiting = replica["running"], replica["waiting"]
     if replica["loading"] != NONE and waiting != NONE and fleet.requests[waiting]["ready_s"] <= planned_s:
-        return  # what it would have to load can change
+        return 0  # what it would have to load can change
     most = slack = 2**31
     for place in range(count):
         index = fleet.running[number, place]
         request = fleet.requests[index]
         if request["known"] == request["prompt"] or request["last_s"] != planned_s:
-            return
+            return 0
         most = min(most, request["end"] - request["known"] - request["pending"])
         slack = min(slack, fleet.claims[index]["held"] * size - request["computed"])
     most = min(most, slack + free_blocks(fleet.pool, number) // count * size)
@@ -165,3 +171,4 @@ def _coast(fleet: Fleet, number: int, horizon: float, planned_s: float) -> None:
         request["last_s"], request["max_gap_s"] = last_s, max(request["max_gap_s"], max_gap_s)
         hold_blocks(fleet, number, index, request["computed"])
         name_blocks(fleet, number, index, min(request["computed"], request["known"]))
+    return most - steps

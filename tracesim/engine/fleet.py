@@ -73,7 +73,8 @@ def run_fleet(
     pool = Pool.of(block_size, numbers, sizes, min(sum(sizes), 2 * total), holds, total // replicas)
 
     engines = np.zeros(replicas, state.REPLICA)
-    engines["clock"], engines["waiting"], engines["loading"] = np.inf, state.NONE, state.NONE
+    engines["clock"] = engines["due_s"] = np.inf
+    engines["waiting"] = engines["loading"] = state.NONE
     fleet = Fleet(
         rules,
         costs,
@@ -81,7 +82,7 @@ def run_fleet(
         requests,
         claims,
         engines,
-        running=np.zeros((replicas, seqs), np.int32),
+        running=np.zeros((replicas, seqs), np.int64),
         batches=np.zeros((replicas, 2), state.BATCH),
         entries=np.zeros((replicas, 2, seqs), state.ENTRY),
         gaps=np.zeros(state.GAP_BINS, np.int64),

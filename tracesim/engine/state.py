@@ -30,15 +30,16 @@ REQUEST = _record(
     "i4",
 )
 # `clock` is when the scheduler next acts; the other times are when each resource is free again. `steady`
-# counts the latest steps in a row that only decoded one token for each of the same requests.
+# counts the latest steps in a row that only decoded one token for each of the same requests. Before `due_s`
+# none of its requests can end, so until then its clock may lag behind the other replicas'.
 REPLICA = _record(
-    "clock card_free_s front_free_s link_free_s busy_s heat heat_s",
+    "clock due_s card_free_s front_free_s link_free_s busy_s heat heat_s",
     "running waiting last_waiting loading last_loading planned settled must_settle steady held",
 )
 # A step in flight, and what its time depends on: the tokens of `context` that it reads, the part of those
 # read by requests that only decode, and the `pairs` of tokens that attention relates in the other requests.
 BATCH = _record("end_s pairs", "size tokens context decode_context prompts longest")
-ENTRY = _record("", "request tokens samples", "i4")
+ENTRY = _record("", "request tokens samples")
 # The largest that steps reached, and the card's time in steps that went past the profile's range.
 REACH = _record("outside_s", "seqs tokens context length logged")
 

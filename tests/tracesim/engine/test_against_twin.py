@@ -51,7 +51,8 @@ def test_batches_cached_tokens_preemptions_and_times_are_the_twins(kind):
 
 
 def results(done):
-    reach = [done.reach[0][name] for name in done.reach.dtype.names if name != "logged"]
+    # A sum over replicas depends in its last digit on the order of their turns.
+    reach = [round(done.reach[0][name], 9) for name in done.reach.dtype.names if name != "logged"]
     steps = done.replicas[["planned", "busy_s", "card_free_s"]].tolist()
     return done.requests.tolist(), waits(done), steps, reach
 
