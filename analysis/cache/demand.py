@@ -119,7 +119,7 @@ class Demand:
                 "tokens": self.tokens,
                 "bucket_hit_tokens": bucket * self.block_size - np.where(last, padding, 0),
                 "prefix_hit_tokens": self.tokens_in(tree.hits),
-                "repeat": tree.repeats,
+                "repeat": tree.repeats & (self.covered == self.tokens),
             }
         )
 

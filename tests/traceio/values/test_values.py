@@ -59,6 +59,7 @@ def test_ids_for_whole_blocks_only(tmp_path, loopback):
     trace = traceio.read(path, block_size=16)
     reuse = analysis.reuse(trace).select("blocks", "prefix_hits", "tokens", "prefix_hit_tokens")
     assert reuse.row(0) == (10, 4, 190, 64)
+    assert analysis.reuse(trace)["repeat_requests"].item() == 0  # nothing is known of the tails
     server = loopback()
     replay.run(trace, url=server.url, out=tmp_path / "run", tokenizer="no-tokenizer/", concurrency=1)
     first, short, again, long = (body["prompt"] for body in server.bodies()[-4:])
