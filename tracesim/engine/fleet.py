@@ -118,6 +118,7 @@ def _check(traffic: Traffic, rules: Rules, costs: Costs, block_size: int, replic
         (min(rules.offload_blocks, rules.load_block_s, rules.concurrency) >= 0, "no setting is negative"),
         ((np.minimum(traffic.prompts, traffic.outputs) >= 1).all(), "a request has a prompt and an output"),
         ((computed <= most).all(), "every request fits the cache"),
+        (not rules.offload_blocks or np.all(traffic.told_hits == state.NONE), "told hits have no CPU tier"),
         (len(costs.curve) > rules.max_tokens, "every size of step has a time"),
         (np.isfinite(np.hstack([*costs, rules.load_block_s, traffic.sent_s])).all(), "every time is finite"),
     ):

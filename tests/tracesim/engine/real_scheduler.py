@@ -138,7 +138,9 @@ def run(config, case):
     hasher = kv_cache_utils.get_request_block_hasher(case["block_size"], HASH)
     coming = deque(enumerate(zip(case["ready_s"], case["prompts"], case["tokens"], strict=True)))
     seen = {name: [None] * len(coming) for name in ("cached", "loaded", "first_s", "last_s")}
-    idle = 0
+    pool, evictions, idle = scheduler.kv_cache_manager.block_pool, [], 0
+    evict = pool._maybe_evict_cached_block
+    pool._maybe_evict_cached_block = lambda block: evictions.append(evict(block))
     while coming or scheduler.has_requests() or core.batch_queue:
         while coming and coming[0][1][0] <= card.now:
             index, (_, prompt, tokens) = coming.popleft()
@@ -166,7 +168,7 @@ def run(config, case):
             assert card.now < math.inf, "vLLM is stuck"
             idle = 0
     preemptions = [request.num_preemptions for request in card.requests.values()]
-    return {"steps": [card.steps], "preemptions": preemptions, **seen}
+    return {"steps": [card.steps], "preemptions": preemptions, "evictions": sum(evictions), **seen}
 
 
 def main(folder):

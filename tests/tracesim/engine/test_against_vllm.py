@@ -62,7 +62,8 @@ def real(vllm_python, tmp_path_factory):
 @pytest.mark.parametrize("name", GROUPS)
 def test_batches_cached_tokens_preemptions_and_times_are_the_same(real, name):
     for number, (load, expected) in enumerate(zip(GROUPS[name], real[name], strict=True)):
-        assert outcome(load.simulate()) == expected, f"workload {number}"
+        ours = outcome(load.simulate())
+        assert ours == {key: expected[key] for key in ours}, f"workload {number}"
 
 
 @pytest.mark.parametrize("name", ["synchronous", "asynchronous"])
@@ -72,6 +73,7 @@ def test_the_workloads_preempt_and_evict_in_vllm(real, name):
         assert (
             sum(sum(got["preemptions"]) for load, got in pairs if load.rules.prefix_caching == caching) > 20
         )
+    assert sum(any(got["preemptions"]) and got["evictions"] > 20 for _, got in pairs) > 10
     roomy = [load.with_rules(usable_blocks=10**6).simulate().requests["cached"].sum() for load, _ in pairs]
     assert sum(0 < sum(got["cached"]) < most for (_, got), most in zip(pairs, roomy, strict=True)) > 20
 

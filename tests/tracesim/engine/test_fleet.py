@@ -107,6 +107,7 @@ def test_the_types_that_a_caller_happens_to_use_compile_nothing_new():
         ({}, {"depth": 3}, "one or two"),
         ({}, {"concurrency": -1}, "negative"),
         ({}, {"load_block_s": np.inf}, "finite"),
+        ({"told_hits": np.array([-1, 1])}, {"offload_blocks": 9}, "no CPU tier"),
         ({"sent_s": np.array([0, np.nan])}, {}, "finite"),
         ({"outputs": np.array([1, 0])}, {}, "a prompt and an output"),
         ({"prompts": np.array([0, 8])}, {}, "a prompt and an output"),
