@@ -52,9 +52,6 @@ class StepTime(Struct, frozen=True, forbid_unknown_fields=True):
     front_ms: Cost
     front_token_us: Cost
     delay_ms: Cost
-    mixed: float = 0.0
-    heat: float = 0.0
-    tau: float = 1.0
 
     def __post_init__(self) -> None:
         points = sorted(self.curve_ms.items())

@@ -40,9 +40,6 @@ def costs_of(terms: StepTime, limits: ServerLimits) -> Costs:
         delay=terms.delay_ms / 1e3,
         front=terms.front_ms / 1e3,
         front_token=terms.front_token_us / 1e6,
-        mixed=float(terms.mixed),
-        heat=float(terms.heat),
-        tau=float(terms.tau),
     )
 
 

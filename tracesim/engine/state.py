@@ -33,7 +33,7 @@ REQUEST = _record(
 # counts the latest steps in a row that only decoded one token for each of the same requests. Before `due_s`
 # none of its requests can end, so until then its clock may lag behind the other replicas'.
 REPLICA = _record(
-    "clock due_s card_free_s front_free_s link_free_s busy_s heat heat_s",
+    "clock due_s card_free_s front_free_s link_free_s busy_s",
     "running waiting last_waiting loading last_loading planned settled must_settle steady held",
 )
 # A step in flight, and what its time depends on: the tokens of `context` that it reads, the part of those
@@ -64,14 +64,11 @@ class Costs(NamedTuple):
     host_seq: float
     seq: float
     context: float
-    mixed: float
     shared: float
     pair: float
     delay: float
     front: float
     front_token: float
-    heat: float
-    tau: float
 
 
 class Fleet(NamedTuple):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from analysis.cache.pool import Record, free_blocks
 from traceio.common.jit import step
 from tracesim.engine.state import Fleet
@@ -16,12 +14,6 @@ def launch(fleet: Fleet, number: int, batch: Record) -> None:
     prepare_s = costs.host + costs.host_seq * batch["size"]
     start_s = max(replica["card_free_s"], replica["clock"] + prepare_s)
     card_s = _card_s(fleet, number, batch)
-    if batch["prompts"]:
-        replica["heat"] *= np.exp((replica["heat_s"] - start_s) / costs.tau)
-        work_s = card_s - costs.curve[1]
-        after = 1 - (1 - replica["heat"]) * np.exp(-work_s / costs.tau)
-        card_s += costs.heat * work_s * (replica["heat"] + after) / 2
-        replica["heat"], replica["heat_s"] = after, start_s + card_s
     replica["clock"] += prepare_s + (costs.launch[batch["tokens"]] if batch["prompts"] else 0.0)
     batch["end_s"] = replica["card_free_s"] = max(start_s + card_s, replica["clock"])
     replica["busy_s"] += card_s
@@ -46,7 +38,5 @@ def _card_s(fleet: Fleet, number: int, batch: Record) -> float:
     distinct = fleet.rules.usable_blocks - free_blocks(pool, number)
     read_again = min((fleet.replicas[number]["held"] - distinct) * pool.block_size, batch["decode_context"])
     context = batch["context"] - (1 - costs.shared) * read_again
-    if batch["prompts"]:
-        context += costs.mixed * batch["decode_context"]
     fixed = costs.curve[batch["tokens"]] + costs.seq * batch["size"]
     return fixed + costs.context * context + costs.pair * batch["pairs"]

@@ -21,7 +21,7 @@ def costs(max_tokens, other=0.0):
     """Every term that `step_s` lacks is `other`."""
     curve = step_s(np.arange(max_tokens + 1), 0)
     terms = dict.fromkeys(Costs._fields, other) | {"curve": curve, "launch": np.full_like(curve, other)}
-    terms |= {"context": CONTEXT_S, "host": HOST_S, "delay": DELAY_S, "shared": 1 - other, "tau": 1.0}
+    terms |= {"context": CONTEXT_S, "host": HOST_S, "delay": DELAY_S, "shared": 1 - other}
     return Costs(**terms)
 
 
