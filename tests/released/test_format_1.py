@@ -40,7 +40,8 @@ def test_a_converted_trace_opens_whole():
 
 def test_a_finished_run_opens_whole():
     run = replay.load("finished-run")
-    assert run.summary == json.loads(Path("finished-run/summary.json").read_text())
+    written, loaded = leaves(json.loads(Path("finished-run/summary.json").read_text())), leaves(run.summary)
+    assert loaded == dict.fromkeys(loaded) | written  # a key of a later release is null
     assert run.requests["real_cached"].to_list() == [0, 16, 32, None, 0, 16, 32, 32]
     compared = replay.compare_runs("finished-run", "interrupted-run").to_json()
     assert compared["metrics"]["requests.ok"]["values"] == [7, 5]
