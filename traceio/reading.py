@@ -25,7 +25,7 @@ from traceio.ingest.watching import changed_while_read
 from traceio.trace import Trace
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
-_READER_VERSION = 3
+_READER_VERSION = 4
 _NOTED_ROWS = 10
 # Every copy gets this file time, so that a later write shows without reading the whole copy.
 _UNTOUCHED_S = 1_700_000_000
@@ -200,6 +200,8 @@ def _tell(trace: Trace) -> None:
     quality = trace.quality
     if trace.synthetic:
         note(f"{trace.name} is synthetic: its figures say nothing about real traffic.")
+    for text in quality.notes:
+        note(f"{trace.name}: {text}")
     if quality.skipped:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in quality.skip_reasons.items())
         lines = [f"Skipped {quality.skipped:,} of {quality.read:,} rows of {trace.name} ({reasons})."]

@@ -55,7 +55,9 @@ def write(
     steps = ["source_row", "arrival"]
     if codec != "none":  # packed ids take half the room and twice the time, both to write and to read
         steps.append("block_ids.list.element")
-    repetitive = [name for name in table.column_names if name not in (*steps, "id", "latency_s", "body")]
+    repetitive = [
+        name for name in table.column_names if name not in (*steps, "id", "latency_s", "ttft_s", "body")
+    ]
     with (
         closing(tables),
         path.open("wb") as file,
@@ -110,7 +112,7 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     settings = _fields_of(Trace, facts)
     settings.update(quality=quality, selection=tuple(facts["selection"]))
     settings["selected_by"] = frozenset(map(Condition, facts.get("selected_by", ())))
-    missing = CACHE_SCHEMA.keys() - {"copy_of", *rows.collect_schema()}
+    missing = sorted(CACHE_SCHEMA.keys() - {"copy_of", *rows.collect_schema()})
     rows = rows.with_columns(pl.lit(None, CACHE_SCHEMA[name]).alias(name) for name in missing)
     if facts.get("format_version") == 1:
         rows = rows.with_columns(_scope_of_format_1(facts))

@@ -50,6 +50,12 @@ SCHEMA = pl.Schema(
         "max_tokens": pl.Int64(),
         "body": pl.String(),  # the request as JSON text, where a row holds `messages` or `prompt`
         "id_scope": pl.Int64(),  # where block ids match: see `traceio.scopes`
+        "session": pl.String(),  # a label: it orders nothing by itself
+        "after": pl.List(pl.String()),  # ids of the requests whose end this waited for: see `traceio.links`
+        "think_s": pl.Float64(),  # from the last of those ends to this arrival
+        "ttft_s": pl.Float64(),
+        "cached_tokens": pl.Int64(),  # as the traced server gave them; `input_tokens` includes them
+        "user": pl.String(),  # masked where it looks like a key
         "source_format": pl.Categorical(),  # the trace's `SourceFormat`, by which a frame reads back alike
     }
 )
@@ -87,6 +93,8 @@ class Quality:
     coerced: dict[str, dict[str, int]] = field(default_factory=dict)  # column -> what was done -> rows
     own_ids: int = 0  # rows whose id is the source's; the others' is their `source_row`
     stray_times: int = 0  # rows before 1980 among dated ones, or dated rows on a relative clock
+    no_requests: dict[str, int] = field(default_factory=dict)  # the `skip_reasons` that are no faults
+    notes: list[str] = field(default_factory=list)  # what every read tells the user
 
     @property
     def skipped(self) -> int:

@@ -36,9 +36,13 @@ def mask_model(name: str | None) -> str:
     """A model name fit to show. One that looks like a key becomes a label that tells it from others."""
     if name is None:
         return "(unknown)"
-    if _KEY_PREFIX.search(name) or any(map(_looks_random, _UNBROKEN_RUN.findall(name))):
+    if looks_like_key(name):
         return f"(masked key {zlib.crc32(name.encode(errors='replace')):08x})"
     return printable(name)
+
+
+def looks_like_key(text: str) -> bool:
+    return bool(_KEY_PREFIX.search(text)) or any(map(_looks_random, _UNBROKEN_RUN.findall(text)))
 
 
 def _looks_random(run: str) -> bool:

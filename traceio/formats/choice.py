@@ -12,7 +12,18 @@ from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.formats import own, table
 from traceio.formats.known import FORMATS, Options, recognise
-from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, REQUEST_KEYS, TIMES, Format, Layout, flatten
+from traceio.formats.record import (
+    COUNTS,
+    DURATIONS,
+    PROMPTS,
+    REQUEST_KEYS,
+    SPANS,
+    TIMES,
+    Format,
+    Layout,
+    flatten,
+    helper,
+)
 from traceio.values import coerce
 
 _ONE_NAME = ("arrival", *PROMPTS, "body")  # the first rows settle these: a name may carry the time unit
@@ -27,7 +38,14 @@ class _Head:
         self.spellings = {coerce.fold(key): key.strip() for row in rows for key in row}
 
     def first_of(self, names: Sequence[str]) -> str:
-        return next((name for name in names if name in self.names), names[0])
+        return next(filter(self.has, names), names[0])
+
+    def terms(self, name: str) -> list[str]:
+        """The columns that `a+b` adds up, unless one column has that very name."""
+        return [name] if name in self.names else [term.strip("_") for term in name.split("+")]
+
+    def has(self, name: str) -> bool:
+        return self.terms(name)[0] in self.names
 
     def values(self, *names: str | None) -> list[Any]:
         cells = (row.get(name) for name in names if name for row in self.rows)
@@ -43,12 +61,31 @@ class _Head:
         return ", ".join(shown) + (", ..." if len(self.names) > 20 else "")
 
 
+def choose_format(rows: Sequence[Mapping[str, Any]], options: Options) -> Format | None:
+    return _format_of(_Head("", rows), options)
+
+
+def _format_of(head: _Head, options: Options) -> Format | None:
+    if _source_format(head, options):
+        return own.TABLE
+    if not options.format:
+        return recognise(head.names, options, head.rows)
+    format = FORMATS[options.format]
+    return (format.refine and format.refine(format, head.rows)) or format
+
+
 def choose_layout(
-    name: str, rows: Sequence[Mapping[str, Any]], options: Options, keys_vary: bool = False
+    name: str,
+    rows: Sequence[Mapping[str, Any]],
+    options: Options,
+    keys_vary: bool = False,
+    format: Format | None = None,
 ) -> Layout:
     """Decide from a file's first rows how to read all of it. With `keys_vary`, later rows may have more."""
     head = _Head(name, rows)
-    format = FORMATS[options.format] if options.format else recognise(head.names, options)
+    if format and not rows:
+        return Layout(format, {}, empty=True)
+    format = format or _format_of(head, options)
     if format is None and not options.columns:
         raise TraceError(
             f"{name}: no known format has the columns {head.listed()}. Map your own with "
@@ -66,15 +103,36 @@ def choose_layout(
         synonyms = {role: [role] for role in always if role not in options.columns} | synonyms
         if not source.timed and "arrival" not in options.columns:
             del synonyms["arrival"]
+    if format.id_scope == "session" and "id_scope" not in options.columns and "session" in synonyms:
+        synonyms["id_scope"] = synonyms["session"]
     columns = {role: head.first_of(names) for role, names in synonyms.items()}
-    present = frozenset(role for role, column in columns.items() if column in head.names)
+    present = frozenset(role for role, column in columns.items() if head.has(column))
+    derived = {role: rule for role, rule in format.derived.items() if role not in _overridden(options)}
+    present |= {role for role, rule in derived.items() if any(map(head.has, rule.names.split()))}
+    sums = {
+        role: [head.terms(n) for n in names if len(head.terms(n)) > 1] for role, names in synonyms.items()
+    }
+    sums = {role: some for role, some in sums.items() if some}
+    if odd := sums.keys() - {*COUNTS, *DURATIONS}:
+        raise TraceError(f"{name}: only counts and durations add up. Give --column {min(odd)}=NAME one name.")
+    helpers = [term for some in sums.values() for terms in some for term in terms]
+    helpers += [term for rule in derived.values() for term in rule.names.split()]
+    helpers += [skip.column for skip in format.skips]
+    synonyms = {role: [n for n in names if len(head.terms(n)) == 1] for role, names in synonyms.items()}
+    synonyms |= {helper(term): [term] for term in helpers}
     if source and not source.block_size and not head.values(columns.get("block_ids")):
         present -= {"block_ids"}
     if format.with_prompts and present.intersection(PROMPTS) and not options.format:
         format = format.with_prompts
     needed = [roles[0] for roles in map(str.split, format.needs) if present.isdisjoint(roles)]
     awaited = {}
-    for role in [role for role, column in options.columns.items() if column and role not in present] + needed:
+    for role in sums.keys() & options.columns.keys():
+        for term in filter(lambda term: term not in head.names, sums[role][0]):
+            awaited[helper(term)] = f"{name} has no column {term!r}, only {head.listed()}."
+            if not keys_vary:
+                raise TraceError(awaited[helper(term)])
+    unseen = [role for role, column in options.columns.items() if column and role not in {*present, *sums}]
+    for role in unseen + needed:
         wanted = options.columns.get(role) or columns.get(role, role)
         awaited[role] = f"{name} has no column {wanted!r}, only {head.listed()}. Give --column {role}=NAME."
         if not keys_vary or role in (*needed, *_ONE_NAME):
@@ -97,8 +155,10 @@ def choose_layout(
         spellings=head.spellings,
         awaited=awaited,
         model=format.model_of(Path(name).name),
-        timed="arrival" in format.needs or bool(head.values(columns.get("arrival"))),
+        timed="arrival" in format.needs or "arrival" in derived or bool(head.values(columns.get("arrival"))),
         read_before=source is not None,
+        sums=sums,
+        derived=derived,
     )
 
 
@@ -138,27 +198,35 @@ def _names(format: Format, head: _Head, options: Options) -> dict[str, list[str]
     """Each role's names: the format's, then those of a user's log, which may only look like the format."""
     mapped = {role: coerce.fold(column) for role, column in options.columns.items()}
     batch_file = "custom_id" in head.names and "body" in head.names
-    columns = {}
+    columns: dict[str, list[str]] = {}
     for role in {**format.columns, **own.COLUMNS}:
         spellings = format.columns.get(role, "")
+        if format.columns.get(role) == "":
+            columns[role] = []
+            continue
         if role != "arrival":
             spellings += " " + own.COLUMNS.get(role, "")
         choices = list(dict.fromkeys(spellings.split()))
         if batch_file and role in ("model", *coerce.PARAMETERS):
             choices += [f"body.{choice}" for choice in choices]
-        if role in _ONE_NAME:
+        if role in _ONE_NAME and choices:
             choices = [head.first_of(choices)]
-        columns[role] = [choice for choice in choices if choice not in mapped.values()]
+        columns[role] = [c for c in choices if c not in mapped.values() or role in ("session", "user")]
     # A log's own `body` may be anything, so it counts only where it looks like a request.
     bodies = map(coerce.structure, head.values("body"))
     if not (batch_file or any(isinstance(body, dict) and body.keys() & REQUEST_KEYS for body in bodies)):
         columns.pop("body", None)
     if head.names.keys() & columns["parameters"]:
         columns = {role: found for role, found in columns.items() if role not in coerce.PARAMETERS}
-    if not mapped.keys().isdisjoint(("end", *DURATIONS)):
-        columns = {role: found for role, found in columns.items() if role not in ("end", *DURATIONS)}
+    columns = {role: found for role, found in columns.items() if role not in _overridden(options)}
     columns |= {role: [column] if column else [] for role, column in mapped.items()}
     return {role: found for role, found in columns.items() if found}
+
+
+def _overridden(options: Options) -> set[str]:
+    """The roles that the user maps, and those that would give the same column."""
+    rivals = (roles for roles in SPANS.values() if not options.columns.keys().isdisjoint(roles))
+    return set(options.columns).union(*rivals)
 
 
 def _time_units(

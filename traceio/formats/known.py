@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,11 +65,24 @@ class Options:
         return sorted((name, value) for name, value in values.items() if value)
 
 
-def recognise(names: Iterable[str], options: Options) -> Format | None:
-    """The format that has these folded column names."""
+def recognise(
+    names: Iterable[str], options: Options, rows: Sequence[Mapping[str, Any]] | None = None
+) -> Format | None:
+    """The format that has these folded column names and, if they are given, these flattened rows."""
     found = set(names)
+
+    def met(term: str) -> bool:
+        name, _, values = term.partition("=")
+        if name.startswith("!"):
+            return name[1:] not in found
+        if not values or rows is None or name not in found:
+            return name in found
+        return any(str(row.get(name)).strip().lower() in values.split("|") for row in rows)
+
     for format in FORMATS.values():
-        if any(found.issuperset(mark.split()) for mark in format.marks):
-            return format
-    mapped = {coerce.fold(name) for name in options.columns.values() if name}
-    return own.TABLE if mapped & found else None
+        if not any(all(map(met, mark.split())) for mark in format.marks):
+            continue
+        if refined := format.refine(format, rows) if format.refine and rows is not None else format:
+            return refined
+    mapped = {coerce.fold(name) for names in options.columns.values() for name in (names, *names.split("+"))}
+    return own.TABLE if (mapped - {""}) & found else None

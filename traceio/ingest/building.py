@@ -32,6 +32,7 @@ from traceio.trace import Condition, Quality, Trace
 from traceio.values import coerce
 
 _MAY_BE_UNKNOWN = ("model", "latency_s", "input_tokens", "output_tokens", "token_count", "block_ids")
+_SELDOM = ("session", "after", "think_s", "ttft_s", "cached_tokens", "user")  # a copy omits these if it can
 
 
 class Build:
@@ -54,7 +55,8 @@ class Build:
             with self.sorter.filling(), closing(read_ahead(self._batches(parts))) as batches:
                 for normalise, origin, batch in batches:
                     first_row = self._tally.read
-                    self.sorter.add(self._origins.note(origin, first_row, normalise(batch)))
+                    if (typed := normalise(batch)).width:
+                        self.sorter.add(self._origins.note(origin, first_row, typed))
         except TraceError:
             self._refuse_rewritten()  # which is then the true cause
             raise
@@ -65,6 +67,7 @@ class Build:
                 self._tally.read += 1
                 self._tally.skipped["cut off"] += 1
                 self._tally.bad_rows.append(f"{file.name}: the archive is cut off, and the rest is lost")
+        self._tally.skipped.update(self._tally.no_requests)
         if not self.sorter.rows:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._tally.skipped.items())
             first = f" The first: {self._tally.bad_rows[0]}." if self._tally.bad_rows else ""
@@ -86,7 +89,8 @@ class Build:
                     if opened is None:
                         continue
                     layout, pieces, place = opened
-                    self._admit(name, layout)
+                    if not layout.empty:
+                        self._admit(name, layout)
                     if layout.format.id_scope == "trace":
                         origin.scope = 0
                     normalise = Normaliser(name, layout, skip_bad, self._tally, place)
@@ -140,7 +144,7 @@ class Build:
                         yield None
                         return
                     frames = (stored.self_described(rows, facts) for rows in itertools.chain([first], frames))
-                layout, batches = framebatches.read(frames, name, options)
+                layout, batches = framebatches.read(frames, name, options, part)
                 if origin.scope is not None:  # a shard's folder bears the name of its source
                     model = layout.model or layout.format.model_of(part.absolute().parent.name)
                     layout = dataclasses.replace(layout, model=model)
@@ -151,7 +155,7 @@ class Build:
                 yield None
                 return
             read = jsonbatches.read if jsonlines.is_json(head) else csvbatches.read
-            yield *read(itertools.chain([head], text), name, options), "line"
+            yield *read(itertools.chain([head], text), name, options, part), "line"
 
     def _take_over(self, facts: dict[str, Any], origin: Origin) -> None:
         """What a converted file knows beyond its rows."""
@@ -177,7 +181,10 @@ class Build:
             for window in self.sorter.windows():
                 self._known.update({name: window[name].count() for name in _MAY_BE_UNKNOWN if name in window})
                 self._failed |= not window["ok"].all()
-                window = window.match_to_schema(stored.CACHE_SCHEMA, missing_columns="insert")
+                schema = {
+                    n: kind for n, kind in stored.CACHE_SCHEMA.items() if n in window or n not in _SELDOM
+                }
+                window = window.match_to_schema(schema, missing_columns="insert")
                 self._own_ids += window["id"].count()
                 yield self._origins.apply(window)
                 advance(len(window))
@@ -198,6 +205,8 @@ class Build:
             coerced=_nest(tally.coerced),
             own_ids=self._own_ids,
             stray_times=sorter.stray_times,
+            no_requests=dict(tally.no_requests),
+            notes=list(dict.fromkeys(text for _, layout in self._layouts for text in layout.format.notes)),
         )
         fresh = [layout for _, layout in self._layouts if not layout.read_before]
         formats = {layout.format.name for layout in fresh} | {source.name for source in tally.sources}

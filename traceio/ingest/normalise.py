@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
+import xxhash
 
 from traceio import scopes
+from traceio.common.display import looks_like_key
 from traceio.common.errors import TraceError
-from traceio.formats.record import COUNTS, DURATIONS, Layout
+from traceio.formats.record import COUNTS, DURATIONS, SPANS, BadRow, Layout, helper
 from traceio.formats.table import SourceFormat
-from traceio.parse.batch import Batch
-from traceio.parse.jsonlines import BadRow
+from traceio.parse.batch import Batch, first_known
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
 from traceio.values import blockcounts, coerce, parameters, vectors
 
@@ -27,6 +28,7 @@ class Tally:
 
     read: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
+    no_requests: Counter[str] = field(default_factory=Counter)
     bad_rows: list[str] = field(default_factory=list)
     spellings: Counter[tuple[str, str]] = field(default_factory=Counter)
     coerced: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -47,9 +49,16 @@ class Normaliser:
     _block_size_confirmed: bool = False
 
     def __call__(self, batch: Batch) -> pl.DataFrame:
-        self._batch = batch
-        layout, tally, raw = self._layout, self._tally, batch.columns
+        layout, tally = self._layout, self._tally
         rows = pl.int_range(tally.read, tally.read + len(batch), eager=True)
+        tally.read += len(batch)
+        self._batch = batch
+        if batch.passed or layout.format.skips:
+            rows = rows.filter(self._keep_requests())
+        batch, raw = self._batch, self._batch.columns
+        if not len(batch):
+            return pl.DataFrame()
+        self._combine()
         columns = {"source_row": rows, **self._times(), **self._identity(), **self._origin()}
         for role in COUNTS:
             if role in raw:
@@ -69,8 +78,52 @@ class Normaliser:
             for row in missing:
                 batch.faults.setdefault(row, BadRow("no prompt", "the row has no `messages` or `prompt`"))
         frame = frame.with_columns(self._parameters())
-        tally.read += len(batch)
         return self._used(frame.drop("total_buckets", "block_size", strict=False))
+
+    def text(self, name: str) -> pl.Series:
+        return _nulled(self._helper(name).cast(pl.String), coerce.NULL_WORDS)
+
+    def number(self, name: str) -> pl.Series:
+        return self._checked(helper(name), vectors.durations(self._helper(name), self._layout.decimal))
+
+    def count(self, name: str) -> pl.Series:
+        return self._checked(helper(name), vectors.counts(self._helper(name), self._layout.decimal))
+
+    def _helper(self, name: str) -> pl.Series:
+        absent = pl.Series([], dtype=pl.String).clear(len(self._batch))
+        return self._batch.columns.get(helper(name), absent)
+
+    def _keep_requests(self) -> pl.Series:
+        """Count and take out the records that are no requests, whose values may be of any kind."""
+        batch = self._batch
+        reasons = pl.Series([], dtype=pl.String).clear(len(batch))
+        if batch.passed:
+            reasons = reasons.scatter(list(batch.passed), list(batch.passed.values()))
+        for skip in self._layout.format.skips:
+            value = self.text(skip.column).str.strip_chars().str.to_lowercase()
+            met = ~value.is_in(list(skip.unless)) if skip.unless else value.is_in(list(skip.when))
+            reasons = reasons.set(met.fill_null(False) & reasons.is_null(), skip.reason)
+        self._tally.no_requests.update(dict(reasons.drop_nulls().value_counts(sort=True).iter_rows()))
+        keep = reasons.is_null()
+        places = keep.cum_sum()
+        self._batch = Batch(
+            {role: column.filter(keep) for role, column in batch.columns.items()},
+            batch.lines.filter(keep),
+            batch.size,
+            {places[row] - 1: fault for row, fault in batch.faults.items()},
+        )
+        return keep
+
+    def _combine(self) -> None:
+        """Put sums and derived values before those of each role's plain names."""
+        layout, raw = self._layout, self._batch.columns
+        for role in {**layout.derived, **layout.sums}:
+            found = [layout.derived[role].compute(self)] if role in layout.derived else []
+            read = self.count if role in COUNTS else self.number
+            found += [_total(terms, read) for terms in layout.sums.get(role, ())]
+            found = [column.cast(pl.String) if column.dtype == pl.Boolean else column for column in found]
+            if role in layout.present or any(column.count() for column in found):
+                raw[role] = first_known([*found, raw[role]] if role in raw else found)
 
     def _where(self, row: int) -> str:
         return f"{self._name}, {self._place} {self._batch.lines[row]}"
@@ -85,7 +138,7 @@ class Normaliser:
 
     def _time(self, role: str) -> pl.Series:
         layout, source = self._layout, self._batch.columns[role]
-        unit = layout.end_unit if role == "end" else layout.time_unit
+        unit = layout.time_unit if role == "arrival" else layout.end_unit
         if unit and source.dtype != pl.Datetime:
             result = vectors.elapsed_ns(source, unit, layout.decimal)
             spellings = Counter({f"number of {unit}": result.values.count()})
@@ -108,20 +161,21 @@ class Normaliser:
         if layout.unit_assumed:
             self._check_unit(arrival)
         columns = {"arrival": arrival.cast(pl.Datetime("ns", "UTC"))}
-        latencies = [
-            vectors.divide(self._checked(role, vectors.durations(raw[role], layout.decimal)), per_second)
-            for role, per_second in DURATIONS.items()
-            if role in raw
-        ]
-        if "end" in raw and layout.timed:
-            latencies.append(vectors.divide(self._time("end") - arrival, 1e9))
-        if latencies:
-            latency = pl.select(pl.coalesce(latencies)).to_series()
-            if negative := int((latency < 0).sum()):
-                self._tally.coerced["latency_s", "negative: nulled"] += negative
-                latency = latency.set(latency < 0, None)
-            columns["latency_s"] = latency
+        for name, roles in SPANS.items():
+            given = [role for role in roles if role in raw and (layout.timed or role in DURATIONS)]
+            if given:
+                span = pl.select(pl.coalesce(self._seconds(role, arrival) for role in given)).to_series()
+                if negative := int((span < 0).sum()):
+                    self._tally.coerced[name, "negative: nulled"] += negative
+                    span = span.set(span < 0, None)
+                columns[name] = span
         return columns
+
+    def _seconds(self, role: str, arrival: pl.Series) -> pl.Series:
+        if role not in DURATIONS:
+            return vectors.divide(self._time(role) - arrival, 1e9)
+        values = self._checked(role, vectors.durations(self._batch.columns[role], self._layout.decimal))
+        return vectors.divide(values, DURATIONS[role])
 
     def _check_unit(self, arrival: pl.Series) -> None:
         """Refuse times that suggest another unit. No row can be trusted then, so none is just skipped."""
@@ -143,6 +197,17 @@ class Normaliser:
         for role, unknown in (("id", coerce.NULL_WORDS), ("model", self._layout.format.unknown_models)):
             if role in raw:
                 columns[role] = _nulled(raw[role].cast(pl.String), unknown)
+        for role in ("session", "user"):
+            if role in raw:
+                columns[role] = _nulled(raw[role].cast(pl.String), coerce.NULL_WORDS)
+        if "user" in columns:
+            columns["user"] = _masked(columns["user"])
+        if "after" in raw:
+            texts, dtype = raw["after"].cast(pl.String), pl.List(pl.String)
+            none = pl.Series([], dtype=dtype).clear(len(texts))
+            after = self._checked("after", vectors.complete(texts, none, coerce.request_ids, dtype))
+            # A table has the column whether or not its source knew of waits.
+            columns["after"] = after if self._layout.read_before else after.fill_null([])
         if "id" in columns and (rounded := _rounded(columns["id"])).any():
             self._tally.coerced["id", "rounded by a float: nulled"] += int(rounded.sum())
             columns["id"] = columns["id"].set(rounded, None)
@@ -273,6 +338,20 @@ def _nulled(text: pl.Series, words: Collection[str]) -> pl.Series:
     if not (text.str.len_bytes() <= 8).any():
         return text
     return text.set(text.str.strip_chars().str.to_lowercase().is_in(list(words)), None)
+
+
+def _total(terms: Sequence[str], read: Callable[[str], pl.Series]) -> pl.Series:
+    """Unknown where the first term is, or any is negative. A later term with no value adds nothing."""
+    first, *rest = map(read, terms)
+    known = pl.all_horizontal(first >= 0, *(term.fill_null(0) >= 0 for term in rest))
+    return pl.select(pl.when(known).then(pl.sum_horizontal(first, *rest))).to_series()
+
+
+def _masked(users: pl.Series) -> pl.Series:
+    """No key gets into the table. A label is long enough to keep millions of users apart."""
+    keys = list(filter(looks_like_key, users.drop_nulls().unique()))
+    labels = [f"(masked key {xxhash.xxh3_64_hexdigest(key.encode())})" for key in keys]
+    return users.replace(keys, labels) if keys else users
 
 
 def _rounded(ids: pl.Series) -> pl.Series:

@@ -16,13 +16,13 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
+from traceio.links import UNIQUE_ID_BYTES
 from traceio.trace import DATED_FROM_NS, clock
 
 IN_MEMORY_BYTES = 800 << 20
 RUN_BYTES = 160 << 20
 PIECE_BYTES = 4 << 20
 WINDOW_BYTES = 32 << 20
-_UNIQUE_ID_BYTES = 20  # shorter ids may be counters, which start anew in each file
 
 Run = deque[pl.DataFrame | Path]  # its pieces in order, each in memory or in a file
 
@@ -78,7 +78,7 @@ class Sorter:
         name, relative = pl.col("id"), pl.col("arrival").to_physical() < DATED_FROM_NS
         hashes = name.hash()
         if not self._shared_ids and frame.select(relative.any()).item():
-            local = relative & (name.str.len_bytes() < _UNIQUE_ID_BYTES)
+            local = relative & (name.str.len_bytes() < UNIQUE_ID_BYTES)
             hashes = pl.when(local).then(pl.struct("id", "source_file", "id_scope").hash()).otherwise(hashes)
         return pl.when(name.is_not_null()).then(hashes)
 

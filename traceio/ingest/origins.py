@@ -54,6 +54,8 @@ class Origins:
             file = pl.col("earlier_file").fill_null(0)
             if "id" in frame and not origin.real_ids:
                 is_real = pl.col("id").ne_missing(pl.col("earlier_row").cast(pl.String))
+                if "after" in frame:  # other rows may name it
+                    is_real |= pl.col("after").is_not_null()
                 frame = frame.with_columns(pl.when(is_real).then("id"))
         elif origin.scope is not None:
             label = label.fill_null(0) ^ origin.scope

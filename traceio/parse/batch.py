@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
 
-from traceio.formats.record import PROMPTS, REQUEST_KEYS, Layout, flatten
-from traceio.parse.jsonlines import BadRow
+from traceio.formats.record import PROMPTS, REQUEST_KEYS, BadRow, Layout, NoRequest
 from traceio.values import coerce
 
 HEAD_ROWS = 200  # the rows from which a file's layout is decided
@@ -25,21 +24,25 @@ class Batch:
     lines: pl.Series  # each row's line in the file
     size: int  # about how many bytes the rows took
     faults: dict[int, BadRow] = field(default_factory=dict)  # rows that did not parse; they are all null
+    passed: dict[int, str] = field(default_factory=dict)  # rows that are no requests, and why
 
     def __len__(self) -> int:
         return len(self.lines)
 
 
 def from_rows(
-    rows: Sequence[Mapping[str, Any] | BadRow], numbers: Sequence[int], size: int, layout: Layout
+    records: Sequence[Mapping[str, Any] | BadRow | NoRequest],
+    numbers: Sequence[int],
+    size: int,
+    layout: Layout,
 ) -> Batch:
     """The plain way to a batch, which takes any value under any spelling of a key."""
-    faults = {at: row for at, row in enumerate(rows) if isinstance(row, BadRow)}
-    outer = {coerce.fold(str(key)) for key in set().union(*(r for r in rows if not isinstance(r, BadRow)))}
+    faults = {at: row for at, row in enumerate(records) if isinstance(row, BadRow)}
+    passed = {at: row.reason for at, row in enumerate(records) if isinstance(row, NoRequest)}
+    rows = [{} if isinstance(row, BadRow | NoRequest) else row for row in records]
     wanted = layout.names(*layout.columns)
-    reached = (name for name in wanted if any(name.startswith(f"{key}.") for key in outer))
-    depth = max((name.count(".") for name in reached), default=0)
-    flat = [{} if isinstance(row, BadRow) else flatten(row, depth) for row in rows]
+    objects = {name[:at] for name in wanted for at, letter in enumerate(name) if letter == "."}
+    flat = [reached(row, objects) for row in rows]
     keys = set().union(*flat)
     columns = {}
     for role in layout.columns:
@@ -48,12 +51,19 @@ def from_rows(
             texts = ([coerce.text(row.get(name)) for row in flat] for name in found)
             columns[role] = first_known([pl.Series(role, values, pl.String) for values in texts])
     if layout.has_prompts or keys.intersection(layout.names(*PROMPTS, "body")):
-        bodies = (
-            None if isinstance(row, BadRow) else _request(row, named, layout)
-            for row, named in zip(rows, flat, strict=True)
-        )
+        bodies = (_request(row, named, layout) for row, named in zip(rows, flat, strict=True))
         columns["body"] = pl.Series("body", list(bodies), pl.String)
-    return Batch(columns, pl.Series(numbers), size, faults)
+    return Batch(columns, pl.Series(numbers), size, faults, passed)
+
+
+def reached(row: Mapping[str, Any], objects: Container[str], prefix: str = "") -> dict[str, Any]:
+    """A row's values by folded name, and those inside these objects, which a table may hold as text."""
+    flat = {}
+    for key, value in row.items():
+        flat[name := prefix + coerce.fold(str(key))] = value
+        if name in objects and isinstance(inner := coerce.structure(value), dict):
+            flat |= reached(inner, objects, f"{name}.")
+    return flat
 
 
 def first_known(columns: Sequence[pl.Series]) -> pl.Series:
@@ -110,10 +120,12 @@ def gather(pieces: Iterable[Batch], stop_at_fault: bool) -> Generator[Batch, Non
 
 def _join(pieces: list[Batch]) -> Batch:
     faults: dict[int, BadRow] = {}
+    passed: dict[int, str] = {}
     start = 0
     for piece in pieces:
+        passed |= {start + row: reason for row, reason in piece.passed.items()}
         faults |= {start + row: fault for row, fault in piece.faults.items()}
         start += len(piece)
     frames = (pl.DataFrame({**piece.columns, "line": piece.lines}) for piece in pieces)
     columns = pl.concat(frames, how="diagonal_relaxed").to_dict()
-    return Batch(columns, columns.pop("line"), sum(piece.size for piece in pieces), faults)
+    return Batch(columns, columns.pop("line"), sum(piece.size for piece in pieces), faults, passed)

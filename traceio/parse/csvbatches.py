@@ -7,22 +7,24 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from traceio.common.errors import TraceError
-from traceio.formats.choice import choose_layout
+from traceio.formats.choice import choose_format, choose_layout
 from traceio.formats.known import Options, recognise
-from traceio.formats.record import Layout
-from traceio.parse import csvlines, textfile
+from traceio.formats.record import BadRow, Layout
+from traceio.parse import csvlines, textfile, unfolding
 from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
-from traceio.parse.jsonlines import BadRow
 from traceio.parse.textfile import Block
 from traceio.values import coerce
 
 
-def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, Iterator[Batch]]:
+def read(
+    text: Iterator[bytes], name: str, options: Options, path: Path | None = None
+) -> tuple[Layout, Iterator[Batch]]:
     blocks = textfile.line_blocks(text)
     lines: list[bytes] = []
     for block in blocks:
@@ -34,7 +36,11 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     first = Block(range(at + 2, len(lines) + 1), lines[at + 1 :])
     records = itertools.islice(table.records([first], whole=False), HEAD_ROWS)
     head = [row for _, row, _ in records if isinstance(row, dict)]
-    layout = choose_layout(name, [dict.fromkeys(header), *head], options)
+    head.insert(0, dict.fromkeys(header))
+    if (format := choose_format(head, options)) and format.unfold:
+        rows = (record[:2] for record in table.records(itertools.chain([first], blocks)))
+        return unfolding.read(rows, format, name, options, path)
+    layout = choose_layout(name, head, options)
     if delimiter == ";" and layout.decimal is None:
         layout = dataclasses.replace(layout, decimal="?")  # such files mostly come from where 1.000 is 1000
     for column in layout.names(*layout.columns):

@@ -12,10 +12,11 @@ from typing import Any
 import polars as pl
 
 from traceio.common.errors import TraceError, damaged_parquet
-from traceio.formats.choice import choose_layout, named_unit
+from traceio.formats.choice import choose_format, choose_layout, named_unit
 from traceio.formats.known import Options
-from traceio.formats.record import DURATIONS, Layout, flatten
-from traceio.parse.batch import HEAD_ROWS, Batch, as_text, first_known, from_rows
+from traceio.formats.record import DURATIONS, Layout
+from traceio.parse import unfolding
+from traceio.parse.batch import HEAD_ROWS, Batch, as_text, first_known, from_rows, reached
 from traceio.values import coerce, vectors
 
 _SLICE_ROWS = 20_000
@@ -107,7 +108,9 @@ def parquet_slices(path: Path) -> Iterator[pl.DataFrame]:
         raise damaged_parquet(path) from error
 
 
-def read(frames: Iterator[pl.DataFrame], name: str, options: Options) -> tuple[Layout, Iterator[Batch]]:
+def read(
+    frames: Iterator[pl.DataFrame], name: str, options: Options, path: Path | None = None
+) -> tuple[Layout, Iterator[Batch]]:
     first = next((frame for frame in frames if len(frame)), None)
     if first is None:
         raise TraceError(f"{name} holds no rows.")
@@ -115,8 +118,18 @@ def read(frames: Iterator[pl.DataFrame], name: str, options: Options) -> tuple[L
     head = first.head(HEAD_ROWS).with_columns(
         pl.selectors.temporal().cast(pl.Int64).cast(pl.String) + " ticks"
     )
-    layout = _with_durations(choose_layout(name, head.to_dicts(), options), first, name, options)
-    return layout, _batches(itertools.chain([first], frames), layout)
+    rows, frames = head.to_dicts(), itertools.chain([first], frames)
+    if (format := choose_format(rows, options)) and format.unfold:
+        return unfolding.read(enumerate(_records(frames), 1), format, name, options, path, "row")
+    layout = _with_durations(choose_layout(name, rows, options), first, name, options)
+    return layout, _batches(frames, layout)
+
+
+def _records(frames: Iterator[pl.DataFrame]) -> Iterator[dict[str, Any]]:
+    """The rows as JSON would give them."""
+    for frame in frames:
+        spelled = frame.with_columns(pl.selectors.datetime().dt.to_string("iso:strict"))
+        yield from map(_without_nulls, spelled.iter_rows(named=True, buffer_size=16))
 
 
 def _with_durations(layout: Layout, frame: pl.DataFrame, name: str, options: Options) -> Layout:
@@ -171,8 +184,9 @@ def _column(frame: pl.DataFrame, name: str) -> pl.Series | None:
             return column
         if name.startswith(f"{folded}.") and column.dtype == pl.Struct:
             return _column(column.struct.unnest(), name[len(folded) + 1 :])
-        if name.startswith(f"{folded}.") and column.dtype == pl.Object:
-            return _objects([flatten({folded: value}).get(name) for value in column])
+        if name.startswith(f"{folded}.") and column.dtype in (pl.Object, pl.String):
+            objects = {name[:at] for at, letter in enumerate(name) if letter == "."}
+            return _objects([reached({folded: value}, objects).get(name) for value in column])
     return None
 
 

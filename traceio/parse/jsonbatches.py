@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,22 +17,24 @@ import polars as pl
 import pyarrow as pa
 
 from traceio.common.errors import TraceError
-from traceio.formats.choice import choose_layout
+from traceio.formats.choice import choose_format, choose_layout
 from traceio.formats.known import Options
-from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, TIMES, Layout
-from traceio.parse import jsonlines
+from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, TIMES, BadRow, Layout
+from traceio.parse import jsonlines, unfolding
 from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
-from traceio.parse.jsonlines import BadRow
 from traceio.parse.textfile import Block, is_blank, numbered
 from traceio.values import coerce
 
-_NESTED_ROLES = ("parameters", "block_ids")
+_NESTED_ROLES = ("parameters", "block_ids", "after")
 _MAX_KEYS = 200
 _NULL = msgspec.Raw(b"null")
 
 
-def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, Iterator[Batch]]:
-    blocks = jsonlines.blocks(text, name)
+def read(
+    text: Iterator[bytes], name: str, options: Options, path: Path | None = None
+) -> tuple[Layout, Iterator[Batch]]:
+    start = next(text)
+    blocks = jsonlines.blocks(itertools.chain([start], text), name, _holds_pages(start, name, options))
     taken: list[Block] = []
     head: list[dict[str, Any] | BadRow] = []
     for block in blocks:
@@ -45,8 +48,21 @@ def read(text: Iterator[bytes], name: str, options: Options) -> tuple[Layout, It
     if not rows:
         line = next(number for number, line in numbered(taken) if not is_blank(line))
         raise TraceError(f"{name}, line {line}: {head[0]}.")
+    blocks = itertools.chain(taken, blocks)
+    if (format := choose_format(rows, options)) and format.unfold:
+        records = ((number, _parse(line)) for number, line in numbered(blocks) if not is_blank(line))
+        return unfolding.read(records, format, name, options, path)
     layout = choose_layout(name, rows, options, keys_vary=True)
-    return layout, batches(itertools.chain(taken, blocks), layout, rows)
+    return layout, batches(blocks, layout, rows)
+
+
+def _holds_pages(start: bytes, name: str, options: Options) -> bool:
+    """Whether the rows are inside `data`. A log's own rows may start with such a key too."""
+    if not jsonlines.is_paged(start):
+        return False
+    lines = next(jsonlines.blocks(iter([start]), name, paged=True), Block([], [])).lines[:HEAD_ROWS]
+    rows = [row for row in map(_parse, lines) if isinstance(row, dict)]
+    return bool(rows) and choose_format(rows, options) is not None
 
 
 def batches(blocks: Iterator[Block], layout: Layout, head: Sequence[dict[str, Any]] = ()) -> Iterator[Batch]:
@@ -79,6 +95,7 @@ class _Decoder:
         self._layout = layout
         self._seen: dict[str, bool] = {}  # key -> whether it has held a list or an object
         self._fields: list[tuple[str | None, bool]] = []  # each field's role, and whether it stays JSON text
+        self._places: dict[str, int] = {}  # folded name -> its field
         self._decode: Callable[[bytes], Any] | None = None
 
     def learn(self, rows: Sequence[dict[str, Any]]) -> None:
@@ -90,25 +107,34 @@ class _Decoder:
                 self._seen[key] = self._seen.get(key, False) or isinstance(value, list | dict)
         if self._seen == before:
             return
-        roles = {name: role for role in layout.columns for name in layout.names(role)}
+        roles: dict[str, list[str]] = {}
+        for role in layout.columns:
+            for name in layout.names(role):
+                roles.setdefault(name, []).append(role)
         # Keys left out here are unknown to the record, so rows that have them go the plain way.
-        plain_only = {name.split(".")[0] for name in roles if "." in name}
-        plain_only |= {name for name, role in roles.items() if role in (*PROMPTS, "body")}
+        plain_only = {name[:at] for name in roles for at, letter in enumerate(name) if letter == "."}
+        plain_only.update(layout.names(*PROMPTS, "body"))
         fields: list[tuple[str, Any, Any]] = []
         keys, self._fields = {}, []
-        rank = {name: at for at, name in enumerate(roles)}  # a role's fields go in the order of its names
-        known = list(self._seen.items())[:_MAX_KEYS]
-        for key, nested in sorted(known, key=lambda item: rank.get(coerce.fold(item[0]), -1)):
+        self._places = {}
+        for key, nested in list(self._seen.items())[:_MAX_KEYS]:
             name, field = coerce.fold(key), f"f{len(fields)}"
             if name in plain_only or not key.isprintable() or '"' in key or "\\" in key:
                 continue
-            if role := roles.get(name):
-                plain_only.update(layout.names(role) if role in _NESTED_ROLES else [name])
-            raw = role in _NESTED_ROLES or (nested and role is None)
-            kind = int | float | str | None if role not in (None, "ok") else bool | int | float | str | None
+            played = roles.get(name, [])
+            whole = [role for role in played if role in _NESTED_ROLES]
+            if whole and len(played) > 1:
+                continue
+            if played:
+                plain_only.update([name, *layout.names(*whole)])
+                self._places[name] = len(fields)
+            raw = bool(whole) or (nested and not played)
+            kind = (
+                int | float | str | None if any(map(_is_numeric, played)) else bool | int | float | str | None
+            )
             fields.append((field, msgspec.Raw, _NULL) if raw else (field, kind, None))
             keys[field] = key
-            self._fields.append((role, raw))
+            self._fields.append((played[0] if played else None, raw))
         record = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
         self._decode = msgspec.json.Decoder(record).decode
 
@@ -121,13 +147,14 @@ class _Decoder:
             cells: list[Any] = []
             for row in map(msgspec.structs.astuple, map(self._decode, block.lines)):
                 cells += row
-            for at, (role, raw) in enumerate(self._fields):
-                if raw:
-                    texts = _json_texts(cells[at :: len(self._fields)], role)
-                    if role:
-                        columns[role] = [texts]
-                elif role:
-                    columns.setdefault(role, []).append(_scalars(cells[at :: len(self._fields)], role))
+            width = len(self._fields)
+            texts = {
+                at: _json_texts(cells[at::width], role) for at, (role, raw) in enumerate(self._fields) if raw
+            }
+            for role, names in self._layout.columns.items():
+                for at in (self._places[name] for name in names if name in self._places):
+                    column = texts[at] if at in texts else _scalars(cells[at::width], role)
+                    columns.setdefault(role, []).append(column)
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
         merged = {role: first_known(found) for role, found in columns.items()}
@@ -152,13 +179,16 @@ def _json_texts(values: list[msgspec.Raw], role: str | None) -> pl.Series:
     return pl.Series(pa.Array.from_buffers(pa.large_string(), len(values), buffers))
 
 
+def _is_numeric(role: str) -> bool:
+    return role in COUNTS or role in DURATIONS or role in TIMES or role == "reuse_percentage"
+
+
 def _scalars(values: list[Any], role: str) -> pl.Series:
     first = next((value for value in values if value is not None), "")
-    numeric = role in COUNTS or role in DURATIONS or role in TIMES or role == "reuse_percentage"
     try:
         if isinstance(first, str):
             return pl.Series(role, values, pl.String)
-        if numeric and type(first) is int:
+        if _is_numeric(role) and type(first) is int:
             return pl.Series(role, values, pl.Int64)
     except (TypeError, OverflowError):
         pass

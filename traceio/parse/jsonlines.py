@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from traceio.common.errors import TraceError
+from traceio.formats.record import BadRow
 from traceio.parse import textfile
 from traceio.parse.textfile import Block
 
@@ -21,16 +22,9 @@ _SPREAD = re.compile(rb"\s*(?:\[\s*(?:\{|\]|$)|\{[ \t\r]*\n\s*\")")
 _OBJECT_LINE = re.compile(rb'^[ \t]*\{\s*["\'}]', re.MULTILINE)
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
+_PAGE = re.compile(r'\{\s*"data"\s*:\s*(?=\[)')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _decode = msgspec.json.Decoder().decode
-
-
-class BadRow(ValueError):
-    """A row that cannot be used. `reason` names its kind, under which skipped rows are counted."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 def is_json(head: bytes) -> bool:
@@ -41,11 +35,16 @@ def is_json(head: bytes) -> bool:
     )
 
 
-def blocks(text: Iterator[bytes], name: str) -> Iterator[Block]:
-    """The file's rows, each on one line."""
+def is_paged(head: bytes) -> bool:
+    """Whether text starts as the page of an API does, with its rows in `data`."""
+    return bool(_PAGE.match(head[:4096].decode(errors="replace").lstrip()))
+
+
+def blocks(text: Iterator[bytes], name: str, paged: bool = False) -> Iterator[Block]:
+    """The file's rows, each on one line. With `paged`, those inside each page."""
     head = next(text)
     whole = itertools.chain([head], text)
-    return _spread_rows(whole, name) if _SPREAD.match(head) else textfile.line_blocks(whole)
+    return _spread_rows(whole, name, paged) if paged or _SPREAD.match(head) else textfile.line_blocks(whole)
 
 
 def too_deep(data: bytes) -> bool:
@@ -98,10 +97,11 @@ def _excerpt(line: bytes) -> str:
     return repr(line[:30].decode(errors="replace") + ("..." if len(line) > 30 else ""))
 
 
-def _spread_rows(text: Iterable[bytes], name: str) -> Iterator[Block]:
+def _spread_rows(text: Iterable[bytes], name: str, paged: bool) -> Iterator[Block]:
     utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     decode = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
     buffer, number, retry_at, unclosed = "", 1, 0, 0
+    in_page = past_rows = False
     for chunk in itertools.chain(text, [None]):
         buffer += utf8.decode(chunk or b"", chunk is None)
         if chunk is not None and len(buffer) < retry_at:
@@ -111,8 +111,16 @@ def _spread_rows(text: Iterable[bytes], name: str) -> Iterator[Block]:
             gap = _BETWEEN_ROWS.match(buffer, at)[0]  # type: ignore[index]
             at, number = at + len(gap), number + gap.count("\n")
             unclosed += gap.count("[") - gap.count("]")
+            past_rows |= in_page and "]" in gap
             if at == len(buffer):
                 break
+            if paged and not in_page and (start := _PAGE.match(buffer, at)):
+                at, number, in_page = start.end(), number + start[0].count("\n"), True
+                continue
+            if past_rows and buffer[at] != '"' and buffer[at] != "{":  # the page's other keys hold no rows
+                in_page = past_rows = buffer[at] != "}"
+                at += 1
+                continue
             try:
                 end = at + 1 if unclosed > MAX_DEPTH else decode(buffer, at)[1]
             except json.JSONDecodeError as error:
@@ -134,12 +142,13 @@ def _spread_rows(text: Iterable[bytes], name: str) -> Iterator[Block]:
             if unclosed > MAX_DEPTH:
                 problem = f"line {number}: the row is nested deeper than the limit of {MAX_DEPTH} levels"
                 break
-            numbers.append(number)
-            lines.append(buffer[at:end].replace("\n", " ").encode(errors="surrogateescape") + b"\n")
+            if not past_rows:
+                numbers.append(number)
+                lines.append(buffer[at:end].replace("\n", " ").encode(errors="surrogateescape") + b"\n")
             at, number = end, number + buffer.count("\n", at, end)
         buffer = buffer[at:]
         retry_at = min(2 * len(buffer), textfile.MAX_LINE_BYTES + 1)
-        if chunk is None and not problem and (buffer or unclosed > 0):
+        if chunk is None and not problem and (buffer or unclosed > 0 or in_page):
             numbers.append(number)
             lines.append(b"{")  # reads as the cut-off row that it stands for
         if lines:

@@ -18,10 +18,9 @@ import pyarrow as pa
 from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
 from traceio.formats.known import Options, recognise
-from traceio.formats.record import Layout, flatten
+from traceio.formats.record import BadRow, Layout, flatten
 from traceio.formats.swissai import REUSE, SWISSAI
 from traceio.parse import jsonlines, textfile
-from traceio.parse.jsonlines import BadRow
 from traceio.parse.textfile import Block
 from traceio.swissai.locate import SYNTHETIC_SUFFIX, Provenance
 from traceio.values import coerce

@@ -276,6 +276,17 @@ def block_ids(value: Any) -> list[int] | None:
     return ids
 
 
+def request_ids(value: Any) -> list[str] | None:
+    """One id, or a list of them, or its text."""
+    value = structure(value)
+    if is_missing(value):
+        return None
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise BadValue("is not a request's id or a list of them")
+    return [text(item) or "" for item in items if not is_missing(item)]
+
+
 def structure(value: Any) -> Any:
     """An object or list that a table holds as JSON or Python text. Other values stay as they are."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):

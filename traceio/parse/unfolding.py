@@ -1,0 +1,98 @@
+"""Records that are not one request each into batches, by way of their format's `unfold`."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from traceio.common.errors import TraceError
+from traceio.formats.choice import choose_layout
+from traceio.formats.known import Options
+from traceio.formats.record import (
+    MISSHAPEN,
+    BadRow,
+    Format,
+    Layout,
+    NoRequest,
+    Reading,
+    Records,
+    Unfolded,
+    misfit,
+)
+from traceio.parse.batch import HEAD_ROWS, Batch, from_rows
+
+_PIECE_ROWS = 2_000
+_PIECE_ITEMS = 500_000  # characters and block ids
+_MAX_HEAD = 200_000
+
+
+def read(
+    records: Iterable[tuple[int, Any]],
+    format: Format,
+    name: str,
+    options: Options,
+    path: Path | None,
+    place: str = "line",
+) -> tuple[Layout, Iterator[Batch]]:
+    rows = _rows(iter(records), format, Reading(name, path, vars(options)), place)
+    taken = []
+    head: list[Mapping[str, Any]] = []
+    for item in rows:
+        taken.append(item)
+        if isinstance(item[1], Mapping):
+            head.append(item[1])
+        if len(head) >= HEAD_ROWS or len(taken) >= _MAX_HEAD:
+            break
+    layout = choose_layout(name, head, options, keys_vary=True, format=format)
+    return layout, _batches(itertools.chain(taken, rows), layout)
+
+
+def _rows(records: Iterator[tuple[int, Any]], format: Format, reading: Reading, place: str) -> Unfolded:
+    """What the format makes of the records, and in between those that did not parse."""
+    assert format.unfold
+    unparsed: deque[tuple[int, BadRow]] = deque()
+    line = 0
+
+    def parsed() -> Records:
+        nonlocal line
+        for line, record in records:
+            if isinstance(record, BadRow):
+                unparsed.append((line, record))
+                if not reading.options["skip_bad"]:
+                    return
+            else:
+                yield line, record
+
+    source = parsed()
+    try:
+        for item in format.unfold(source, reading):
+            while unparsed:
+                yield unparsed.popleft()
+            yield item
+    except TraceError:
+        raise
+    except MISSHAPEN as error:
+        raise TraceError(f"{reading.name}, {place} {line}: {misfit(error)}. Correct or remove it.") from error
+    yield from unparsed
+
+
+def _batches(rows: Unfolded, layout: Layout) -> Iterator[Batch]:
+    while True:
+        numbers: list[int] = []
+        held: list[Mapping[str, Any] | BadRow | NoRequest] = []
+        items = 0
+        for number, row in itertools.islice(rows, _PIECE_ROWS):
+            numbers.append(number)
+            held.append(row)
+            if isinstance(row, Mapping):
+                items += sum(len(value) for value in row.values() if isinstance(value, str | list))
+            if items >= _PIECE_ITEMS or isinstance(row, BadRow):
+                break
+        if not held:
+            return
+        batch = from_rows(held, numbers, 0, layout)
+        batch.size = 64 * len(held) + sum(int(column.estimated_size()) for column in batch.columns.values())
+        yield batch
