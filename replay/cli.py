@@ -10,7 +10,6 @@ from replay.backends.engine_options import EngineCommand, engine_options
 from replay.planning.options import load_options
 from replay.planning.settings import Settings
 from replay.prompts.constraints import constraint_options
-from replay.prompts.text import thinking_option
 from replay.report.terminal import print_run
 from replay.results.audit import unexplained
 from replay.runner import Replay
@@ -18,6 +17,7 @@ from replay.store.folder import how_to_finish, summary_of
 from replay.wire.client import DEFAULT_TIMEOUT_S
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note
+from traceio.text.request import thinking_option
 from traceio.trace import Trace
 
 

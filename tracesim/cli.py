@@ -9,11 +9,11 @@ import polars as pl
 from replay.backends.engine import Engine
 from replay.backends.engine_options import EngineCommand, engine_options
 from replay.planning.options import load_options
-from replay.prompts.text import thinking_option
 from replay.report.terminal import print_run, wrapped
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note, print_table, printable
 from traceio.common.words import plural
+from traceio.text.request import thinking_option
 from traceio.trace import Trace
 from tracesim.profile import Profile
 

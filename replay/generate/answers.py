@@ -12,12 +12,13 @@ import msgspec
 from replay.backends.target import Target
 from replay.generate.settings import SAMPLING, GenerationSettings
 from replay.prompts.constraints import ROW_KEYS, Constraint, Verdict
-from replay.prompts.text import TextRow, user_message
-from replay.prompts.tokenizer import Tokenizer, load_tokenizer
+from replay.prompts.text import TextRow
 from replay.wire.client import STREAMING
 from replay.wire.reply import Reply
 from traceio.common.display import note
 from traceio.common.errors import TraceError
+from traceio.text.request import user_message
+from traceio.text.tokenizer import Tokenizer, load_tokenizer
 
 _TEMPLATE_TOKENS = 1_024  # more than a chat template adds; a server's refusal corrects the exceptions
 _PAST_THE_CONTEXT = re.compile(

@@ -9,13 +9,13 @@ from time import perf_counter
 from replay.backends.backend import Backend, Gone
 from replay.generate.answers import Answer, Question
 from replay.generate.settings import GenerationSettings
-from replay.prompts.text import user_message
 from replay.sending.loop import dispatch, run_sync
 from replay.sending.sources import ClosedLoop
 from replay.wire.client import STREAMING
 from replay.wire.reply import Reply
 from traceio.common.display import note
 from traceio.common.words import duration
+from traceio.text.request import user_message
 
 FIRST_WAIT_S = 0.5
 SILENCE_S = 300.0  # a server that reads one long prompt at a time can be deaf for minutes

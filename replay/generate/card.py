@@ -14,7 +14,7 @@ from typing import Any
 from replay.backends.engine import Engine, without_secrets
 from replay.backends.engine_options import given_options
 from replay.generate.settings import SAMPLING, GenerationSettings, flag
-from replay.prompts.tokenizer import HUB_NAME
+from traceio.text.tokenizer import HUB_NAME
 
 _HIDDEN = "***"
 _PRIVATE_NAME = re.compile(

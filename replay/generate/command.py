@@ -9,10 +9,10 @@ from replay.backends.engine_options import EngineCommand, engine_options
 from replay.generate.job import Generation, generate
 from replay.generate.settings import GenerationSettings, flag
 from replay.prompts.constraints import constraint_options
-from replay.prompts.text import thinking_option
 from traceio.cli.commandline import print_json
 from traceio.common.display import note, printable
 from traceio.common.words import plural
+from traceio.text.request import thinking_option
 
 
 def _setting(name: str, kind: type, text: str) -> Callable[..., Any]:

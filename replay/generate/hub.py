@@ -6,8 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
-from replay.prompts.tokenizer import first_line
 from traceio.common.errors import TraceError
+from traceio.text.tokenizer import first_line
 
 _LOG_IN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
 

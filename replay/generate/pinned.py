@@ -11,8 +11,8 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from replay.generate.source import Source
-from replay.prompts.tokenizer import first_line
 from traceio.common.errors import TraceError
+from traceio.text.tokenizer import first_line
 
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
 

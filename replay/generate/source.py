@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 
 from replay.generate.text_files import JSON_SUFFIXES, SEPARATORS, suffix
 from replay.generate.text_source import BATCH_ROWS, TextSource
-from replay.prompts.tokenizer import HUB_NAME
 from traceio.common.errors import TraceError
 from traceio.common.refusals import hub_remedy, patiently
+from traceio.text.tokenizer import HUB_NAME
 
 _STREAMED_ROWS = 10_000  # a sample up to this size is streamed into memory, sparing the whole download
 _BUILDERS = {".txt": "text", ".arrow": "arrow"}

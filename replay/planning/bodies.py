@@ -15,9 +15,9 @@ from replay.planning.workload import SAMPLING
 from replay.prompts.constraints import Constraint
 from replay.prompts.ids import IdPrompts
 from replay.prompts.text import ChatWriter, Count, TextRow
-from replay.prompts.tokenizer import Tokenizer, load_tokenizer
 from replay.wire.reply import Api
 from traceio.common.errors import TraceError
+from traceio.text.tokenizer import Tokenizer, load_tokenizer
 
 
 class Request(NamedTuple):

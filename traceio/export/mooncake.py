@@ -14,10 +14,10 @@ from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
-from traceio.export.chain import Chain
 from traceio.formats.mooncake import MOONCAKE_BLOCK_SIZE
 from traceio.trace import Trace
 from traceio.values import blockcounts
+from traceio.values.chain import Chain
 
 
 def export_mooncake(trace: Trace, out: Path) -> None:

@@ -3,9 +3,9 @@ import pytest
 import tokenizers
 
 from replay.prompts.text import ChatWriter, TextRow
-from replay.prompts.tokenizer import load_tokenizer
 from tests.replay.text_support import ask, small_tokenizer
 from traceio.common.errors import TraceError
+from traceio.text.tokenizer import load_tokenizer
 
 PARTS = [{"type": "text", "text": "What?"}, {"type": "image_url", "image_url": {"url": "data:,x"}}]
 
@@ -70,7 +70,7 @@ def test_prompts_are_completions_unless_chat_is_asked_for(tokenizer, encode):
     assert TextRow.parse({"prompt": "the fox"}, api="chat") == TextRow("chat", ask("the fox"))
 
 
-def test_parts_are_unknown_unless_the_row_has_ids(tokenizer):
+def test_images_are_unknown_unless_the_row_has_ids(tokenizer):
     row = TextRow.parse(ask(PARTS))
     assert (row.fields, row.count(tokenizer).tokens) == (ask(PARTS), None)
     row = TextRow.parse(ask(PARTS, prompt_token_ids=[1, 2, 3]))

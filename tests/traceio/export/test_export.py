@@ -17,7 +17,7 @@ from traceio.cli.commandline import run_command
 from traceio.cli.commands import main
 from traceio.common import cache
 from traceio.export import hub
-from traceio.export.chain import Chain
+from traceio.values.chain import Chain
 
 BUCKETS = "qwen3-32b-buckets"
 

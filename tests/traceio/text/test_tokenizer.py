@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 
-from replay.prompts.tokenizer import FALLBACK_IDS, load_tokenizer
 from tests.replay.text_support import NO_NETWORK, ROOT, small_tokenizer
 from traceio.common.errors import TraceError
+from traceio.text.tokenizer import FALLBACK_IDS, load_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
 def in_a_new_process(code, monkeypatch, **env):
     for name, value in env.items():
         monkeypatch.setenv(name, str(value))
-    code = f"import sys; from replay.prompts.tokenizer import load_tokenizer; {code}"
+    code = f"import sys; from traceio.text.tokenizer import load_tokenizer; {code}"
     return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
 
 

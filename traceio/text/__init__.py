@@ -1,0 +1,1 @@
+"""Prompts as text: the tokenizer, the chat template as vLLM applies it, and block ids made from them."""
