@@ -113,3 +113,15 @@ def test_a_note_names_an_output_that_the_next_read_would_count(tmp_path, monkeyp
     with pytest.raises(SystemExit, match="0"):
         run_command(_Verbs(), ["export", "mooncake", "logs", "-o", out])
     assert ("m.jsonl would be read as a part of this trace" in capsys.readouterr().err) == joins
+
+
+def test_only_a_program_may_replace_a_converted_source(refused):
+    old, new = (mooncake(Path(f"{rows}.jsonl"), rows) for rows in (2, 3))
+    traceio.convert(traceio.read(old), "all.parquet")
+    refused("convert", "all.parquet", str(new), "-o", "all.parquet")
+    traceio.convert(traceio.read(["all.parquet", new]), "all.parquet")
+    assert traceio.read("all.parquet").num_requests == 5
+
+    traceio.read(old).requests.collect().write_parquet("own.parquet")
+    with pytest.raises(traceio.TraceError, match="is a source"):
+        traceio.convert(traceio.read("own.parquet"), "own.parquet")

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -157,9 +157,19 @@ def _without_copies(rows: pl.LazyFrame, quality: Quality) -> pl.LazyFrame:
     return rows.filter(pl.col("copy_of").is_null()) if has_copies else rows
 
 
+def _is_converted(path: Path) -> bool:
+    with suppress(OSError, TraceError):
+        return path.is_file() and read_facts(path) is not None
+    return False
+
+
 def convert(trace: Trace, path: str | os.PathLike[str]) -> None:
-    """Write the trace's requests, with their raw parameters, as a Parquet file that `read` takes back."""
-    refuse_source(trace.files, path)
+    """Write the trace's requests, with their raw parameters, as a Parquet file that `read` takes back.
+
+    Of the trace's own sources, only a converted file may be replaced.
+    """
+    if not _is_converted(Path(path)):
+        refuse_source(trace.files, path)
     rows = trace.requests.with_columns(model_parameters=pl.lit(None, pl.String))
     if trace._stored is not None:
         rows = _without_copies(trace._stored, trace.quality)

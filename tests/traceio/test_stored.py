@@ -134,8 +134,8 @@ def test_convert_keeps_a_selection_and_kept_duplicates(source, tmp_path, command
     assert command("convert", source, "-o", out, "--keep-duplicates", "--only-model", "org/model")[0] == 0
     back = traceio.read(out)
     assert (back.num_requests, back.left_out, back.selection) == (2, 1, ("model org/model",))
-    traceio.convert(back.select(status="failed"), tmp_path / "none.parquet")
-    assert traceio.read(tmp_path / "none.parquet").num_requests == 0
+    traceio.convert(back.select(status="failed"), out)
+    assert (traceio.read(out).num_requests, back.requests.collect().height) == (0, 2)
 
 
 def test_converted_files_combine(tmp_path):

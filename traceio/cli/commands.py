@@ -13,6 +13,7 @@ import click
 from traceio.cli.commandline import print_json, selection_options, trace_options
 from traceio.common.display import note
 from traceio.common.errors import TraceError
+from traceio.common.overwrite import refuse_source
 from traceio.swissai.locate import CONFIGS, ENDINGS, Provenance, find_local
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ def convert(trace: Trace, out: str) -> None:
     """
     from traceio import stored
 
+    refuse_source(trace.files, out)
     stored.convert(trace, out)
     note(f"Wrote {trace.num_requests:,} requests to {out}.")
 
