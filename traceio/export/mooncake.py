@@ -36,6 +36,7 @@ def export_mooncake(trace: Trace, out: Path) -> None:
         .then(pl.lit("with no output length"))
     )
     columns = ["id", "arrival", "ok", "token_count", "input_tokens", "output_tokens", "block_ids"]
+    name = pl.format("{}:{}", "source_file", "id") if _files_share_ids(trace) else pl.col("id")
     chain, numbering, start_ns = Chain(), scopes.Numbering(), None
     with (
         replacing(out) as partial,
@@ -55,7 +56,7 @@ def export_mooncake(trace: Trace, out: Path) -> None:
                 output_length="output_tokens",
                 hash_ids=_chained(rows, numbering.of(rows), chain, block_size),
                 block_size=block_size,
-                id="id",
+                id=name,
             ).write_ndjson(file)
             written += len(rows)
             without_ids += rows.filter(pl.col("block_ids").list.len().fill_null(0) == 0).height
@@ -78,6 +79,14 @@ def export_mooncake(trace: Trace, out: Path) -> None:
         f"AIPerf needs --isl-block-size {block_size}. vllm bench serve needs "
         f"--timed-trace-chunk-hash-size {block_size} --timed-trace-sec-multiplier 0.001."
     )
+
+
+def _files_share_ids(trace: Trace) -> bool:
+    """Ids that each file counts from its own start would make different requests duplicates in one file."""
+    if not trace.relative_clock or not trace.requests.select(pl.max("source_file")).collect().item():
+        return False
+    files = trace.requests.group_by("id").agg(pl.col("source_file").n_unique())
+    return files.select((pl.col("source_file") > 1).any()).collect().item()
 
 
 def _chained(rows: pl.DataFrame, numbers: np.ndarray, chain: Chain, block_size: int) -> pl.Series:

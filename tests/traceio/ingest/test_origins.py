@@ -163,8 +163,9 @@ def test_the_shards_of_a_split_share_their_ids():
     assert answers(traceio.read("train-*.parquet")) == answers(traceio.read(rows))
 
 
-def test_mooncake_exports_join_as_their_sources_do():
-    sources = [write(Path(f"{n}.jsonl"), made_up("log", n)) for n in range(2)]
+@pytest.mark.parametrize("kind", ["log", "bailian", "mooncake"])
+def test_mooncake_exports_join_as_their_sources_do(kind):
+    sources = [write(Path(f"{n}.jsonl"), made_up(kind, n)) for n in range(2)]
     for source in sources:
         export_mooncake(traceio.read(source), source.with_suffix(".out"))
     export_mooncake(traceio.read(sources), Path("both"))
