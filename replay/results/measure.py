@@ -96,7 +96,8 @@ def _gaps(seen: pl.DataFrame) -> records.Spread:
 def _steady(rows: pl.LazyFrame, real: dict[str, int | None]) -> records.Steady | None:
     """From when the first requests have had time to finish, to the last sending.
 
-    A prompt counts at its first token. A request and its output count evenly from then to its end.
+    A request and its tokens count evenly from its first token to its end. Prompts counted at one instant
+    would fall in or out by whole waves, which a closed loop has.
     """
     ok, sent = rows.filter(pl.col("status") == "ok"), pl.col("sent_s")
     wait_s, latency_s = pl.coalesce("ttft_ms", "latency_ms") / 1000, pl.col("latency_ms") / 1000
@@ -111,7 +112,7 @@ def _steady(rows: pl.LazyFrame, real: dict[str, int | None]) -> records.Steady |
     totals = _one(
         ok,
         requests=share.sum(),
-        input=(pl.col("real_input") * first.is_between(from_s, to_s)).sum(),
+        input=(pl.col("real_input") * share).sum(),
         output=(pl.col("real_output") * share).sum(),
     )
     if totals["requests"] < _STEADY_REQUESTS:

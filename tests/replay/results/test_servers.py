@@ -119,18 +119,10 @@ def test_preemptions_are_shown(play, loopback, monkeypatch):
     assert "preempted requests 3 times" in notes(run)
 
 
-@pytest.mark.parametrize(
-    ("requests", "queue_s", "rate"),
-    [(600, 0, 10), (600, 0.1, 5), (100, 0, None)],
-    ids=["kept up", "overloaded", "too short"],
-)
-def test_the_steady_rate_leaves_out_the_ramp_and_the_drain(tmp_path, monkeypatch, requests, queue_s, rate):
-    """Ten requests a second, each of which writes 100 tokens in 20 s."""
+def summary_of_times(table, folder, monkeypatch):
     monkeypatch.setattr("replay.writing.write_report", lambda run: None)
-    number = pl.int_range(requests)
-    table = pl.select(sent_s=number / 10, ttft_ms=50 + number * queue_s * 1000).with_columns(
-        status=pl.lit("ok"), latency_ms=pl.col("ttft_ms") + 20_000, real_input=30, real_output=100
-    )
+    table = table.with_columns(status=pl.lit("ok"), real_input=30, real_output=100)
+    requests = len(table)
     facts = RunFacts(
         trace=TraceFacts("made up", "table"),
         plan=PlanFacts(rows=requests, rule="", requests=requests, input_tokens=0, output_tokens=0, forced=0),
@@ -138,12 +130,33 @@ def test_the_steady_rate_leaves_out_the_ramp_and_the_drain(tmp_path, monkeypatch
         started_at="",
         duration_s=(table["sent_s"] + table["latency_ms"] / 1000).max(),
     )
-    summary = summary_of(write_run(tmp_path, [table], facts))
+    return summary_of(write_run(folder, [table], facts))
+
+
+@pytest.mark.parametrize(
+    ("requests", "queue_s", "rate"),
+    [(600, 0, 10), (600, 0.1, 5), (100, 0, None)],
+    ids=["kept up", "overloaded", "too short"],
+)
+def test_the_steady_rate_leaves_out_the_ramp_and_the_drain(tmp_path, monkeypatch, requests, queue_s, rate):
+    """Ten requests a second, each of which writes 100 tokens in 20 s."""
+    number = pl.int_range(requests)
+    table = pl.select(sent_s=number / 10, ttft_ms=50 + number * queue_s * 1000)
+    summary = summary_of_times(
+        table.with_columns(latency_ms=pl.col("ttft_ms") + 20_000), tmp_path, monkeypatch
+    )
     assert ("Steady" in dict(result_lines(summary))) == bool(rate)
     if steady := summary.steady:
         found = steady.requests_per_s, steady.input_tokens_per_s, steady.output_tokens_per_s
         assert found == pytest.approx((rate, rate * 30, rate * 100), rel=0.01)
         assert summary.throughput.output_tokens_per_s < 0.9 * rate * 100
+
+
+def test_prompts_that_come_in_waves_give_their_true_steady_rate(tmp_path, monkeypatch):
+    """A closed loop of 20, whose requests all take a second."""
+    table = pl.select(sent_s=pl.int_range(100) // 20 * 1.0, ttft_ms=0.0, latency_ms=1000.0)
+    steady = summary_of_times(table, tmp_path, monkeypatch).steady
+    assert (steady.requests_per_s, steady.input_tokens_per_s) == pytest.approx((20, 600))
 
 
 def test_several_models_sent_to_one_are_said(play, loopback):
