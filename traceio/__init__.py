@@ -8,14 +8,21 @@ from typing import TYPE_CHECKING, Any
 from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
+    from traceio.export.publishing import publish
     from traceio.reading import read
     from traceio.stored import convert
     from traceio.trace import Quality, Trace
 
-__all__ = ["Quality", "Trace", "TraceError", "convert", "read"]
+__all__ = ["Quality", "Trace", "TraceError", "convert", "publish", "read"]
 
 # Imported on first use, so that `--help` and the data set builder do not wait for polars.
-_HOMES = {"Quality": "trace", "Trace": "trace", "convert": "stored", "read": "reading"}
+_HOMES = {
+    "Quality": "trace",
+    "Trace": "trace",
+    "convert": "stored",
+    "publish": "export.publishing",
+    "read": "reading",
+}
 
 
 def __getattr__(name: str) -> Any:

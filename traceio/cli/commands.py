@@ -25,7 +25,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 def main() -> None:
-    """Fetch, check, convert, export and make LLM serving traces."""
+    """Fetch, check, convert, export, publish and make LLM serving traces."""
 
 
 @main.command()
@@ -168,3 +168,38 @@ def mooncake(trace: Trace, out: Path) -> None:
     from traceio.export.mooncake import export_mooncake
 
     export_mooncake(trace, out)
+
+
+@main.command()
+@click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.option("--name", required=True, help="The data set's title.")
+@click.option("--license", required=True, metavar="ID", help="A licence id of the Hub, such as cc-by-4.0.")
+@click.option("--shift-times", is_flag=True, help="Move the first arrival to 0, so that no date leaves.")
+@click.option(
+    "--round-times",
+    "round_times_s",
+    metavar="TIME",
+    callback=_span,
+    help="Round arrivals down, as to 1s or 5m.",
+)
+@click.option(
+    "--min-model-requests",
+    type=click.IntRange(min=0),
+    default=20,
+    help="Mask the name of a model with fewer successful requests (default 20).",
+)
+@click.option(
+    "--mask-model", "mask_models", multiple=True, metavar="PATTERN", help="Mask these too. Repeatable."
+)
+@click.option(
+    "--allow", multiple=True, metavar="TEXT", help="A string of the source that may leave. Repeatable."
+)
+@trace_options
+def publish(trace: Trace, out: Path, **options: Any) -> None:
+    """Write a data set to share: no text, and every id renumbered.
+
+    Stock load_dataset opens the folder, and so does every command here. Nothing is uploaded.
+    """
+    from traceio.export.publishing import publish
+
+    publish(trace, out, **options)

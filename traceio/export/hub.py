@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_filled
 from traceio.common.shards import name_by_content, write_shards
 from traceio.common.words import shorten
-from traceio.export.card import Exported, card
+from traceio.export.card import CARD, Exported, card
 from traceio.ingest import sources
 from traceio.swissai.locate import CONFIGS, SYNTHETIC, Provenance
 from traceio.swissai.rows import origin, other_keys, read_batches, read_rows
@@ -30,33 +30,46 @@ def export_hub(
     named: Sequence[str], out: Path, selection: Mapping[str, Any], shared_ids: bool = False
 ) -> dict[str, int]:
     """Write one config for each kind of file, and give the rows of each."""
+    with staged(out) as folder:
+        files: dict[tuple[str, str], list[Path]] = {}
+        for path in sources.files(named, tell=True):
+            files.setdefault(_config_of(path), []).append(path)
+        written = (
+            _write_config(folder / name, kind, paths, _select(paths, selection, shared_ids), shared_ids)
+            for (name, kind), paths in files.items()
+        )
+        if not (configs := [config for config in written if config]):
+            raise TraceError("The selection leaves no row to export.")
+        (folder / CARD).write_text(card(configs), encoding="utf-8")
+    if any(Provenance.OWN in config.origins for config in configs):
+        note(f"{out / CARD} names no author or licence for your own rows. Add them before you upload.")
+    return {config.name: config.rows for config in configs}
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A hidden folder whose content moves into `out`, the card last, once the block ends well."""
     cache.remove_unheld(out.glob(f"{cache.SCRATCH}*"))  # what a killed export left
     refuse_filled(out)
-    files: dict[tuple[str, str], list[Path]] = {}
-    for path in sources.files(named, tell=True):
-        files.setdefault(_config_of(path), []).append(path)
-
     is_new = not out.exists()
     try:
         with cache.scratch(out) as folder:
-            written = (
-                _write_config(folder / name, kind, paths, _select(paths, selection, shared_ids), shared_ids)
-                for (name, kind), paths in files.items()
-            )
-            if not (configs := [config for config in written if config]):
-                raise TraceError("The selection leaves no row to export.")
-            (folder / "README.md").write_text(card(configs), encoding="utf-8")
+            yield folder
             interrupts.check()
-            for name in (*(config.name for config in configs), "README.md"):
+            for name in (*sorted({shard.parent.name for shard in folder.glob("*/*.parquet")}), CARD):
                 (folder / name).replace(out / name)
     except BaseException:
         if is_new:
             with suppress(OSError):
                 out.rmdir()
         raise
-    if any(Provenance.OWN in config.origins for config in configs):
-        note(f"{out / 'README.md'} names no author or licence for your own rows. Add them before you upload.")
-    return {config.name: config.rows for config in configs}
+
+
+def write_split(tables: Iterator[pa.Table], folder: Path, ids: str) -> tuple[int, str]:
+    """Give the rows written and the pattern of the shards' names. Shards with equal `ids` share block ids."""
+    marked = (table.replace_schema_metadata({_IDS_KEY: ids}) for table in tables)
+    shards = write_shards(marked, folder, _SHARD_BYTES)
+    return sum(pq.read_metadata(shard).num_rows for shard in shards), name_by_content(shards)
 
 
 def _write_config(
@@ -67,10 +80,9 @@ def _write_config(
             note(f"The export has no column for these keys of {path.name}: {shorten(', '.join(keys), 300)}.")
     # Bucket ids match within a source file, whichever shards its rows fall into.
     scoped = kind != "trace" and len(paths) > 1 and not shared_ids
-    source = {_IDS_KEY: cache.digest([cache.stamp(path) for path in paths], shared_ids)}
-    tables = (table.replace_schema_metadata(source) for table in _tables(paths, kind, chosen, scoped))
-    shards = write_shards(tables, folder, _SHARD_BYTES)
-    if not (rows := sum(pq.read_metadata(shard).num_rows for shard in shards)):
+    ids = cache.digest([cache.stamp(path) for path in paths], shared_ids)
+    rows, pattern = write_split(_tables(paths, kind, chosen, scoped), folder, ids)
+    if not rows:
         note(f"The selection leaves no row of {folder.name}, so the export lacks that config.")
         return None
     origins = frozenset(origin(read_rows(path, kind)) for path in paths)
@@ -78,7 +90,7 @@ def _write_config(
         note(f"{folder.name} {SYNTHETIC}")
     if scoped:
         note(f"Bucket ids of {folder.name} match within each file. For pieces of one log, add --shared-ids.")
-    return Exported(folder.name, kind, rows, name_by_content(shards), origins, chosen is not None, scoped)
+    return Exported(folder.name, kind, rows, pattern, origins, chosen is not None, scoped)
 
 
 def _config_of(path: Path) -> tuple[str, str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from traceio import scopes
 from traceio.common.atomic import replacing
@@ -17,7 +16,7 @@ from traceio.common.overwrite import refuse_source
 from traceio.formats.mooncake import MOONCAKE_BLOCK_SIZE
 from traceio.trace import Trace
 from traceio.values import blockcounts
-from traceio.values.chain import Chain
+from traceio.values.chain import Chain, flat, nested
 
 
 def export_mooncake(trace: Trace, out: Path) -> None:
@@ -94,8 +93,4 @@ def _chained(rows: pl.DataFrame, numbers: np.ndarray, chain: Chain, block_size: 
     wanted = blockcounts.needed(rows["length"].to_numpy(), block_size)
     lists = rows["block_ids"].fill_null([])
     listed = lists.list.len().to_numpy().astype(np.int64)
-    # Between pyarrow and NumPy by way of polars: pyarrow itself would spend a second importing pandas.
-    ids = pl.Series(lists.to_arrow().flatten()).to_numpy()
-    offsets = np.concatenate([[0], np.cumsum(wanted)])
-    parts = offsets, chain.renumber(ids, listed, wanted, numbers)
-    return pl.Series(pa.LargeListArray.from_arrays(*(pl.Series(part).to_arrow() for part in parts)))
+    return nested(chain.renumber(flat(lists), listed, wanted, numbers), wanted)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
+import polars as pl
+import pyarrow as pa
 
 from traceio.common.errors import TraceError
 from traceio.common.jit import kernel
@@ -33,6 +35,11 @@ class Chain:
         self.nodes = _walk(ids, listed, wanted, scopes, chained, *tables, self.nodes)
         return chained
 
+    def relabel(self, ids: np.ndarray, scopes: np.ndarray) -> np.ndarray:
+        """One number for each pair of id and scope, wherever in a prompt it stands."""
+        alone = np.ones(len(ids), np.int64)
+        return self.renumber(ids, alone, alone, scopes)
+
     def _reserve(self, nodes: int) -> None:
         if nodes > _MOST_NODES:
             raise TraceError("the trace has over 2 billion distinct prefixes; export a part with --until")
@@ -43,6 +50,16 @@ class Chain:
         self._contents.resize(size * 2 // 3 + 1, refcheck=False)
         self._slots = np.full(size, -1, np.int32)
         _refill(self._slots, self._parents, self._contents, self.nodes)
+
+
+def flat(lists: pl.Series) -> np.ndarray:
+    # Between pyarrow and NumPy by way of polars: pyarrow itself would spend a second importing pandas.
+    return pl.Series(lists.to_arrow().flatten()).to_numpy()
+
+
+def nested(ids: np.ndarray, lengths: np.ndarray) -> pl.Series:
+    parts = np.concatenate([[0], np.cumsum(lengths)]), ids
+    return pl.Series(pa.LargeListArray.from_arrays(*(pl.Series(part).to_arrow() for part in parts)))
 
 
 @kernel
