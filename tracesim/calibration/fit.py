@@ -28,8 +28,10 @@ _BOUND = 4.0  # spreads from the start
 _LEAST_NOISE = 0.015  # of one request's time: the formula is no better than that
 _INDEPENDENT = 40  # a run's requests share its steps, so they count as no more than this many
 _MEAN_NOISE = 0.03
+# Steps that are added to a request's wait and to its decoding, as a few milliseconds of chance in the front
+# end or the client would otherwise be a large share of a short one.
+_TTFT_FLOOR, _TPOT_FLOOR = 2, 20
 _UNSETTLED = 0.6
-_FITTED = 3  # of the `TIMES`; latency follows from them
 _CLEARLY = 8.0  # the loss by which one value of a limit must beat another
 _BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 
@@ -82,7 +84,7 @@ def solve(
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
 
         def misses(runs: Sequence[Recording], points: Iterable[Array]) -> Array:
-            return np.array(list(threads.map(lambda one: _misses(runs, prior.terms(one)), points)))
+            return np.array(list(threads.map(lambda one: _misses(runs, prior, one), points)))
 
         def best(runs: Sequence[Recording], near: _Round) -> tuple[float, Array]:
             tried = near.moved(misses(runs, [near.point])[0])
@@ -130,22 +132,27 @@ def _other_values(
     ]
 
 
-def _misses(recordings: Sequence[Recording], terms: StepTime) -> Array:
-    """For each time in each run: the log of simulated over real, for the mean and for each request."""
+def _misses(recordings: Sequence[Recording], prior: Prior, point: Array) -> Array:
+    """For TTFT and TPOT in each run: the log of simulated over real, for the mean and for each request."""
     parts: list[Array] = []
-    for recording in recordings:
-        for simulated, real in recording.against(terms)[:_FITTED]:
+    terms, step_s = prior.terms(point), prior.step_ms / 1000
+    for recording, room in zip(recordings, prior.rooms(point, recordings), strict=True):
+        floors = _TTFT_FLOOR * step_s, _TPOT_FLOOR * step_s / recording.later_tokens
+        for times, floor, shares in zip(recording.against(terms, room), floors, recording.shares, strict=False):
+            simulated, real = (one + floor for one in times)
             if len(real):
-                parts += [np.log([simulated.mean() / real.mean()]), np.log(simulated / real)]
+                parts += [np.log([(simulated @ shares) / (real @ shares)]), np.log(simulated / real)]
     return np.concatenate(parts)
 
 
 def _noise(recordings: Sequence[Recording], misses: Array) -> tuple[Array, Array]:
     """How large each miss is expected to be, and the share of an observation that it counts for."""
     noise, share, at = np.empty(len(misses)), np.ones(len(misses)), 0
-    for count in (len(real) for recording in recordings for real in recording.times[:_FITTED] if len(real)):
-        each = slice(at + 1, at + 1 + count)
-        noise[each] = typical = np.hypot(1.5 * np.median(np.abs(misses[each])), _LEAST_NOISE)
-        noise[at] = np.hypot(typical / np.sqrt(min(count, _INDEPENDENT)), _MEAN_NOISE)
-        share[each], at = min(_INDEPENDENT / count, 1), each.stop
+    for shares in (shares for recording in recordings for shares in recording.shares if len(shares)):
+        each, total = slice(at + 1, at + 1 + len(shares)), min(shares.sum(), _INDEPENDENT)
+        order = np.abs(misses[each]).argsort()
+        median = misses[each][order[np.searchsorted(shares[order].cumsum(), shares.sum() / 2)]]
+        noise[each] = typical = np.hypot(1.5 * median, _LEAST_NOISE)
+        noise[at] = np.hypot(typical / np.sqrt(total), _MEAN_NOISE)
+        share[each], at = shares * total / shares.sum(), each.stop
     return noise, share

@@ -16,7 +16,8 @@ from tracesim.engine.state import Fleet
 from tracesim.profile import ServerLimits, StepTime
 from tracesim.steptime import costs_of, rules_of
 
-TIMES = ("ttft_ms", "tpot_ms", "max_gap_ms", "latency_ms")
+POWER=[1,1]
+TIMES = ("ttft_ms", "tpot_ms", "latency_ms")
 
 
 def most_at_once(rows: pl.DataFrame) -> int:
@@ -66,16 +67,46 @@ class Recording:
     def with_limit(self, name: str, value: int) -> Recording:
         return replace(self, limits=msgspec.structs.replace(self.limits, **{name: value}))
 
-    def simulate(self, terms: StepTime) -> Fleet:
+    @cached_property
+    def later_tokens(self) -> Array:
+        """The tokens after the first, for each TPOT."""
+        return self.traffic.outputs[self._known[1]] - 1
+
+    @cached_property
+    def shares(self) -> list[Array]:
+        """What each TTFT and each TPOT counts for. Requests that wait or decode together measure the same steps."""
+        sent_s, first_s, last_s = (
+            (self.rows["sent_s"] + offset / 1000).to_numpy() for offset in (0, self.rows["ttft_ms"], self.rows["latency_ms"])
+        )
+        shares = []
+        for began, ended, known in ((sent_s, first_s, self._known[0]), (first_s, last_s, self._known[1])):
+            began, ended = began[known], ended[known]
+            together = np.searchsorted(np.sort(began), ended, "right") - np.searchsorted(np.sort(ended), began)
+            shares.append(1 / together ** POWER[len(shares)])
+        return shares
+
+    @cached_property
+    def crowded(self) -> bool:
+        """Whether a wrong guess at shared prefixes can have changed who waited for room in the cache."""
+        tokens = (self.rows["real_input"] + self.rows["real_output"]).to_numpy()
+        first_s, last_s = (self.rows["sent_s"] + self.rows[name] / 1000 for name in ("ttft_ms", "latency_ms"))
+        order = pl.concat([first_s, last_s]).arg_sort(nulls_last=True).to_numpy()
+        held = np.concatenate([tokens, -tokens])[order].cumsum().max()
+        return bool(self.rows["real_cached"].sum()) and held > self.limits.kv_blocks * self.limits.block_size
+
+    def simulate(self, terms: StepTime, room: float = 1.0) -> Fleet:
+        """`room` scales the cache."""
         rules, costs = rules_of(self.limits, self.concurrency), costs_of(terms, self.limits)
+        largest = (self.traffic.prompts + self.traffic.outputs).max() // self.limits.block_size + 1
+        rules = rules._replace(usable_blocks=max(round(rules.usable_blocks * room), largest))
         return run_fleet(self.traffic, rules, costs, self.limits.block_size)
 
-    def against(self, terms: StepTime) -> list[tuple[Array, Array]]:
+    def against(self, terms: StepTime, room: float = 1.0) -> list[tuple[Array, Array]]:
         """(simulated, real) for each of `times`."""
-        done = self.simulate(terms).requests
+        done = self.simulate(terms, room).requests
         sent_s, first_s, last_s = done["sent_s"], done["first_s"], done["last_s"]
         tpot_s = (last_s - first_s) / np.maximum(self.traffic.outputs - 1, 1)
-        simulated = (first_s - sent_s, tpot_s, done["max_gap_s"], last_s - sent_s)
+        simulated = (first_s - sent_s, tpot_s, last_s - sent_s)
         return [
             (ours[known], real) for ours, known, real in zip(simulated, self._known, self.times, strict=True)
         ]
