@@ -52,6 +52,7 @@ class StepTime(Struct, frozen=True, forbid_unknown_fields=True):
     front_ms: Cost
     front_token_us: Cost
     delay_ms: Cost
+    reply_token_us: Cost
 
     def __post_init__(self) -> None:
         points = sorted(self.curve_ms.items())

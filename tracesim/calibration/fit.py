@@ -25,12 +25,12 @@ ROUNDS = 8
 _FIRST_REACH, _REACH, _MOST_REACH = 0.25, 3.0, 0.7
 _MOVES = (1.0, 0.6, 0.3, 0.1, 0.0)
 _BOUND = 4.0  # spreads from the start
-_LEAST_NOISE = 0.015  # of one request's time: the formula is no better than that
+_LEAST_NOISE = 0.008  # of one request's time: the formula is no better than that
 _INDEPENDENT = 40  # a run's requests share its steps, so they count as no more than this many
-_MEAN_NOISE = 0.03
+_MEAN_NOISE = 0.015
 # Steps that are added to a request's wait and to its decoding, as a few milliseconds of chance in the front
 # end or the client would otherwise be a large share of a short one.
-_TTFT_FLOOR, _TPOT_FLOOR = 2, 20
+_TTFT_FLOOR, _TPOT_FLOOR = 2, 3
 _UNSETTLED = 0.6
 _CLEARLY = 8.0  # the loss by which one value of a limit must beat another
 _BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
@@ -138,7 +138,9 @@ def _misses(recordings: Sequence[Recording], prior: Prior, point: Array) -> Arra
     terms, step_s = prior.terms(point), prior.step_ms / 1000
     for recording, room in zip(recordings, prior.rooms(point, recordings), strict=True):
         floors = _TTFT_FLOOR * step_s, _TPOT_FLOOR * step_s / recording.later_tokens
-        for times, floor, shares in zip(recording.against(terms, room), floors, recording.shares, strict=False):
+        for times, floor, shares in zip(
+            recording.against(terms, room), floors, recording.shares, strict=False
+        ):
             simulated, real = (one + floor for one in times)
             if len(real):
                 parts += [np.log([(simulated @ shares) / (real @ shares)]), np.log(simulated / real)]

@@ -16,7 +16,8 @@ from tracesim.engine.state import Fleet
 from tracesim.profile import ServerLimits, StepTime
 from tracesim.steptime import costs_of, rules_of
 
-POWER=[1,1]
+# Requests that wait together end in one step, but those that decode together span different steps.
+_ALIKE = 1.0, 0.7
 TIMES = ("ttft_ms", "tpot_ms", "latency_ms")
 
 
@@ -74,15 +75,18 @@ class Recording:
 
     @cached_property
     def shares(self) -> list[Array]:
-        """What each TTFT and each TPOT counts for. Requests that wait or decode together measure the same steps."""
+        """What each TTFT and each TPOT counts for: less, the more requests measured the same steps."""
         sent_s, first_s, last_s = (
-            (self.rows["sent_s"] + offset / 1000).to_numpy() for offset in (0, self.rows["ttft_ms"], self.rows["latency_ms"])
+            (self.rows["sent_s"] + offset / 1000).to_numpy()
+            for offset in (0, self.rows["ttft_ms"], self.rows["latency_ms"])
         )
         shares = []
         for began, ended, known in ((sent_s, first_s, self._known[0]), (first_s, last_s, self._known[1])):
             began, ended = began[known], ended[known]
-            together = np.searchsorted(np.sort(began), ended, "right") - np.searchsorted(np.sort(ended), began)
-            shares.append(1 / together ** POWER[len(shares)])
+            together = np.searchsorted(np.sort(began), ended, "right") - np.searchsorted(
+                np.sort(ended), began
+            )
+            shares.append(1 / together ** _ALIKE[len(shares)])
         return shares
 
     @cached_property

@@ -28,10 +28,11 @@ _TERMS = {
     "host_ms": (None, 1.0, 0.7),
     "host_sequence_us": (None, 10.0, 0.7),
     "graph_launch_ms": (None, 6.0, 0.5),
-    "eager_launch_ms": (None, 20.0, 0.5),
-    "front_ms": (None, 1.2, 0.6),
-    "front_token_us": (None, 1.4, 0.6),
-    "delay_ms": (None, 5.0, 0.7),
+    "eager_launch_ms": (None, 22.0, 0.4),
+    "front_ms": (None, 1.3, 0.4),
+    "front_token_us": (None, 0.8, 0.6),
+    "reply_token_us": (None, 0.8, 0.4),
+    "delay_ms": (None, 6.0, 0.7),
 }
 
 
@@ -50,7 +51,9 @@ class Prior:
         ttft_ms = np.concatenate([recording.times[0] for recording in recordings]) * 1e3
         computed = np.concatenate([recording.computed for recording in recordings])
         per_token_ms = np.maximum(ttft_ms - step_ms, ttft_ms / 2) / computed
-        return cls(float(step_ms), float(np.quantile(per_token_ms, 0.02)), sum(one.crowded for one in recordings))
+        return cls(
+            float(step_ms), float(np.quantile(per_token_ms, 0.02)), sum(one.crowded for one in recordings)
+        )
 
     @property
     def size(self) -> int:
@@ -70,7 +73,9 @@ class Prior:
         values["shared_context"] /= 1 + values["shared_context"]
         # A rounded roofline: the longer of reading the weights and of the arithmetic.
         roofline = np.cbrt(values.pop("step_ms") ** 3 + (values.pop("token_ms") * _KNOTS) ** 3)
-        curve = np.maximum.accumulate(roofline * np.exp(self._bumps @ point[len(_TERMS) : self.size - self.crowded]))
+        curve = np.maximum.accumulate(
+            roofline * np.exp(self._bumps @ point[len(_TERMS) : self.size - self.crowded])
+        )
         return StepTime(dict(zip(_KNOTS.tolist(), curve.tolist(), strict=True)), **values)
 
     def unsettled(self, spread: Array, share: float) -> list[str]:

@@ -96,6 +96,9 @@ def run_fleet(
             watch(fleet)
     if (requests["status"] != state.DONE).any():
         raise AssertionError("the simulated scheduler left a request waiting for ever")
+    # The front end decodes the prompt before it gives out the first token, and then catches up.
+    requests["first_s"] += costs.reply_token * requests["prompt"]
+    requests["last_s"] = np.maximum(requests["last_s"], requests["first_s"])
     return fleet
 
 

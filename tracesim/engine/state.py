@@ -69,6 +69,7 @@ class Costs(NamedTuple):
     delay: float
     front: float
     front_token: float
+    reply_token: float
 
 
 class Fleet(NamedTuple):
