@@ -49,6 +49,7 @@ class StepTime(Struct, frozen=True, forbid_unknown_fields=True):
     host_sequence_us: Cost
     graph_launch_ms: Cost
     eager_launch_ms: Cost
+    accept_ms: Cost
     front_ms: Cost
     front_token_us: Cost
     delay_ms: Cost

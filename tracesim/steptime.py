@@ -38,6 +38,7 @@ def costs_of(terms: StepTime, limits: ServerLimits) -> Costs:
         shared=float(terms.shared_context),
         pair=terms.token_pair_ns / 1e9,
         delay=terms.delay_ms / 1e3,
+        accept=terms.accept_ms / 1e3,
         front=terms.front_ms / 1e3,
         reply_token=terms.reply_token_us / 1e6,
         front_token=terms.front_token_us / 1e6,

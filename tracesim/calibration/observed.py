@@ -80,7 +80,7 @@ class Recording:
             (self.rows["sent_s"] + offset / 1000).to_numpy()
             for offset in (0, self.rows["ttft_ms"], self.rows["latency_ms"])
         )
-        shares = []
+        shares: list[Array] = []
         for began, ended, known in ((sent_s, first_s, self._known[0]), (first_s, last_s, self._known[1])):
             began, ended = began[known], ended[known]
             together = np.searchsorted(np.sort(began), ended, "right") - np.searchsorted(

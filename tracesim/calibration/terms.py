@@ -23,13 +23,14 @@ _TERMS = {
     "token_ms": ("token", 1.0, 0.25),
     "context_token_us": ("step", 5e-3, 0.6),
     "token_pair_ns": ("token", 35.0, 0.5),
-    "shared_context": (None, 0.7, 0.7),  # as odds
+    "shared_context": (None, 0.55, 0.5),  # as odds
     "sequence_us": ("token", 100.0, 1.0),
     "host_ms": (None, 1.0, 0.7),
     "host_sequence_us": (None, 10.0, 0.7),
     "graph_launch_ms": (None, 6.0, 0.5),
     "eager_launch_ms": (None, 22.0, 0.4),
-    "front_ms": (None, 1.3, 0.4),
+    "accept_ms": (None, 0.5, 0.4),
+    "front_ms": (None, 0.6, 0.4),
     "front_token_us": (None, 0.8, 0.6),
     "reply_token_us": (None, 0.8, 0.4),
     "delay_ms": (None, 6.0, 0.7),

@@ -81,7 +81,7 @@ def _send(fleet: Fleet, index: int, now: float) -> None:
     request, costs, number = fleet.requests[index], fleet.costs, index % len(fleet.replicas)
     replica = fleet.replicas[number]
     work_s = costs.front + costs.front_token * request["prompt"]
-    replica["front_free_s"] = max(replica["front_free_s"], now) + work_s
+    replica["front_free_s"] = max(replica["front_free_s"], now + request["accept_s"]) + work_s
     request["sent_s"], request["ready_s"] = now, replica["front_free_s"] + costs.delay
     request["replica"], request["next"] = number, NONE
     if replica["waiting"] == NONE:

@@ -14,6 +14,7 @@ from traceio.common.errors import TraceError
 from tracesim.engine import state
 from tracesim.engine.clock import advance
 from tracesim.engine.state import Costs, Fleet, Rules
+from tracesim.engine.timing import accept_waits
 
 _TURNS = 200_000
 Values = TypeVar("Values", Rules, Costs)
@@ -53,6 +54,9 @@ def run_fleet(
     count = len(traffic.prompts)
     requests = np.zeros(count, state.REQUEST)
     requests["sent_s"], requests["told_hits"] = traffic.sent_s, traffic.told_hits
+    on_clock = slice(rules.concurrency or count)
+    requests["accept_s"] = costs.accept
+    requests["accept_s"][on_clock] += accept_waits(traffic.sent_s[on_clock], costs.accept / replicas)
     requests["prompt"] = requests["known"] = traffic.prompts
     requests["end"] = requests["prompt"] + traffic.outputs
     needs = -(-requests["end"].astype(np.int64) // block_size)

@@ -25,7 +25,7 @@ def _record(floats: str, counts: str, width: str = "i8") -> np.dtype:
 # prompt and the tokens that have come back, up to `end`, and `pending` those that steps in flight will give.
 # `told_hits` are the blocks that it hit in a real run, which its first admission then repeats, or NONE.
 REQUEST = _record(
-    "sent_s ready_s queue_s first_s last_s max_gap_s",
+    "sent_s accept_s ready_s queue_s first_s last_s max_gap_s",
     "prompt end known computed pending in_flight told_hits cached loaded preemptions replica status next",
     "i4",
 )
@@ -67,6 +67,7 @@ class Costs(NamedTuple):
     shared: float
     pair: float
     delay: float
+    accept: float
     front: float
     front_token: float
     reply_token: float
