@@ -19,7 +19,7 @@ def guess_prefixes(blocks: Array, hits: Array) -> tuple[Array, Array]:
     """A number for each whole block of each prompt, equal where shared, and where each prompt starts.
 
     A hit continues one of the earlier prompts of just that length. But a length that is far commoner than its
-    neighbours is mostly one common prefix, such as a system prompt. Choices are seeded draws, as always taking
+    neighbours is mostly one common prefix, such as a system prompt. Choices are seeded draws, as taking
     the latest would join requests that ran together more often than they were.
     """
     starts, random = np.cumsum(blocks) - blocks, Random(0)
@@ -30,7 +30,9 @@ def guess_prefixes(blocks: Array, hits: Array) -> tuple[Array, Array]:
     for request, (length, hit) in enumerate(zip(blocks.tolist(), hits.tolist(), strict=True)):
         if hit:
             usual = np.median([counts[near] for near in range(hit - _NEIGHBOURS, hit + _NEIGHBOURS + 1)])
-            common = counts[hit] > usual + 3 * np.sqrt(usual + 1) and hit < length and random.random() < _COMMON
+            common = (
+                counts[hit] > usual + 3 * np.sqrt(usual + 1) and hit < length and random.random() < _COMMON
+            )
             sources = (with_hit[hit][-1:] if common else []) or with_length[hit] or with_hit[hit]
             source = random.choice(sources) if sources else _first_to_compute(blocks, hits, request)
             if source is not None:
