@@ -25,7 +25,7 @@ from traceio.ingest.watching import changed_while_read
 from traceio.trace import Trace
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
-_READER_VERSION = 4
+_READER_VERSION = 5
 _NOTED_ROWS = 10
 # Every copy gets this file time, so that a later write shows without reading the whole copy.
 _UNTOUCHED_S = 1_700_000_000
@@ -40,6 +40,7 @@ def read(
     block_size: int | None = None,
     decimal: str | None = None,
     date_order: str | None = None,
+    turn_lengths: str | None = None,
     shared_ids: bool = False,
     keep_duplicates: bool = False,
     skip_bad: bool = False,
@@ -56,13 +57,22 @@ def read(
         block_size: Tokens per block id.
         decimal: "." or ",", where a file leaves open what 1,234 means.
         date_order: "dmy" or "mdy", where a file leaves open what 01/02/2025 means.
+        turn_lengths: In Mooncake sessions, whether a length is the "whole" prompt or only its "new" part.
         shared_ids: The files are pieces of one log, so that ids match across them.
         keep_duplicates: Keep rows that repeat an earlier row's id and arrival.
         skip_bad: Leave out bad rows and list them, where the default is to stop at the first.
         cache: Keep a Parquet copy of files, and use it while they are unchanged.
     """
     options = Options(
-        format, dict(columns or {}), time_unit, block_size, decimal, date_order, skip_bad, shared_ids
+        format,
+        dict(columns or {}),
+        time_unit,
+        block_size,
+        decimal,
+        date_order,
+        skip_bad,
+        shared_ids,
+        turn_lengths,
     )
     if isinstance(source, Trace):
         if dataclasses.replace(options, shared_ids=False).key():

@@ -18,6 +18,10 @@ from traceio.text.tokenizer import Tokenizer
 
 _MOST_WORDS = 16_384  # each is checked at the start, and this many already tell any blocks apart
 _FEWEST_WORDS = 16
+_OURS_TO_SET = {
+    *("model", "messages", "prompt", "stream", "stream_options", "n", "cache_salt"),
+    *("max_tokens", "max_completion_tokens", "min_tokens", "ignore_eos"),
+}
 
 
 class Count(NamedTuple):
@@ -78,7 +82,9 @@ class TextRow:
         cls, row: str | bytes | Mapping[str, Any], thinking: bool | None = None, api: Api | None = None
     ) -> TextRow:
         """With `api="chat"`, a text `prompt` becomes one user message. Raises TraceError for a bad row."""
-        fields, token_ids = prompt_fields(row, thinking, api == "chat", ROW_KEYS)
+        fields, token_ids = prompt_fields(row, thinking, api == "chat", (*ROW_KEYS, "extra_body"))
+        if isinstance(extra := fields.pop("extra_body", None), dict):
+            fields = {key: value for key, value in extra.items() if key not in _OURS_TO_SET} | fields
         return cls("chat" if "messages" in fields else "completions", fields, token_ids)
 
     def count(self, tokenizer: Tokenizer) -> Count:

@@ -57,6 +57,10 @@ _READ: dict[str, tuple[str, dict[str, Any]]] = {
     "block_size": ("--block-size", {"type": int, "help": "Tokens per block id in the trace."}),
     "decimal": ("--decimal", {"metavar": "MARK", "help": "The decimal mark, where 1,234 could be either."}),
     "date_order": ("--date-order", {"type": click.Choice(["dmy", "mdy"]), "help": "For 01/02/2025."}),
+    "turn_lengths": (
+        "--turn-lengths",
+        {"type": click.Choice(["whole", "new"]), "help": "What a Mooncake session's lengths cover."},
+    ),
     "shared_ids": ("--shared-ids", {"is_flag": True, "help": "The files are pieces of one log: ids match."}),
     "keep_duplicates": ("--keep-duplicates", {"is_flag": True, "help": "Keep rows exported twice."}),
     "skip_bad": ("--skip-bad", {"is_flag": True, "help": "Go on past bad rows, and list them."}),

@@ -34,15 +34,22 @@ def export_mooncake(trace: Trace, out: Path) -> None:
         .when(pl.col("output_tokens").fill_null(0) <= 0)
         .then(pl.lit("with no output length"))
     )
-    columns = ["id", "arrival", "ok", "token_count", "input_tokens", "output_tokens", "block_ids"]
-    name = pl.format("{}:{}", "source_file", "id") if _files_share_ids(trace) else pl.col("id")
+    columns = ["arrival", "ok", "token_count", "input_tokens", "output_tokens", "block_ids"]
+    # Under our names, which other tools pass over: given `session_id`, AIPerf adds earlier turns to a prompt.
+    filled = trace.requests.select(pl.col("session", "after", "think_s").count()).collect()
+    names = {name: pl.col(name) for name in ("id", *(column.name for column in filled if column.item()))}
+    if _files_share_ids(trace):
+        names["id"] = pl.format("{}:{}", "source_file", "id")
+        if "after" in names:
+            after = pl.format("{}:{}", "source_file", pl.col("after").explode()).drop_nulls()
+            names["after"] = after.implode().over(pl.int_range(pl.len()))
     chain, numbering, start_ns = Chain(), scopes.Numbering(), None
     with (
         replacing(out) as partial,
         partial.open("wb") as file,
         progress("Exporting", trace.num_requests) as advance,
     ):
-        for batch in trace.batches([*columns, *scopes.COLUMNS]):
+        for batch in trace.batches([*columns, *names, *scopes.COLUMNS]):
             advance(len(batch))
             left_out.update(batch.select(reason.drop_nulls()).to_series())
             rows = batch.filter(reason.is_null()).with_columns(pl.col("arrival").to_physical(), length=length)
@@ -55,7 +62,7 @@ def export_mooncake(trace: Trace, out: Path) -> None:
                 output_length="output_tokens",
                 hash_ids=_chained(rows, numbering.of(rows), chain, block_size),
                 block_size=block_size,
-                id=name,
+                **names,
             ).write_ndjson(file)
             written += len(rows)
             without_ids += rows.filter(pl.col("block_ids").list.len().fill_null(0) == 0).height

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from traceio.common.errors import TraceError
-from traceio.formats import lengths, mooncake, own, swissai
+from traceio.formats import (
+    coding_agents,
+    freeinference,
+    lengths,
+    mooncake,
+    own,
+    sharegpt,
+    swissai,
+    tracelab,
+    weka,
+)
 from traceio.formats.record import Format
 from traceio.values import coerce
 
@@ -15,6 +25,12 @@ from traceio.values import coerce
 FORMATS = {
     format.name: format
     for format in (
+        coding_agents.CLAUDE_CODE,
+        coding_agents.CODEX,
+        weka.WEKA,
+        freeinference.FREEINFERENCE,
+        tracelab.TRACELAB,
+        tracelab.TRACELAB_CSV,
         swissai.REUSE,
         swissai.SWISSAI,
         mooncake.BAILIAN,
@@ -22,7 +38,8 @@ FORMATS = {
         lengths.AZURE,
         lengths.BURSTGPT,
         lengths.VIDUR,
-        own.CHAT,
+        sharegpt.SHAREGPT,
+        replace(own.CHAT, refine=sharegpt.note_answers),
         own.TABLE,
     )
 }
@@ -41,6 +58,7 @@ class Options:
     date_order: str | None = None
     skip_bad: bool = False
     shared_ids: bool = False
+    turn_lengths: str | None = None
 
     def __post_init__(self) -> None:
         choices = {
@@ -48,6 +66,7 @@ class Options:
             "time_unit": tuple(coerce.NS_PER_UNIT),
             "decimal": (".", ","),
             "date_order": ("dmy", "mdy"),
+            "turn_lengths": ("whole", "new"),
         }
         for name, known in choices.items():
             if (value := getattr(self, name)) not in (None, *known):

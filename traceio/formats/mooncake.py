@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from traceio.formats.record import Format
+from traceio.formats import mooncake_turns as turns
+from traceio.formats.record import Cells, Derived, Format
+from traceio.values import coerce
 
 if TYPE_CHECKING:
     import polars as pl
 
-MOONCAKE_BLOCK_SIZE = 512
+MOONCAKE_BLOCK_SIZE = turns.BLOCK_SIZE
 _MS, _S = 10**6, 10**9
 _COLUMNS = {
     "id": "id",
@@ -37,14 +42,87 @@ def _like_milliseconds(arrival: pl.Series, at_start: bool) -> dict[str, pl.Serie
     return {"is large, and no time has a fraction, as with milliseconds": late}
 
 
+def _refine_mooncake(format: Format, records: Sequence[Mapping[str, Any]]) -> Format:
+    """Files with only the first release's keys keep the reader's fast path."""
+    keys = {key for record in records for key, value in record.items() if not coerce.is_missing(value)}
+    explicit = not keys.isdisjoint(("wait_for", "dependencies", "not_before_ms"))
+    linked = explicit or not keys.isdisjoint(turns.DELAYS)
+    if not linked and keys.isdisjoint(("session_id", "text_input", "payload", "extra")):
+        return format
+    return dataclasses.replace(
+        format,
+        unfold=partial(turns.unfold, explicit=explicit),
+        needs=("input_tokens prompt messages",),
+        # The tools that write delays count in milliseconds, with fractions.
+        doubt_time_unit=None if linked else format.doubt_time_unit,
+    )
+
+
+class _Chats:
+    """Follows one file's parent links to each conversation's first request."""
+
+    def __init__(self) -> None:
+        self._roots: dict[str | None, str | None] = {}
+
+    def _links(self, cells: Cells) -> list[tuple[str | None, str | None]]:
+        parents = (None if parent in ("-1", "-1.0") else parent for parent in cells.text("parent_chat_id"))
+        return list(zip(cells.text("chat_id"), parents, strict=True))
+
+    def sessions(self, cells: Cells) -> pl.Series:
+        import polars as pl
+
+        links = self._links(cells)
+        parents = dict(links)
+        for chat, _ in links:
+            path = []
+            while chat not in self._roots and chat in parents:
+                path.append(chat)
+                parent = parents.pop(chat)
+                chat = chat if parent is None else parent
+            self._roots |= dict.fromkeys(path, self._roots.get(chat, chat))
+        return pl.Series([self._roots[chat] for chat, _ in links], dtype=pl.String)
+
+    def after(self, cells: Cells) -> pl.Series:
+        """A parent from before the file's start is nothing to wait for."""
+        import polars as pl
+
+        links = self._links(cells)
+        here = {chat for chat, _ in links}
+        return pl.Series([p if p in here or p in self._roots else None for _, p in links], dtype=pl.String)
+
+
+def _refine_bailian(format: Format, records: Sequence[Mapping[str, Any]]) -> Format:
+    if not any("parent_chat_id" in record for record in records):
+        return format
+    chats, names = _Chats(), "chat_id parent_chat_id"
+    derived = {"session": Derived(names, chats.sessions), "after": Derived(names, chats.after)}
+    return dataclasses.replace(format, derived=derived)
+
+
 MOONCAKE = Format(
     "mooncake",
-    marks=("timestamp input_length output_length", "input_length hash_ids"),
-    columns={**_COLUMNS, "model": "model"},
+    marks=(
+        *(
+            f"{key} input_length output_length"
+            for key in ("timestamp", "created_time", "session_id", "delay")
+        ),
+        *(f"{key} hash_ids" for key in ("input_length", "input_tokens")),
+        *(f"{key} text_input" for key in ("timestamp", "session_id", "output_length")),
+        *(f"{key} messages output_length" for key in ("session_id", "extra")),
+        *(f"{key} payload.{text}" for key in ("timestamp", "session_id") for text in ("messages", "prompt")),
+        f"schema={turns.HEADER}",
+    ),
+    columns={
+        **_COLUMNS,
+        "arrival": "timestamp created_time",
+        "latency_ms": "recorded_api_time_ms",
+        "model": "model",
+    },
     needs=("arrival input_tokens", "input_tokens", "output_tokens block_ids"),
     time_unit="ms",
     doubt_time_unit=_like_seconds,
     block_size=MOONCAKE_BLOCK_SIZE,
+    refine=_refine_mooncake,
 )
 BAILIAN = Format(
     "bailian",
@@ -53,4 +131,5 @@ BAILIAN = Format(
     time_unit="s",
     doubt_time_unit=_like_milliseconds,
     block_size=16,
+    refine=_refine_bailian,
 )

@@ -69,6 +69,7 @@ class Reading(NamedTuple):
     name: str
     path: Path | None  # None for a frame
     options: Mapping[str, Any]  # the fields of `Options`
+    tell: Callable[[str], None]  # adds to the format's `notes`; a repeat adds nothing
 
 
 Records = Iterator[tuple[int, dict[str, Any]]]  # each with its line
@@ -119,7 +120,8 @@ class Format:
     refine: Callable[[Format, Sequence[Mapping[str, Any]]], Format | None] | None = None
     # From a file's records to flat rows, of which `columns` then speaks. All it yields counts as rows read.
     unfold: Callable[[Records, Reading], Unfolded] | None = None
-    notes: tuple[str, ...] = ()  # told on every read, such as which of two meanings was taken
+    settled: tuple[str, ...] = ()  # roles that `unfold` works out from several records, so none can be mapped
+    notes: Collection[str] = ()  # told on every read, such as which of two meanings was taken
 
     def model_of(self, file_name: str) -> str | None:
         name = coerce.fold(file_name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -37,7 +38,16 @@ def read(
     path: Path | None,
     place: str = "line",
 ) -> tuple[Layout, Iterator[Batch]]:
-    rows = _rows(iter(records), format, Reading(name, path, vars(options)), place)
+    notes = dict.fromkeys(format.notes)  # it grows until the last record is read
+    format = dataclasses.replace(format, notes=notes)
+    if unused := [role for role in format.settled if role in options.columns]:
+        columns = {role: column for role, column in options.columns.items() if role not in unused}
+        options = dataclasses.replace(options, columns=columns)
+        notes.setdefault(
+            f"The mapping of {', '.join(unused)} is not used: a {format.name} log needs none. "
+            "--format table takes its lines as they are."
+        )
+    rows = _rows(iter(records), format, Reading(name, path, vars(options), notes.setdefault), place)
     taken = []
     head: list[Mapping[str, Any]] = []
     for item in rows:
