@@ -162,6 +162,7 @@ class Build:
         quality = facts["quality"]
         origin.real_ids = quality.get("own_ids", 0) >= quality["used"]
         origin.rows_before_selection = quality["read"]
+        origin.selected_from = cache.digest(facts["name"], quality) if facts["selection"] else None
         # Cache sizes are those of a sample, however it is joined.
         self._samples |= {p: None for p in facts["selection"] if Condition.of_phrase(p) is Condition.SAMPLE}
 

@@ -55,6 +55,7 @@ class Sorter:
             return
         run = pl.lit(len(self._runs), pl.UInt16)
         self._keys.append(frame.select("source_row", "arrival", id=self._identity(frame), run=run))
+        frame = frame.drop("row_key", strict=False)
         size = int(frame.estimated_size())
         self._held.append(frame)
         self._schema |= frame.schema
@@ -73,14 +74,16 @@ class Sorter:
 
     def _identity(self, frame: pl.DataFrame) -> pl.Expr:
         """A hash of the id. Where both clock and ids count from a file's start, the file is part of it."""
+        key = pl.col("row_key") if "row_key" in frame else pl.lit(None, pl.UInt64)
         if "id" not in frame:
-            return pl.lit(None, pl.UInt64)
+            return key
         name, relative = pl.col("id"), pl.col("arrival").to_physical() < DATED_FROM_NS
         hashes = name.hash()
         if not self._shared_ids and frame.select(relative.any()).item():
             local = relative & (name.str.len_bytes() < UNIQUE_ID_BYTES)
-            hashes = pl.when(local).then(pl.struct("id", "source_file", "id_scope").hash()).otherwise(hashes)
-        return pl.when(name.is_not_null()).then(hashes)
+            in_file = key.fill_null(pl.struct("id", "source_file", "id_scope").hash())
+            hashes = pl.when(local).then(in_file).otherwise(hashes)
+        return pl.when(name.is_not_null()).then(hashes).otherwise(key)
 
     def _sorted_held(self, piece_bytes: int) -> Iterator[pl.DataFrame]:
         """Gives up the held rows at once. They are sorted when the first piece is asked for."""

@@ -27,6 +27,7 @@ class Origin:
     scope: int | None = None  # of all its block ids, where the format or a shard's name or metadata says so
     real_ids: bool = False  # even an id that equals its `source_row` is the source's own
     rows_before_selection: int = 0
+    selected_from: str | None = None  # the same for all converted selections of one source
     first_row: int = 0
     first_file: int = 0
     earlier_rows: list[pl.DataFrame] = field(default_factory=list)
@@ -44,7 +45,10 @@ class Origins:
         self._rows: NDArray[np.int64] | None = None
 
     def note(self, origin: Origin, first_row: int, frame: pl.DataFrame) -> pl.DataFrame:
-        """The rows with `source_file`, and with no id that was only made up."""
+        """The rows with `source_file`, and with no id that was only made up.
+
+        Selections of one source may overlap, so their rows get a `row_key` by which the sorter finds copies.
+        """
         if not self._origins or self._origins[-1] is not origin:
             origin.first_row, origin.first_file = first_row, self._files
             self._origins.append(origin)
@@ -52,6 +56,9 @@ class Origins:
         if read_before := "earlier_row" in frame and "earlier_file" in frame:
             origin.earlier_rows.append(frame.select("source_row", "earlier_row"))
             file = pl.col("earlier_file").fill_null(0)
+            if origin.selected_from:
+                row = pl.struct("earlier_file", *(name for name in _HASHED if name in frame))
+                frame = frame.with_columns(row_key=pl.struct(row, of=pl.lit(origin.selected_from)).hash())
             if "id" in frame and not origin.real_ids:
                 is_real = pl.col("id").ne_missing(pl.col("earlier_row").cast(pl.String))
                 if "after" in frame:  # other rows may name it

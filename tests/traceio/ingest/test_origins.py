@@ -194,6 +194,19 @@ def test_overlapping_dumps_are_still_counted_once():
     assert len(table([write(dump, long_ids) for dump in dumps])) == 3
 
 
+@pytest.mark.parametrize("kind", ["mooncake", "bailian", "log"])
+def test_overlapping_selections_of_one_source_are_counted_once(kind):
+    def second(n):
+        return f"2025-03-01T00:00:{n:02}Z" if kind == "log" else n
+
+    whole, other = (traceio.read(write(Path(f"{n}.jsonl"), made_up(kind, n))) for n in range(2))
+    early = converted(whole.select(until=second(8)), "early.parquet")
+    joined = traceio.read([early, converted(whole.select(since=second(4)), "late.parquet")])
+    assert (answers(joined), joined.quality.duplicates) == (answers(whole), 8)
+    apart = traceio.read([early, converted(other.select(since=second(4)), "other.parquet")])
+    assert apart.num_requests == 32
+
+
 def test_a_logs_own_scopes_hold_within_its_file():
     files = [write(Path(name), [mooncake(n, chat="pq"[n % 2]) for n in range(4)]) for name in "xy"]
     trace = traceio.read(files, columns={"id_scope": "chat"})
