@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 _GROUPS = {
-    "traceio.cli.commands": ["download", "check", "convert", "export", "publish", "synth"],
+    "traceio.cli.commands": ["download", "check", "convert", "bucketize", "export", "publish", "synth"],
     "analysis.cli.commands": ["summary", "latency", "tokens", "arrivals", "reuse", "report"],
     "tracesim.cli": ["calibrate", "simulate"],
 }

@@ -11,14 +11,16 @@ if TYPE_CHECKING:
     from traceio.export.publishing import publish
     from traceio.reading import read
     from traceio.stored import convert
+    from traceio.text.bucketing import bucketize
     from traceio.trace import Quality, Trace
 
-__all__ = ["Quality", "Trace", "TraceError", "convert", "publish", "read"]
+__all__ = ["Quality", "Trace", "TraceError", "bucketize", "convert", "publish", "read"]
 
 # Imported on first use, so that `--help` and the data set builder do not wait for polars.
 _HOMES = {
     "Quality": "trace",
     "Trace": "trace",
+    "bucketize": "text.bucketing",
     "convert": "stored",
     "publish": "export.publishing",
     "read": "reading",

@@ -222,7 +222,9 @@ def share(counts: pl.Series, whole: int) -> pl.Series:
 
 def _no_ids(trace: Trace) -> NoBlockIds:
     where = f"The selected rows of {trace.name} have" if trace.selection else f"{trace.name} has"
-    return NoBlockIds(
-        f"{where} no block ids, so reuse cannot be measured. "
-        "Use a trace that lists them, such as qwen3-32b-buckets, Mooncake or Bailian."
-    )
+    remedy = "Use a trace that lists them, such as qwen3-32b-buckets, Mooncake or Bailian."
+    if len(trace.requests.select("body").drop_nulls().head(1).collect(engine="streaming")):
+        remedy = (
+            "`datasys-trace bucketize LOG --tokenizer MODEL -o trace.parquet` makes them from its prompts."
+        )
+    return NoBlockIds(f"{where} no block ids, so reuse cannot be measured. {remedy}")

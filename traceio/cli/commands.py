@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from traceio.cli.bucketize import bucketize
 from traceio.cli.commandline import print_json, selection_options, trace_options
 from traceio.common.display import note
 from traceio.common.errors import TraceError
@@ -70,6 +71,9 @@ def convert(trace: Trace, out: str) -> None:
     refuse_source(trace.files, out)
     stored.convert(trace, out)
     note(f"Wrote {trace.num_requests:,} requests to {out}.")
+
+
+main.add_command(bucketize)
 
 
 @main.command(

@@ -67,6 +67,15 @@ class Tokenizer:
         ids: list[int] = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return ids
 
+    def encode_many(self, texts: list[str], *, add_special_tokens: bool = False) -> list[list[int]]:
+        """On all cores, and without the offsets and masks that `transformers` would work out."""
+        if not self.pretrained.is_fast:
+            return [self.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+        backend = self.pretrained.backend_tokenizer
+        backend.no_truncation()  # a tokenizer.json may ask for either
+        backend.no_padding()
+        return [text.ids for text in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Tokenizer:
     """Look in a local path, then the Hub's cache, then the Hub. Never raises: see `Tokenizer.problem`."""

@@ -19,6 +19,7 @@ from replay.planning.workload import Workload
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
+from traceio.text.blocks import block_hashes
 from tracesim.engine.fleet import Traffic
 
 
@@ -76,13 +77,12 @@ def _id_lists(
 ) -> Iterator[pl.DataFrame]:
     """The sent rows' ids, with text cut into blocks. Fills `scopes` and `id_tokens` on the way."""
     numbers: dict[str | None, int] = defaultdict(count().__next__)
-    mixers = np.random.default_rng(0).integers(2**62, size=block_size) * 2 + 1
     done = 0
     with progress("Reading prompts", plan.facts.requests) as advance:
         for batch in plan.read_again("id"):
             rows = batch.filter(pl.col("skip").is_null())
             if prompts.as_chat or rows["own_prompt"].any():
-                blocks = [_text_blocks(prompts, row, mixers) for row in rows_of(rows)]
+                blocks = [_text_blocks(prompts, row, block_size) for row in rows_of(rows)]
                 text = pl.Series(blocks, dtype=pl.List(pl.Int64))
                 id_tokens[done:][: len(rows)][text.is_not_null().to_numpy()] = block_size
                 rows = rows.with_columns(
@@ -97,7 +97,7 @@ def _id_lists(
             yield rows
 
 
-def _text_blocks(prompts: Prompts, row: Row, mixers: Array) -> list[int] | None:
+def _text_blocks(prompts: Prompts, row: Row, size: int) -> list[int] | None:
     """A 64-bit hash of each whole block of a prompt that is sent as text."""
     try:
         tokens = prompts.ids(row) if row.body is not None or prompts.as_chat else None
@@ -105,5 +105,4 @@ def _text_blocks(prompts: Prompts, row: Row, mixers: Array) -> list[int] | None:
         return None  # `settle_lengths` has counted it
     if tokens is None:
         return None
-    whole = np.asarray(tokens[: len(tokens) - len(tokens) % len(mixers)], np.int64)
-    return (whole.reshape(-1, len(mixers)) @ mixers).tolist()
+    return block_hashes(tokens, size)[: len(tokens) // size].tolist()
