@@ -7,14 +7,14 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from traceio.formats.record import Cells, Derived, Format, each
-from traceio.formats.turns import Turn, bad, folded, label, nanoseconds, objects, waiting
+from traceio.formats.turns import Turn, bad, folded, label, nanoseconds, objects, spelled, waiting
 
 if TYPE_CHECKING:
     import polars as pl
 
 _BLOCK_SIZE = 16
 _ROLES = ("system", "user", "assistant", "tool", "tool_definitions")
-_COPIED = ("start_ms", "end_ms", "ttft_ms", "model", "provider", "block_ids", "step_trigger")
+_COPIED = ("start_ms", "end_ms", "ttft_ms", "model", "provider", "step_trigger")
 
 
 def _requests(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -41,6 +41,7 @@ def _agent(session: dict[str, Any], before: list[Turn]) -> Generator[dict[str, A
             "prompt_tokens": tokens.get("prompt"),
             "completion_tokens": tokens.get("completion"),
             "cache_read_tokens": tokens.get("cached"),
+            "block_ids": spelled(request.get("block_ids")),
             "token_count": _covered(request),
             **{key: request.get(key) for key in _COPIED},
         }

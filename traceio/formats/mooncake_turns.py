@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from traceio.formats.record import MISSHAPEN, BadRow, NoRequest, Reading, Records, Unfolded, misfit
-from traceio.formats.turns import EARLIEST, bad, count, folded, label, nanoseconds, objects
+from traceio.formats.turns import EARLIEST, bad, count, folded, label, nanoseconds, objects, spelled
 from traceio.values import coerce
 
 BLOCK_SIZE = 512
@@ -162,6 +162,8 @@ class _Linker:
             self._sessions[session] = _Context(placed, turns + 1, tokens, opening)
         if own_id:
             self._placed[own_id] = placed
+        if "hash_ids" in row:
+            row["hash_ids"] = spelled(row["hash_ids"])
         return {key: value for key, value in row.items() if key not in _SPENT}
 
     def _stated_time(self, row: dict[str, Any]) -> int | None:

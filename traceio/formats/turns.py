@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from traceio.formats.record import BadRow
 from traceio.values import coerce
 
@@ -65,6 +67,11 @@ def objects(record: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise bad(key, value, "is not a list of objects")
     return list(map(folded, value))
+
+
+def spelled(ids: Any) -> Any:
+    """A long list of block ids as JSON text, several times faster than the reader would make it."""
+    return msgspec.json.encode(ids).decode() if isinstance(ids, list) else ids
 
 
 def bad(key: str, value: Any, problem: str) -> BadRow:

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from traceio.formats.record import Format, each
-from traceio.formats.turns import Turn, bad, folded, label, nanoseconds, objects, waiting
+from traceio.formats.turns import Turn, bad, folded, label, nanoseconds, objects, spelled, waiting
 
 _NO_CLOCK = (
     "Weka sessions have no common clock. Each starts at 0 here, so rates and overlaps across sessions are "
@@ -58,7 +58,8 @@ def _agent(
             "arrival_ns": arrival,
             "agent": agent,
             "in": entry["in"],
-            **{key: entry.get(key) for key in ("out", "model", "hash_ids", "api_time", "ttft", "stop")},
+            "hash_ids": spelled(entry.get("hash_ids")),
+            **{key: entry.get(key) for key in ("out", "model", "api_time", "ttft", "stop")},
         }
         latency = nanoseconds(entry, "api_time", "s")
         before, joining = [Turn(id, None if latency is None else arrival + latency)], []
