@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from traceio.formats.record import Cells, Derived, Format, each
-from traceio.formats.turns import Turn, bad, folded, label, nanoseconds, objects, spelled, waiting
+from traceio.formats.turns import Turn, bad, count, folded, label, nanoseconds, objects, spelled, waiting
 
 if TYPE_CHECKING:
     import polars as pl
@@ -54,7 +54,8 @@ def _agent(session: dict[str, Any], before: list[Turn]) -> Generator[dict[str, A
 
 def _covered(request: dict[str, Any]) -> int | None:
     """The prompt by the publisher's tokenizer. Messages of other roles than the five are in its ids only."""
-    counted = sum(filter(None, (request.get("role_tokens") or {}).values()))
+    roles = request.get("role_tokens") or {}
+    counted = sum(count(roles, role) or 0 for role in roles)
     return max(counted, _BLOCK_SIZE * len(request.get("block_ids") or ())) or None
 
 

@@ -27,11 +27,14 @@ _COLUMNS = {
 
 
 def _like_seconds(arrival: pl.Series, at_start: bool) -> dict[str, pl.Series]:
-    doubts = {"has a fraction, as seconds would": arrival % _MS != 0}
+    return {"has a fraction, as seconds would": arrival % _MS != 0} | _like_unix_seconds(arrival, at_start)
+
+
+def _like_unix_seconds(arrival: pl.Series, at_start: bool) -> dict[str, pl.Series]:
     # Milliseconds from the start do get this large, but not in a file's first batch.
     if at_start and (arrival >= 10**9 * _MS).all():
-        doubts["looks like a Unix time in seconds"] = arrival < 10**11 * _MS
-    return doubts
+        return {"looks like a Unix time in seconds": arrival < 10**11 * _MS}
+    return {}
 
 
 def _like_milliseconds(arrival: pl.Series, at_start: bool) -> dict[str, pl.Series]:
@@ -46,7 +49,7 @@ def _refine_mooncake(format: Format, records: Sequence[Mapping[str, Any]]) -> Fo
     """Files with only the first release's keys keep the reader's fast path."""
     keys = {key for record in records for key, value in record.items() if not coerce.is_missing(value)}
     explicit = not keys.isdisjoint(("wait_for", "dependencies", "not_before_ms"))
-    linked = explicit or not keys.isdisjoint(turns.DELAYS)
+    linked = explicit or ("session_id" in keys and not keys.isdisjoint(turns.DELAYS))
     if not linked and keys.isdisjoint(("session_id", "text_input", "payload", "extra")):
         return format
     return dataclasses.replace(
@@ -54,7 +57,7 @@ def _refine_mooncake(format: Format, records: Sequence[Mapping[str, Any]]) -> Fo
         unfold=partial(turns.unfold, explicit=explicit),
         needs=("input_tokens prompt messages",),
         # The tools that write delays count in milliseconds, with fractions.
-        doubt_time_unit=None if linked else format.doubt_time_unit,
+        doubt_time_unit=_like_unix_seconds if linked else _like_seconds,
     )
 
 
@@ -115,6 +118,7 @@ MOONCAKE = Format(
     columns={
         **_COLUMNS,
         "arrival": "timestamp created_time",
+        "after": "wait_for",
         "latency_ms": "recorded_api_time_ms",
         "model": "model",
     },

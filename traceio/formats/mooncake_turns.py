@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from decimal import Decimal
@@ -9,16 +10,21 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from traceio.common.errors import TraceError
 from traceio.formats.record import MISSHAPEN, BadRow, NoRequest, Reading, Records, Unfolded, misfit
 from traceio.formats.turns import EARLIEST, bad, count, folded, label, nanoseconds, objects, spelled
 from traceio.values import coerce
 
 BLOCK_SIZE = 512
 HEADER = "dynamo.agentic_mooncake"
-_TIMES = ("timestamp", "created_time", "not_before_ms")
+_KEYS = {
+    "arrival": ("timestamp", "created_time", "not_before_ms"),
+    "session": ("session_id", "session"),
+    "id": ("request_id", "id"),
+}
 DELAYS = ("delay", "delay_ms", "tool_wait_ms")
 _DEPENDENCIES = ("wait_for", "dependencies", "after")
-_SPENT = {*DELAYS, "wait_for", "dependencies", "text_input"}
+_SPENT = {*DELAYS, "wait_for", "dependencies", "text_input", "payload", "extra", "hash_id_scope"}
 
 _WHOLE = (
     "A turn's input_length was taken as its whole prompt, as Dynamo takes it. If it is only the new part, as "
@@ -74,6 +80,14 @@ class _Linker:
         self._placed: dict[str, _Placed] = {}
         self._early: defaultdict[str, list[tuple[int, dict[str, Any]]]] = defaultdict(list)  # by awaited id
         self._explicit = explicit
+        if explicit and self._lengths == "new":
+            raise TraceError(
+                f"{reading.name} names dependencies, so its lengths are whole. Drop --turn-lengths."
+            )
+        mapped = {role: coerce.fold(name) for role, name in options["columns"].items() if name}
+        self._keys = {role: (mapped[role],) if role in mapped else keys for role, keys in _KEYS.items()}
+        named = [*mapped.values(), *map(coerce.fold, options.get("keep_columns", ()))]
+        self._spent = _SPENT - {part for name in named for part in re.split(r"_?[.+]_?", name)}
 
     def take(self, line: int, record: dict[str, Any], wait: bool = True) -> Unfolded:
         """The row, and those above it that name it. One that names a later row is held back until then."""
@@ -132,13 +146,15 @@ class _Linker:
         row = self._header | _with_request(record)
         if "extra_body" in row and not row.keys() & {"prompt", "messages"}:
             self._tell(_EXTRA_UNSENT)
-        session, own_id = label(row, "session_id", "session"), label(row, "request_id", "id")
+        session, own_id = label(row, *self._keys["session"]), label(row, *self._keys["id"])
         context = self._sessions.get(session) if session is not None else None
         turns = context.turns if context else 0
         id = row["id"] = own_id or (None if session is None else f"{session}:{turns}")
-        key = next((key for key in _TIMES if not coerce.is_missing(row.get(key))), None)
-        row["timestamp"] = row.pop(key) if key else None
-        stated = self._stated_time(row)
+        times = self._keys["arrival"]
+        key = next((key for key in times if not coerce.is_missing(row.get(key))), None)
+        if key:
+            row[times[0]] = row.pop(key)
+        stated = self._stated_time(row.get(times[0]))
         if waits is not None:
             after, think, earliest = self._after(waits)
         elif context and context.last.id != id:
@@ -148,13 +164,13 @@ class _Linker:
             after, think, earliest = (), None, None
         arrival = stated
         if earliest is not None and (key is None or (key == "not_before_ms" and earliest > (stated or 0))):
-            arrival, row["timestamp"] = earliest, f"{Decimal(earliest) / coerce.NS_PER_UNIT[self._unit]:.9f}"
+            arrival, row[times[0]] = earliest, f"{Decimal(earliest) / coerce.NS_PER_UNIT[self._unit]:.9f}"
             if after and "recorded_api_time_ms" not in row:
                 self._tell(EARLIEST)
         elif key == "not_before_ms" and not think and earliest != stated:
             think = None  # so that it leaves at the later of this time and the end that it waits for
         row |= {"after": list(after), "think_ms": None if think is None or not after else think / 1e6}
-        if row.pop("hash_id_scope", None) == "local" and session is not None:
+        if row.get("hash_id_scope") == "local" and session is not None:
             row["id_scope"] = f"session {session}"
         placed = _Placed(id or "", arrival, self._ms(row, "recorded_api_time_ms") or 0, after, think or 0)
         if session is not None:
@@ -164,11 +180,11 @@ class _Linker:
             self._placed[own_id] = placed
         if "hash_ids" in row:
             row["hash_ids"] = spelled(row["hash_ids"])
-        return {key: value for key, value in row.items() if key not in _SPENT}
+        return {key: value for key, value in row.items() if key not in self._spent}
 
-    def _stated_time(self, row: dict[str, Any]) -> int | None:
+    def _stated_time(self, time: Any) -> int | None:
         try:
-            return coerce.elapsed_ns(row["timestamp"], self._unit, self._decimal)
+            return coerce.elapsed_ns(time, self._unit, self._decimal)
         except coerce.BadValue:
             return None  # a date, or a bad value: the reader takes or reports it as in any other file
 
@@ -228,9 +244,9 @@ def _first(row: Mapping[str, Any], *keys: str) -> str:
 
 def _with_request(record: dict[str, Any]) -> dict[str, Any]:
     """The record with its `text_input`, `payload` and `extra` spelled as a logged request is."""
-    row = {key: value for key, value in record.items() if not coerce.is_missing(value) or key == "text_input"}
-    if row.get("text_input") not in (None, ""):
+    row = {key: value for key, value in record.items() if value not in (None, "")}
+    if "text_input" in row:
         row["prompt"] = row["text_input"]
-    values = (coerce.structure(row.pop(key, None)) for key in ("payload", "extra"))
+    values = (coerce.structure(row.get(key)) for key in ("payload", "extra"))
     payload, extra = (value if isinstance(value, dict) else {} for value in values)
     return payload | extra | row | ({"extra_body": extra} if extra else {})

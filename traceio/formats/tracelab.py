@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from traceio.formats.record import BadRow, Format, Reading, Records, Unfolded, each
-from traceio.formats.turns import EARLIEST, Turn, count, folded, label, nanoseconds, objects, waiting
+from traceio.formats.turns import EARLIEST, Turn, bad, count, folded, label, nanoseconds, objects, waiting
 
 _INPUTS = ("user_message", "tool_result")
 _OUTPUTS = ("text", "reasoning", "tool_call")
@@ -60,6 +60,8 @@ def _replay_rows(records: Records, reading: Reading) -> Unfolded:
         session, index = label(record, "session_id"), count(record, "round_idx")
         if session is None or index is None:
             raise KeyError("session_id" if session is None else "round_idx")
+        if session.lower() == "total":
+            raise bad("session_id", session, "marks a spreadsheet's sums, not a round")
         key = "arrival_time" if "arrival_time" in record else "arrival_time_ms"
         arrival, row = nanoseconds(record, key, unit, decimal), waiting(None, [])
         if session in latest:

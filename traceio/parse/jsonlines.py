@@ -17,8 +17,10 @@ from traceio.parse import textfile
 from traceio.parse.textfile import Block
 
 MAX_DEPTH = 200
+MAX_SESSION_BYTES = 512 << 20  # a line that holds a session repeats its block ids in every request
 
 _SPREAD = re.compile(rb"\s*(?:\[\s*(?:\{|\]|$)|\{[ \t\r]*\n\s*\")")
+_SESSION = re.compile(rb'\{.{0,4096}?"requests": ?\[')
 _OBJECT_LINE = re.compile(rb'^[ \t]*\{\s*["\'}]', re.MULTILINE)
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
@@ -44,7 +46,9 @@ def blocks(text: Iterator[bytes], name: str, paged: bool = False) -> Iterator[Bl
     """The file's rows, each on one line. With `paged`, those inside each page."""
     head = next(text)
     whole = itertools.chain([head], text)
-    return _spread_rows(whole, name, paged) if paged or _SPREAD.match(head) else textfile.line_blocks(whole)
+    if paged or _SPREAD.match(head):
+        return _spread_rows(whole, name, paged)
+    return textfile.line_blocks(whole, MAX_SESSION_BYTES if _SESSION.match(head) else None)
 
 
 def too_deep(data: bytes) -> bool:
@@ -59,7 +63,8 @@ def too_deep(data: bytes) -> bool:
 def parse(line: bytes) -> dict[str, Any]:
     """The object on a line that is not blank."""
     if line == textfile.TOO_LONG:
-        raise BadRow("line too long", textfile.TOO_LONG_MESSAGE)
+        wider = f"{MAX_SESSION_BYTES >> 20} MiB where lines are whole sessions"
+        raise BadRow("line too long", f"{textfile.TOO_LONG_MESSAGE} ({wider})")
     if too_deep(line):
         raise BadRow("nested too deeply", f"the row is nested deeper than the limit of {MAX_DEPTH} levels")
     try:

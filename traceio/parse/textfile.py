@@ -156,9 +156,9 @@ def _transcoded(raw: Iterable[bytes], encoding: str, name: str) -> Iterator[byte
         yield "\ufffd".encode()
 
 
-def line_blocks(text: Iterable[bytes]) -> Iterator[Block]:
+def line_blocks(text: Iterable[bytes], limit: int | None = None) -> Iterator[Block]:
     """Whole lines, with their endings. A line past the limit is given up at once, as `TOO_LONG`."""
-    number, size, dropping = 1, 0, False
+    number, size, dropping, limit = 1, 0, False, limit or MAX_LINE_BYTES
     unfinished: list[bytes] = []
     for chunk in text:
         lines = io.BytesIO(chunk).readlines()
@@ -166,7 +166,7 @@ def line_blocks(text: Iterable[bytes]) -> Iterator[Block]:
         if lines:
             if dropping:
                 del lines[0]
-            elif size + len(lines[0]) > MAX_LINE_BYTES:
+            elif size + len(lines[0]) > limit:
                 lines[0] = TOO_LONG
             else:
                 lines[0] = b"".join([*unfinished, lines[0]])
@@ -174,7 +174,7 @@ def line_blocks(text: Iterable[bytes]) -> Iterator[Block]:
         if rest and not dropping:
             unfinished.append(rest)
             size += len(rest)
-        if size > MAX_LINE_BYTES:
+        if size > limit:
             lines.append(TOO_LONG)
             unfinished, size, dropping = [], 0, True
         if lines:

@@ -8,6 +8,7 @@ import pytest
 import traceio
 from tests.traceio.formats.agent_rows import column, hits, totals, turns, written
 from traceio import TraceError, links
+from traceio.parse import jsonlines, textfile
 
 
 def call(t, tokens=130, **keys):
@@ -83,6 +84,14 @@ def test_a_bad_session_is_named_and_can_be_skipped(session, problem, read_record
     assert read_records(weka("w"), session, skip_bad=True).num_requests == 2
 
 
+def test_a_line_that_holds_a_session_has_a_limit_of_its_own(read_records, monkeypatch):
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(textfile, "MAX_LINE_BYTES", 10_000)
+    monkeypatch.setattr(jsonlines, "MAX_SESSION_BYTES", 100_000)
+    trace = read_records(*(weka(str(n), *map(call, range(n))) for n in (500, 5000)), skip_bad=True)
+    assert (trace.num_requests, trace.quality.skip_reasons) == (500, {"line too long": 1})
+
+
 def step(number, start, blocks, *subagents, end=None):
     return {
         "step": number,
@@ -91,7 +100,7 @@ def step(number, start, blocks, *subagents, end=None):
         "ttft_ms": 200,
         "model": "m",
         "provider_tokens": {"prompt": 16 * blocks + 40, "completion": 8, "cached": 16 * number},
-        "role_tokens": {"system": 19, "user": 16 * blocks - 16},
+        "role_tokens": {"system": 19, "user": str(16 * blocks - 16)},
         "block_ids": list(range(blocks)),
         "tool_calls": [{"subagent": inner} for inner in (None, *subagents)],
     }
@@ -157,6 +166,9 @@ def test_tracelabs_csv_adds_the_prefix_and_waits_after_a_reply(tmp_path):
     trace = traceio.read(path)
     assert turns(trace) == {"0:0": (0.1, [], None), "0:1": (0.4, ["0:0"], 0.3)}
     assert (column(trace, "input_tokens"), column(trace, "cached_tokens")) == ([2000, 2250], [0, 2200])
+    path.write_text(header + "".join(rows) + "Total,200,1,2200,2050,209,300\n")
+    with pytest.raises(TraceError, match="line 4: session_id 'Total'"):
+        traceio.read(path)
     path.write_text(header + "".join(rows[::-1]))
     with pytest.raises(TraceError, match="line 3: round 0 of session '0' follows round 1"):
         traceio.read(path)

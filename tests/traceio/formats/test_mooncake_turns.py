@@ -65,6 +65,27 @@ def test_delays_stay_milliseconds_where_times_are_seconds(read_records):
     assert turns(trace)["a:1"] == (2.5, ["a:0"], 0.5)
 
 
+def test_links_follow_the_users_mapping(read_records):
+    rows = [row(1, session_id="a", key="x", at=5), row(1, session_id="a", key="y", delay=500)]
+    trace = read_records(*rows, columns={"id": "key", "arrival": "at"}, time_unit="ms")
+    assert turns(trace) == {"x": (0.005, [], None), "y": (0.505, ["x"], 0.5)}
+
+
+def test_a_delay_outside_a_session_leaves_the_unit_in_doubt(read_records):
+    with pytest.raises(TraceError, match="has a fraction"):
+        read_records(row(1, timestamp=1.5, delay=3))
+
+
+def test_a_requests_own_words_are_not_taken_for_gaps(read_records):
+    trace = read_records({"session_id": "a", "text_input": "-", "tool_choice": "none"})
+    assert json.loads(column(trace, "body")[0]).items() >= {"prompt": "-", "tool_choice": "none"}.items()
+
+
+def test_new_parts_are_refused_where_no_order_says_what_came_before(read_records):
+    with pytest.raises(TraceError, match="Drop --turn-lengths"):
+        read_records(HEADER, node("r0"), turn_lengths="new")
+
+
 def test_untimed_sessions_keep_their_links(read_records):
     trace = read_records(*({key: value for key, value in r.items() if key != "timestamp"} for r in DELAYED))
     assert not trace.timed
