@@ -168,6 +168,8 @@ def _batches(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Batch]:
 
 def _without_nulls(value: Any) -> Any:
     """A table fills in every key that any row has. A request should carry only its own."""
+    if hasattr(value, "tolist"):  # pandas holds a table's lists as arrays
+        value = value.tolist()
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -35,7 +35,7 @@ def helper(t, *requests, **keys):
 
 
 @pytest.mark.parametrize(("scope", "hit"), [("local", 4), ("global", 7), (None, 4)])
-@pytest.mark.parametrize("form", ["lines", "files", "frame"])
+@pytest.mark.parametrize("form", ["lines", "files", "frame", "pandas"])
 def test_weka_ids_match_within_their_scope(scope, hit, form, tmp_path):
     sessions = [weka(id, scope=scope) for id in "vw"]
     trace = traceio.read(
@@ -43,6 +43,7 @@ def test_weka_ids_match_within_their_scope(scope, hit, form, tmp_path):
             "lines": written(tmp_path / "t.jsonl", *sessions),
             "files": [written(tmp_path / f"{one['id']}.json", one) for one in sessions],
             "frame": pl.read_ndjson(tmp_path / "t.jsonl"),
+            "pandas": pl.read_ndjson(tmp_path / "t.jsonl").to_pandas(),
         }[form]
     )
     assert (trace.format, totals(trace)["input_tokens"], hits(trace)) == ("weka", 660, (hit, 10))

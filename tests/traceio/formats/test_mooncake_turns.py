@@ -129,6 +129,11 @@ def test_new_parts_keep_what_first_turns_share(read_records):
     assert hits(read_records(*rows, turn_lengths="new")) == (2 + 1, 2 + 3 + 2)
 
 
+def test_ids_may_cover_whole_blocks_only(read_records):
+    rows = [row(1, 2) | {"input_length": 130}, row(1, 2, 3) | {"input_length": 200}]
+    assert hits(read_records(*(one | {"block_size": 64} for one in rows))) == (2, 5)
+
+
 def test_local_ids_match_within_a_session(read_records):
     rows = [
         row(*ids, size=64, block_size=64, session_id=name, hash_id_scope="local", timestamp=len(ids))
