@@ -32,7 +32,7 @@ MOST_BLOCK_TOKENS = 65_536
 _WINDOW_BYTES = 64 << 20  # of text that is read at once
 _WINDOW_ROWS = (16, 8192)
 _PIECE_BYTES = 2 << 20  # of text that is tokenised at once, which takes some 50 times the room
-_FILLED = ("input_tokens", "token_count", "block_ids")
+_FILLED = ("input_tokens", "output_tokens", "token_count", "block_ids")
 _SLACK_TOKENS = 64  # what another chat template may add to a short prompt
 
 
@@ -160,11 +160,13 @@ class _Bucketing:
         numbers = self._numbers.relabel(flat, np.zeros(len(flat), np.int64))
         ids = nested(numbers, np.array(list(map(len, hashes))))
         counts = pl.Series([None if p.unknown else len(p.tokens) for p in prompts], dtype=pl.Int64)
+        answers = pl.Series([prompt.answer_tokens for prompt in prompts], dtype=pl.Int64)
         keeps_own = pl.lit(counts).is_null() & pl.col("block_ids").is_not_null()
         return rows.with_columns(
             block_ids=pl.when(counts.is_not_null()).then(ids).otherwise("block_ids"),
             token_count=pl.coalesce(counts, "token_count"),
             input_tokens=pl.coalesce("input_tokens", counts),
+            output_tokens=pl.coalesce("output_tokens", answers),
             id_scope=pl.when(keeps_own).then(scopes.SCOPE.cast(pl.Int64)).otherwise(self._scope),
             body=pl.lit(None, pl.String),
             model_parameters=pl.lit(None, pl.String),  # the raw ones may hold tools and stop words
@@ -202,6 +204,11 @@ class _Bucketing:
         if len(self._models - {None}) > 1 and self._tokenizer:
             notes.append(
                 f"One tokenizer was used for {len(self._models - {None}):,} models. --only-model selects one."
+            )
+        if lacking := self._trace.num_requests - self._known["output_tokens"]:
+            notes.append(
+                f"The log has no output length for {plural(lacking, 'request')}, which replay and simulate "
+                "will skip. --column output_tokens=NAME maps a column."
             )
         return notes
 

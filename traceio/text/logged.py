@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +14,9 @@ from traceio.text.template import has_media, render
 from traceio.text.tokenizer import Tokenizer, first_line
 
 # What LiteLLM and Langfuse leave where they cut or removed text.
-_CUT = re.compile(
+_is_cut = re.compile(
     r"\(litellm_truncated skipped \d+ chars|<truncated due to size exceeding limit>|\"redacted-by-litellm\""
-)
+).search
 _CUT_HINTS = ("litellm", "<truncated")  # found many times faster than the pattern
 _MOST_TOKEN_ID = 2**31 - 1
 
@@ -39,34 +40,41 @@ class LoggedPrompt:
     add_special_tokens: bool = False
     tokens: Sequence[int] = ()
     salt: object = None  # vLLM shares no block between requests with different ones
+    answer: str = ""  # the recorded output, which `encode` counts
+    answer_tokens: int | None = None
 
     @classmethod
     def of(cls, body: str | None, tokenizer: Tokenizer | None, thinking: bool | None) -> LoggedPrompt:
         if body is None:
             return cls(Unknown.NO_PROMPT)
-        cut = any(hint in body for hint in _CUT_HINTS) and _CUT.search(body)
+        marked = any(hint in body for hint in _CUT_HINTS) and _is_cut(body)
         try:
-            fields, own_ids = prompt_fields(body, thinking, also=("cache_salt",))
+            fields, own_ids = prompt_fields(body, thinking, also=("cache_salt", "completion"))
         except TraceError as error:
-            return cls(Unknown.CUT) if cut else cls(Unknown.MALFORMED, str(error))
+            return cls(Unknown.CUT) if marked else cls(Unknown.MALFORMED, str(error))
         if has_media(fields):  # the row's own ids would be the same for any image
             return cls(Unknown.MEDIA)
-        salt, prompt = fields.get("cache_salt"), fields.get("prompt")
+        answer, prompt = fields.pop("completion", None), fields.get("prompt")
+        known = cls(salt=fields.get("cache_salt"))
+        if isinstance(answer, str) and not (marked and _is_cut(json.dumps(answer))):
+            known.answer = answer
+        cut = marked and _is_cut(json.dumps(fields))  # the mark may be in another part of the row
         if isinstance(prompt, list):
             own_ids = prompt
         if own_ids and (own_ids is prompt or cut or tokenizer is None):
             if min(own_ids) < 0 or max(own_ids) > _MOST_TOKEN_ID:
                 return cls(Unknown.MALFORMED, f"Token ids must be from 0 to {_MOST_TOKEN_ID:,}.")
-            return cls(tokens=own_ids, salt=salt)
+            known.tokens = own_ids
+            return known
         if cut:
             return cls(Unknown.CUT)
         if tokenizer is None:
             raise TraceError("The log holds text. Give --tokenizer the served model's Hub name or folder.")
         try:
-            text, special = render(tokenizer, fields)
+            known.text, known.add_special_tokens = render(tokenizer, fields)
         except Exception as error:  # a chat template is a program
             return cls(Unknown.REFUSED, f"{type(error).__name__}: {first_line(error)}")
-        return cls(text=text, add_special_tokens=special, salt=salt)
+        return known
 
 
 def encode(prompts: Sequence[LoggedPrompt], tokenizer: Tokenizer) -> None:
@@ -75,3 +83,6 @@ def encode(prompts: Sequence[LoggedPrompt], tokenizer: Tokenizer) -> None:
             encoded = tokenizer.encode_many([p.text or "" for p in group], add_special_tokens=special)
             for prompt, tokens in zip(group, encoded, strict=True):
                 prompt.tokens = tokens
+    if answered := [p for p in prompts if p.answer]:
+        for prompt, tokens in zip(answered, tokenizer.encode_many([p.answer for p in answered]), strict=True):
+            prompt.answer_tokens = len(tokens)

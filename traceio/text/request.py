@@ -41,6 +41,8 @@ def prompt_fields(
         row = row if isinstance(row, Mapping) else msgspec.json.decode(row, type=dict)
     except (msgspec.DecodeError, RecursionError) as error:
         raise TraceError(f"The request is not a JSON object ({error}).") from None
+    if isinstance(extra := row.get("extra_body"), dict):  # which a client merges into the request
+        row = {**extra, **row}
     token_ids = next((row[key] for key in _ID_KEYS if _is_ids(row.get(key))), None)
     fields = {key: row[key] for key in (*also, "add_special_tokens") if row.get(key) is not None}
     messages, prompt = row.get("messages"), row.get("prompt")

@@ -142,6 +142,30 @@ def test_what_the_log_does_not_show_is_counted_and_not_guessed(bucketed, capsys)
     assert "8 requests got no block ids" in told and "in 1 of 2 requests. The others differ by -3" in told
 
 
+def test_a_recorded_answer_gives_the_output_length_that_the_log_lacks(bucketed, encode, capsys):
+    rows = [ask("fox", completion=CORPUS), ask("fox", completion=CORPUS, completion_tokens=3)]
+    trace = bucketed([*rows, ask("fox", completion=CUT)])
+    assert column(trace, "output_tokens") == [len(encode(CORPUS)), 3, None]
+    assert column(trace, "block_ids") == [column(trace, "block_ids")[0]] * 3
+    assert "no output length for 1 request" in capsys.readouterr().err
+
+
+def test_extra_body_counts_as_a_part_of_the_request(bucketed):
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    plain, direct, extra = column(
+        bucketed([ask("a"), ask("a", **off), ask("a", extra_body=off)]), "token_count"
+    )
+    assert plain < direct == extra
+
+
+def test_a_kept_column_stays(tmp_path):
+    log = traceio.read(
+        write_rows(tmp_path / "log.jsonl", [{"prompt": [1], "team": "a"}]), keep_columns=["team"]
+    )
+    trace = traceio.bucketize(log, tmp_path / "out.parquet")
+    assert (trace.kept, column(trace, "team")) == (("team",), ["a"])
+
+
 def test_no_text_is_written_and_every_other_column_stays(tmp_path, folder):
     facts = {
         "id": "a",
