@@ -17,6 +17,8 @@ def main(arguments: list[str]) -> None:
         ["reading", "speed"],
         ["reading", "real-size"],
         ["reuse", *mooncake],
+        ["bucketing", "speed"],
+        ["bucketing", "memory", "--stand-in"],
         ["replaying"],
         ["generating"],
     ]

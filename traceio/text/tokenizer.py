@@ -48,6 +48,7 @@ class Tokenizer:
     problem: str | None = None  # a note for the user, when there is no real tokenizer
     trust_remote_code: bool = False
     plain_tokens: dict[int, str] = field(default_factory=dict, repr=False)
+    cause: str = ""  # why there is none, and any cure
 
     @cached_property
     def pretrained(self) -> Any:
@@ -55,7 +56,7 @@ class Tokenizer:
         if self.problem:
             raise TraceError(
                 f"Text needs the model's tokenizer, and {self.name!r} is not one that can be loaded. "
-                "Give --tokenizer a Hub name or a local folder."
+                f"Give --tokenizer a Hub name or a local folder. {self.cause}".rstrip()
             )
         try:
             return _from_pretrained(self.name, self.trust_remote_code)
@@ -98,7 +99,8 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: b
             f"{FALLBACK_IDS.start:,} to {FALLBACK_IDS.stop - 1:,}; --tokenizer takes a Hub name or a folder. "
             f"{hub_remedy(error)}"
         ).rstrip()
-        return Tokenizer(name, np.arange(FALLBACK_IDS.start, FALLBACK_IDS.stop), problem)
+        cause = f"The cause: {first_line(error)}. {hub_remedy(error)}"
+        return Tokenizer(name, np.arange(FALLBACK_IDS.start, FALLBACK_IDS.stop), problem, cause=cause)
     ids = np.sort(np.fromiter(tokens, np.int64, len(tokens)))
     return Tokenizer(name, ids, None, trust_remote_code, tokens)
 

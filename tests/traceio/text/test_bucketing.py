@@ -231,7 +231,7 @@ def test_a_replay_sends_the_lengths_of_the_text(bucketed, folder, tmp_path, loop
     ("rows", "options", "message"),
     [
         ([ask("a")], {"tokenizer": None}, "Give --tokenizer"),
-        ([ask("a")], {"tokenizer": "/no/such/folder"}, "is not one that can be loaded"),
+        ([ask("a")], {"tokenizer": "/no/such/folder"}, "can be loaded.*no such file or folder"),
         ([ask("a")], {"cache_block_size": 0}, "from 1 to 65,536 tokens, not 0"),
         ([ask(IMAGE)], {}, "not text: 1. The first has the id 0"),
         ([{"timestamp": "2025-08-01T00:00:00Z", "prompt_tokens": 5}], {}, "no prompt: 1"),
