@@ -67,7 +67,7 @@ def bucketize(
     with replacing(out) as partial:
         work = _Bucketing(trace, _usable(tokenizer, trust_remote_code), int(size), thinking)
         stored.write(partial, work.frames(), work.facts, "zstd")
-    result = read(out)
+    result = read(out, cache=False)
     for text in work.notes():
         note(text)
     return result
