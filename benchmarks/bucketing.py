@@ -1,6 +1,6 @@
 """`bucketize`: its speed beside the tokenizer's own batch call, and its memory.
 
-python -m benchmarks.bucketing speed [--tokens 10000000]
+python -m benchmarks.bucketing speed [--tokens 5000000]
 python -m benchmarks.bucketing memory [--tokens 1000000000] [--stand-in]
 
 The logs are synthetic: random words, so nearly every block is new, which is the worst case for memory.
@@ -56,7 +56,7 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--tokens", default=10_000_000)
+@click.option("--tokens", default=5_000_000)
 def speed(tokens: int) -> None:
     results, tokenizer = Results(f"bucketize, synthetic chats, {TINY.name}"), load_tokenizer(TINY.name)
     for label, shape in SHAPES.items():

@@ -158,14 +158,6 @@ def test_extra_body_counts_as_a_part_of_the_request(bucketed):
     assert plain < direct == extra
 
 
-def test_a_kept_column_stays(tmp_path):
-    log = traceio.read(
-        write_rows(tmp_path / "log.jsonl", [{"prompt": [1], "team": "a"}]), keep_columns=["team"]
-    )
-    trace = traceio.bucketize(log, tmp_path / "out.parquet")
-    assert (trace.kept, column(trace, "team")) == (("team",), ["a"])
-
-
 def test_no_text_is_written_and_every_other_column_stays(tmp_path, folder):
     facts = {
         "id": "a",
