@@ -22,7 +22,7 @@ from traceio.common.errors import TraceError
 from traceio.formats.known import Options
 from traceio.ingest import sources
 from traceio.ingest.watching import changed_while_read
-from traceio.trace import Trace
+from traceio.trace import SCHEMA, Trace
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
 _READER_VERSION = 5
@@ -42,6 +42,7 @@ def read(
     date_order: str | None = None,
     turn_lengths: str | None = None,
     shared_ids: bool = False,
+    keep_columns: str | Sequence[str] = (),
     keep_duplicates: bool = False,
     skip_bad: bool = False,
     cache: bool = True,
@@ -59,6 +60,7 @@ def read(
         date_order: "dmy" or "mdy", where a file leaves open what 01/02/2025 means.
         turn_lengths: In Mooncake sessions, whether a length is the "whole" prompt or only its "new" part.
         shared_ids: The files are pieces of one log, so that ids match across them.
+        keep_columns: Further columns for the trace to have, as text, such as `["team"]`.
         keep_duplicates: Keep rows that repeat an earlier row's id and arrival.
         skip_bad: Leave out bad rows and list them, where the default is to stop at the first.
         cache: Keep a Parquet copy of files, and use it while they are unchanged.
@@ -74,8 +76,9 @@ def read(
         shared_ids,
         turn_lengths,
     )
+    options = dataclasses.replace(options, keep_columns=_to_keep(keep_columns))
     if isinstance(source, Trace):
-        if dataclasses.replace(options, shared_ids=False).key():
+        if dataclasses.replace(_less_kept(options, source.kept), shared_ids=False).key():
             raise TraceError("A Trace is already read. Give the options where it is read from its source.")
         trace = source
     else:
@@ -96,6 +99,20 @@ def read(
             f"{trace.name} was converted without its duplicates. Read the original to keep them."
         )
     return whole
+
+
+def _to_keep(names: str | Sequence[str]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
+    for name in names:
+        if name in SCHEMA or name in stored.CACHE_SCHEMA:
+            raise TraceError(f"Cannot keep a column as {name!r}: every trace has one of that name already.")
+        if name.strip() in ("", "*") or name.startswith(("^", "+")):  # polars would take them for patterns
+            raise TraceError(f"Cannot keep a column named {name!r}. Rename it in the file.")
+    return names
+
+
+def _less_kept(options: Options, kept: Sequence[str]) -> Options:
+    return dataclasses.replace(options, keep_columns=tuple(set(options.keep_columns) - set(kept)))
 
 
 def _read_files(paths: list[Path], options: Options, use_cache: bool) -> Trace:
@@ -120,6 +137,7 @@ def _read_files(paths: list[Path], options: Options, use_cache: bool) -> Trace:
 
 
 def _converted(path: Path, facts: dict[str, Any], options: Options, use_cache: bool) -> Trace:
+    options = _less_kept(options, facts.get("kept", ()))
     same_size = options.block_size in (None, facts["block_size"])
     if not same_size or dataclasses.replace(options, skip_bad=False, block_size=None, shared_ids=False).key():
         raise TraceError(f"{path.name} is already converted. Give the read options with the original file.")

@@ -110,7 +110,7 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     """The trace of stored rows, without its twice-exported rows."""
     quality = Quality(**_fields_of(Quality, facts["quality"]))
     settings = _fields_of(Trace, facts)
-    settings.update(quality=quality, selection=tuple(facts["selection"]))
+    settings.update(quality=quality, selection=tuple(facts["selection"]), kept=tuple(facts.get("kept", ())))
     settings["selected_by"] = frozenset(map(Condition, facts.get("selected_by", ())))
     missing = sorted(CACHE_SCHEMA.keys() - {"copy_of", *rows.collect_schema()})
     rows = rows.with_columns(pl.lit(None, CACHE_SCHEMA[name]).alias(name) for name in missing)
@@ -120,7 +120,9 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
         relative, strays = clock(rows)
         if rows.select(pl.len()).collect().item():
             settings.update(relative_clock=relative, quality=dataclasses.replace(quality, stray_times=strays))
-    return Trace(_without_copies(rows, quality).select(ROW_COLUMNS), **settings, _stored=rows)
+    return Trace(
+        _without_copies(rows, quality).select(*ROW_COLUMNS, *settings["kept"]), **settings, _stored=rows
+    )
 
 
 def _scope_of_format_1(facts: dict[str, Any]) -> pl.Expr:
@@ -173,7 +175,7 @@ def convert(trace: Trace, path: str | os.PathLike[str]) -> None:
     rows = trace.requests.with_columns(model_parameters=pl.lit(None, pl.String))
     if trace._stored is not None:
         rows = _without_copies(trace._stored, trace.quality)
-    rows = dataclasses.replace(trace, requests=rows).requests.select(*SCHEMA, "model_parameters")
+    rows = dataclasses.replace(trace, requests=rows).requests.select(*SCHEMA, *trace.kept, "model_parameters")
     prompts = 0
     with replacing(path) as partial, progress("Writing", trace.num_requests) as advance:
 

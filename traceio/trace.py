@@ -10,7 +10,7 @@ from datetime import date, timedelta
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -95,6 +95,8 @@ class Quality:
     stray_times: int = 0  # rows before 1980 among dated ones, or dated rows on a relative clock
     no_requests: dict[str, int] = field(default_factory=dict)  # the `skip_reasons` that are no faults
     notes: list[str] = field(default_factory=list)  # what every read tells the user
+    # "used": role -> the column behind it; "unread": the other columns. Empty in older converted files.
+    columns: dict[str, Any] = field(default_factory=lambda: {"used": {}, "unread": []})
 
     @property
     def skipped(self) -> int:
@@ -119,6 +121,7 @@ class Trace:
     _stored: pl.LazyFrame | None = None  # the same rows with their raw parameters, and any duplicates
     selected_by: frozenset[Condition] = frozenset()  # the kinds of condition in `selection`
     files: tuple[Path, ...] = ()  # what was read, which no writer may replace
+    kept: tuple[str, ...] = ()  # further columns of `requests`, as text: see `keep_columns`
 
     def __post_init__(self) -> None:
         present = self.requests.collect_schema()
@@ -128,7 +131,9 @@ class Trace:
             )
         }
         if missing := {
-            name: pl.lit(known.get(name), dtype) for name, dtype in SCHEMA.items() if name not in present
+            name: pl.lit(known.get(name), dtype)
+            for name, dtype in {**SCHEMA, **dict.fromkeys(self.kept, pl.String())}.items()
+            if name not in present
         }:
             object.__setattr__(self, "requests", self.requests.with_columns(**missing))
         if not (self.selection and self.selected_by):  # a file or a caller may give only the phrases
@@ -234,7 +239,7 @@ class Trace:
             return None
         return replace(
             self,
-            requests=self._stored.select(ROW_COLUMNS),
+            requests=self._stored.select(*ROW_COLUMNS, *self.kept),
             quality=replace(self.quality, used=self.quality.used + self.quality.duplicates, duplicates=0),
             fingerprint=cache.digest(self.fingerprint, "duplicates"),
         )

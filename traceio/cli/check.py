@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from typing import Any
 
 import polars as pl
@@ -43,6 +44,18 @@ def show(trace: Trace) -> None:
         **({"on another clock than the rest": quality.stray_times} if quality.stray_times else {}),
     }
     _table("Rows", ["which", "rows"], list(counts.items()))
+    _table(
+        "Columns read",
+        ["role", "column"],
+        [*quality.columns["used"].items(), *(("kept", name) for name in trace.kept)],
+    )
+    if unread := quality.columns["unread"]:
+        print(
+            "Columns not read",
+            textwrap.fill(printable(", ".join(unread)), 100, break_long_words=False),
+            "",
+            sep="\n",
+        )
     _table("Time spellings", ["time", "spelling", "rows"], _flat(quality.time_spellings))
     _table("Unknown values", ["column", "rows"], list(quality.unknown.items()))
     _table("Values coerced or nulled", ["column", "kind", "rows"], _flat(quality.coerced))

@@ -62,6 +62,10 @@ _READ: dict[str, tuple[str, dict[str, Any]]] = {
         {"type": click.Choice(["whole", "new"]), "help": "What a Mooncake session's lengths cover."},
     ),
     "shared_ids": ("--shared-ids", {"is_flag": True, "help": "The files are pieces of one log: ids match."}),
+    "keep_columns": (
+        "--keep-column",
+        {"multiple": True, "metavar": "NAME", "help": "Keep a further column, as for --by. Repeatable."},
+    ),
     "keep_duplicates": ("--keep-duplicates", {"is_flag": True, "help": "Keep rows exported twice."}),
     "skip_bad": ("--skip-bad", {"is_flag": True, "help": "Go on past bad rows, and list them."}),
     "cache": ("--cache/--no-cache", {"default": True, "help": "Keep a Parquet copy for later reads."}),

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
-from traceio.formats import own, table
+from traceio.formats import own, table, unread
 from traceio.formats.known import FORMATS, Options, recognise
 from traceio.formats.record import (
     COUNTS,
@@ -23,9 +23,11 @@ from traceio.formats.record import (
     Layout,
     flatten,
     helper,
+    kept_role,
 )
 from traceio.values import coerce
 
+_SAMPLES = 50
 _ONE_NAME = ("arrival", *PROMPTS, "body")  # the first rows settle these: a name may carry the time unit
 
 
@@ -35,7 +37,7 @@ class _Head:
     def __init__(self, file: str, rows: Sequence[Mapping[str, Any]]) -> None:
         self.file, self.rows = file, [flatten(row) for row in rows]
         self.names = dict.fromkeys(name for row in self.rows for name in row)
-        self.spellings = {coerce.fold(key): key.strip() for row in rows for key in row}
+        self.spellings = {name: key for row in rows for name, key in _spellings(row)}
 
     def first_of(self, names: Sequence[str]) -> str:
         return next(filter(self.has, names), names[0])
@@ -56,9 +58,27 @@ class _Head:
         found = {proof(value) for value in self.values(*names) if isinstance(value, str)} - {None}
         return found.pop() if len(found) == 1 else None
 
+    def samples(self) -> dict[str, list[Any]]:
+        """Each column's first values."""
+        return {name: [_brief(v) for v in self.values(name)[:_SAMPLES]] for name in list(self.names)[:500]}
+
     def listed(self) -> str:
         shown = [mask_model(self.spellings.get(name, name))[:40] for name in list(self.names)[:20]]
         return ", ".join(shown) + (", ..." if len(self.names) > 20 else "")
+
+
+def _brief(value: Any) -> Any:
+    return "an object" if isinstance(value, dict) and value else value
+
+
+def _spellings(row: Mapping[str, Any], depth: int = 4) -> Iterator[tuple[str, str]]:
+    for key, value in row.items():
+        name, key = coerce.fold(str(key)), str(key).strip()
+        yield name, key
+        if depth and isinstance(value, dict):
+            yield from (
+                (f"{name}.{inner}", f"{key}.{as_is}") for inner, as_is in _spellings(value, depth - 1)
+            )
 
 
 def choose_format(rows: Sequence[Mapping[str, Any]], options: Options) -> Format | None:
@@ -87,10 +107,7 @@ def choose_layout(
         return Layout(format, {}, empty=True)
     format = format or _format_of(head, options)
     if format is None and not options.columns:
-        raise TraceError(
-            f"{name}: no known format has the columns {head.listed()}. Map your own with "
-            "--column arrival=NAME --column input_tokens=NAME --column output_tokens=NAME."
-        )
+        raise TraceError(f"{name}: no known format has the columns {head.listed()}. {_mapping_advice(head)}")
     format = format or own.TABLE
     source = _source_format(head, options)
     if source:
@@ -124,6 +141,9 @@ def choose_layout(
         present -= {"block_ids"}
     if format.with_prompts and present.intersection(PROMPTS) and not options.format:
         format = format.with_prompts
+    lengths_only = "arrival" not in present and "input_tokens" in present
+    if format is own.TABLE and lengths_only:
+        format = dataclasses.replace(format, needs=())
     needed = [roles[0] for roles in map(str.split, format.needs) if present.isdisjoint(roles)]
     awaited = {}
     for role in sums.keys() & options.columns.keys():
@@ -137,6 +157,12 @@ def choose_layout(
         awaited[role] = f"{name} has no column {wanted!r}, only {head.listed()}. Give --column {role}=NAME."
         if not keys_vary or role in (*needed, *_ONE_NAME):
             raise TraceError(awaited[role])
+    for column in options.keep_columns:
+        synonyms[kept_role(column)] = [coerce.fold(column)]
+        if coerce.fold(column) not in head.names:
+            awaited[kept_role(column)] = f"{name} has no column {column!r} to keep, only {head.listed()}."
+            if not keys_vary:
+                raise TraceError(awaited[kept_role(column)])
     # A format's unit holds for its own time column, not for one that the user maps.
     usual_unit = None if "arrival" in options.columns and not options.format else format.time_unit
     unit, end_unit = _time_units(head, columns, options.time_unit, usual_unit)
@@ -159,7 +185,18 @@ def choose_layout(
         read_before=source is not None,
         sums=sums,
         derived=derived,
+        samples=head.samples(),
+        declined=frozenset(options.columns),
+        kept=options.keep_columns,
     )
+
+
+def _mapping_advice(head: _Head) -> str:
+    samples = {head.spellings.get(name, name): values for name, values in head.samples().items()}
+    hints = [hint for hint in unread.hints(samples, ()) if mask_model(hint.column) == hint.column]
+    sure = " ".join(hint.options for hint in hints if not hint.otherwise or hint.what == "a time")
+    advice = "Map your own with --column arrival=NAME --column input_tokens=NAME --column output_tokens=NAME."
+    return f"{advice} By their names: {sure}" if "arrival=" in sure or "input_tokens=" in sure else advice
 
 
 def _source_format(head: _Head, options: Options) -> table.SourceFormat | None:
@@ -212,6 +249,9 @@ def _names(format: Format, head: _Head, options: Options) -> dict[str, list[str]
         if role in _ONE_NAME and choices:
             choices = [head.first_of(choices)]
         columns[role] = [c for c in choices if c not in mapped.values() or role in ("session", "user")]
+    for role in PROMPTS:
+        if not format.rows_are_prompts and own.are_stand_ins(head.values(*columns[role])):
+            columns[role] = []
     # A log's own `body` may be anything, so it counts only where it looks like a request.
     bodies = map(coerce.structure, head.values("body"))
     if not (batch_file or any(isinstance(body, dict) and body.keys() & REQUEST_KEYS for body in bodies)):
@@ -238,7 +278,7 @@ def _time_units(
     numbers = _numeric_times(times)
     if times and not numbers:
         return None, None
-    unit = given or (named_unit(arrival) if numbers else None) or usual
+    unit = given or (coerce.named_unit(arrival) if numbers else None) or usual
     if numbers and unit is None:
         guess = coerce.epoch_unit(numbers[0])
         remedy = (
@@ -248,14 +288,9 @@ def _time_units(
             f"{head.file}: {head.spellings.get(arrival, arrival)} holds numbers such as {numbers[0]:.15g}, "
             f"in no stated unit. {remedy}"
         )
-    if unit and named_unit(end) not in (None, named_unit(arrival)):
-        return unit, named_unit(end)
+    if unit and coerce.named_unit(end) not in (None, coerce.named_unit(arrival)):
+        return unit, coerce.named_unit(end)
     return unit, unit
-
-
-def named_unit(column: str) -> str | None:
-    suffix = re.search(r"_(s|ms|us|ns)$", column)
-    return suffix[1] if suffix else None
 
 
 def _numeric_times(times: Sequence[Any]) -> list[float]:

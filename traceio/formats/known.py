@@ -18,7 +18,7 @@ from traceio.formats import (
     tracelab,
     weka,
 )
-from traceio.formats.record import Format
+from traceio.formats.record import PROMPTS, Format
 from traceio.values import coerce
 
 # The first that matches is taken: Bailian has all of Mooncake's keys.
@@ -59,6 +59,7 @@ class Options:
     skip_bad: bool = False
     shared_ids: bool = False
     turn_lengths: str | None = None
+    keep_columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         choices = {
@@ -88,7 +89,8 @@ def recognise(
     names: Iterable[str], options: Options, rows: Sequence[Mapping[str, Any]] | None = None
 ) -> Format | None:
     """The format that has these folded column names and, if they are given, these flattened rows."""
-    found = set(names)
+    blanked = (own.COLUMNS[role].split() for role in PROMPTS if options.columns.get(role) == "")
+    found = set(names).difference(*blanked)
 
     def met(term: str) -> bool:
         name, _, values = term.partition("=")

@@ -26,11 +26,12 @@ BURSTGPT = Format(
 )
 VIDUR = Format(
     "vidur",
-    marks=("arrived_at num_prefill_tokens num_decode_tokens",),
+    marks=("num_prefill_tokens num_decode_tokens",),
     columns={
         "arrival": "arrived_at",
         "input_tokens": "num_prefill_tokens",
         "output_tokens": "num_decode_tokens",
     },
+    needs=("input_tokens", "output_tokens"),
     time_unit="s",
 )

@@ -1,5 +1,8 @@
 """A user's own log or file of prompts. Its column names count in every other format too."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from traceio.formats.record import Format
 from traceio.values import coerce
 
@@ -8,7 +11,7 @@ COLUMNS = {
     "arrival": "arrival timestamp created_at arrival_s arrival_ms timestamp_s timestamp_ms",
     "end": "end finished_at",
     "latency_s": "latency_s",
-    "latency_ms": "latency_ms",
+    "latency_ms": "latency_ms duration_ms",
     "first_token": "first_token",
     "ttft_s": "ttft_s",
     "ttft_ms": "ttft_ms",
@@ -18,7 +21,8 @@ COLUMNS = {
     "after": "after",
     "user": "user user_id",
     "model": "model",
-    "ok": "ok status",
+    "ok": "ok status status_code",
+    "error": "",
     "input_tokens": "input_tokens prompt_tokens input_length reported_token_input usage.prompt_tokens",
     "output_tokens": (
         "output_tokens completion_tokens output_length reported_token_output usage.completion_tokens"
@@ -38,6 +42,22 @@ COLUMNS = {
 }
 
 _INPUTS = ("input_tokens", "prompt_tokens", "usage.prompt_tokens")
+_OUTPUTS = ("output_tokens", "completion_tokens", "usage.completion_tokens")
+_PROMPTS = ("messages", "prompt", "prompt_token_ids", "body.messages", "body.prompt")
+
+
+def are_stand_ins(values: Sequence[Any]) -> bool:
+    """Whether a column named as a prompt holds only empty objects, or only counts."""
+    return bool(values) and all(
+        coerce.structure(value) == {} or (coerce.integer(value) is not None) for value in values
+    )
+
+
+def _if_prompts(format: Format, rows: Sequence[Mapping[str, Any]]) -> Format | None:
+    values = [row[name] for row in rows for name in _PROMPTS if row.get(name) is not None]
+    counted = any(name in row for row in rows for name in (*_INPUTS, *_OUTPUTS, "completion"))
+    return None if counted and (not values or are_stand_ins(values)) else format
+
 
 CHAT = Format(
     "chat",
@@ -45,10 +65,16 @@ CHAT = Format(
     columns=COLUMNS,
     needs=(),
     rows_are_prompts=True,
+    refine=_if_prompts,
 )
 TABLE = Format(
     "table",
-    marks=("arrival", *(f"{time} {tokens}" for time in COLUMNS["arrival"].split() for tokens in _INPUTS)),
+    marks=(
+        "arrival",
+        *(f"{time} {tokens}" for time in COLUMNS["arrival"].split() for tokens in _INPUTS),
+        *(f"{read} {written}" for read in _INPUTS for written in _OUTPUTS),
+        "input_length output_length",
+    ),
     columns=COLUMNS,
     needs=("arrival",),
     with_prompts=CHAT,

@@ -150,6 +150,9 @@ class Layout:
     sums: Mapping[str, Sequence[Sequence[str]]] = field(default_factory=dict)  # role -> the names of each sum
     derived: Mapping[str, Derived] = field(default_factory=dict)
     empty: bool = False  # the first records gave no request, so nothing above is settled
+    samples: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # every column's first values
+    declined: frozenset[str] = frozenset()  # the roles that the user has mapped, if only to nothing
+    kept: Sequence[str] = ()  # further columns that the trace is to have, as the user names them
 
     def names(self, *roles: str) -> list[str]:
         return [name for role in roles for name in self.columns.get(role, ())]
@@ -166,6 +169,11 @@ class Layout:
 def helper(name: str) -> str:
     """The role under which a batch holds a column that a sum, a derived role or a skip rule needs."""
     return f"={name}"
+
+
+def kept_role(name: str) -> str:
+    """The role of a column that is kept as it is, and its name until the rows are sorted."""
+    return f"+{name}"
 
 
 def each(take_apart: Callable[[dict[str, Any]], Iterable[Any]]) -> Callable[[Records, Reading], Unfolded]:

@@ -5,7 +5,11 @@ from traceio.values import coerce
 
 SWISSAI = Format(
     "swissai",
-    marks=("created_at reported_token_input", "created_at bucket_ids", "created_at model_parameters"),
+    marks=(
+        "created_at reported_token_input",
+        "created_at bucket_ids",
+        "created_at finished_at model_parameters !start_time !input_tokens !prompt_tokens",
+    ),
     columns={
         "id": "id",
         "arrival": "created_at",

@@ -18,13 +18,15 @@ from traceio.common import cache
 from traceio.common.ahead import read_ahead
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
+from traceio.common.words import plural
 from traceio.formats import own
 from traceio.formats.known import Options
-from traceio.formats.record import Layout
+from traceio.formats.record import Layout, kept_role
 from traceio.ingest.normalise import Normaliser, Tally
 from traceio.ingest.ordering import Sorter
 from traceio.ingest.origins import Origin, Origins
 from traceio.ingest.sources import is_parquet, shard_scope
+from traceio.ingest.survey import Survey
 from traceio.ingest.watching import WatchedFile
 from traceio.parse import csvbatches, framebatches, jsonbatches, jsonlines, textfile
 from traceio.parse.batch import Batch, gather
@@ -48,8 +50,10 @@ class Build:
         self._samples: dict[str, None] = {}
         self._content = xxhash.xxh3_128()
         self._layouts: list[tuple[str, Layout]] = []
+        self._survey = Survey()
+        self._kept = dict.fromkeys(options.keep_columns)
         self._known: Counter[str] = Counter()
-        self._failed, self._own_ids = False, 0
+        self._failed, self._own_ids, self._uncounted = False, 0, 0
         try:
             # Typing a batch overlaps with parsing the next.
             with self.sorter.filling(), closing(read_ahead(self._batches(parts))) as batches:
@@ -95,11 +99,14 @@ class Build:
                         origin.scope = 0
                     normalise = Normaliser(name, layout, skip_bad, self._tally, place)
                     awaited = list(layout.awaited)
+                    self._survey.start(layout)
                     for batch in gather(pieces, stop_at_fault=not skip_bad):
+                        self._survey.see(batch)
                         awaited = [role for role in awaited if role not in batch.columns]
                         yield normalise, origin, batch
                 if awaited:
                     raise TraceError(layout.awaited[awaited[0]])
+                self._survey.finish()
 
     @contextmanager
     def _open(
@@ -139,7 +146,8 @@ class Build:
                     origin.scope = shard_scope(part)
                 else:
                     self._take_over(facts, origin)
-                    options = Options(skip_bad=options.skip_bad)  # the others are for the files beside it
+                    # The other options are for the files beside it.
+                    options = Options(skip_bad=options.skip_bad, keep_columns=tuple(facts.get("kept", ())))
                     if (first := next(frames, None)) is None:  # a selection that left nothing
                         yield None
                         return
@@ -161,6 +169,8 @@ class Build:
         """What a converted file knows beyond its rows."""
         quality = facts["quality"]
         origin.real_ids = quality.get("own_ids", 0) >= quality["used"]
+        self._kept |= dict.fromkeys(facts.get("kept", ()))
+        self._survey.tell(quality.get("notes", ()))
         origin.rows_before_selection = quality["read"]
         origin.selected_from = cache.digest(facts["name"], quality) if facts["selection"] else None
         # Cache sizes are those of a sample, however it is joined.
@@ -168,7 +178,7 @@ class Build:
 
     def _admit(self, name: str, layout: Layout) -> None:
         """Refuse files that are not parts of one trace, such as the SwissAI trace and its buckets file."""
-        self._layouts.append((name, layout))
+        self._layouts.append((name, dataclasses.replace(layout, samples={})))
         first_name, first = self._layouts[0]
         named = not (layout.read_before or first.read_before)
         if _kind(layout, named) != _kind(first, named):
@@ -181,17 +191,34 @@ class Build:
         with progress(f"Sorting {self._name}", self.sorter.rows) as advance:
             for window in self.sorter.windows():
                 self._known.update({name: window[name].count() for name in _MAY_BE_UNKNOWN if name in window})
+                if "input_tokens" in window:
+                    counts = pl.selectors.by_name("input_tokens", "output_tokens", require_all=False)
+                    self._uncounted += window.select(pl.all_horizontal("ok", counts.is_null()).sum()).item()
                 self._failed |= not window["ok"].all()
                 schema = {
                     n: kind for n, kind in stored.CACHE_SCHEMA.items() if n in window or n not in _SELDOM
                 }
+                schema |= {kept_role(name): pl.String() for name in self._kept}
                 window = window.match_to_schema(schema, missing_columns="insert")
                 self._own_ids += window["id"].count()
-                yield self._origins.apply(window)
+                yield self._origins.apply(window).rename({kept_role(name): name for name in self._kept})
                 advance(len(window))
+
+    def _doubts(self) -> Iterator[str]:
+        if count := self._tally.cached_past_input:
+            yield (
+                f"{plural(count, 'request')} had more cached tokens than input tokens, so the input may "
+                "leave out the cache. Add the columns up, as in --column input_tokens=NEW+CACHED."
+            )
+        if self._uncounted and self._options.columns.get("input_tokens"):
+            yield (
+                f"the requests include {plural(self._uncounted, 'row')} with no failure and no token count. "
+                "If those are other records, remove them from the file."
+            )
 
     def facts(self) -> dict[str, Any]:
         tally, sorter, layout = self._tally, self.sorter, self._layouts[0][1]
+        self._survey.tell(self._doubts())
         quality = Quality(
             read=tally.read,
             used=sorter.rows - sorter.copies,
@@ -207,12 +234,12 @@ class Build:
             own_ids=self._own_ids,
             stray_times=sorter.stray_times,
             no_requests=dict(tally.no_requests),
-            notes=list(dict.fromkeys(text for _, layout in self._layouts for text in layout.format.notes)),
+            **self._survey.facts(),
         )
         fresh = [layout for _, layout in self._layouts if not layout.read_before]
         formats = {layout.format.name for layout in fresh} | {source.name for source in tally.sources}
         has_status = any(source.records_failures for source in tally.sources) or any(
-            "ok" in layout.present or layout.format.fails_without_output for layout in fresh
+            layout.present & {"ok", "error"} or layout.format.fails_without_output for layout in fresh
         )
         trace = Trace(
             pl.LazyFrame(),
@@ -225,6 +252,7 @@ class Build:
             synthetic=tally.synthetic,
             records_failures=has_status or self._failed,
             selection=tuple(self._samples),
+            kept=tuple(self._kept),
             fingerprint=cache.digest(self._content.hexdigest(), self._options.key()),
         )
         return stored.describe(trace)

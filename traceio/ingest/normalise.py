@@ -13,7 +13,7 @@ import xxhash
 from traceio import scopes
 from traceio.common.display import looks_like_key
 from traceio.common.errors import TraceError
-from traceio.formats.record import COUNTS, DURATIONS, SPANS, BadRow, Layout, helper
+from traceio.formats.record import COUNTS, DURATIONS, SPANS, BadRow, Layout, helper, kept_role
 from traceio.formats.table import SourceFormat
 from traceio.parse.batch import Batch, first_known
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
@@ -33,6 +33,7 @@ class Tally:
     spellings: Counter[tuple[str, str]] = field(default_factory=Counter)
     coerced: Counter[tuple[str, str]] = field(default_factory=Counter)
     sources: set[SourceFormat] = field(default_factory=set)  # of rows that were read before
+    cached_past_input: int = 0
     has_block_ids: bool = False
     synthetic: bool = False
 
@@ -66,12 +67,14 @@ class Normaliser:
         if "block_ids" in raw:
             columns["block_ids"] = self._checked("block_ids", vectors.block_ids(raw["block_ids"]))
         frame = pl.DataFrame(columns)
-        frame = frame.with_columns(self._outcome(frame))
+        frame = frame.with_columns(self._outcome(frame) & self._without_error())
         frame = frame.with_columns(
             pl.when((pl.col(role) > 0) | ((pl.col(role) == 0) & pl.col("ok"))).then(role)
             for role in COUNTS
             if role in raw
         )
+        if "cached_tokens" in frame and "input_tokens" in frame:
+            tally.cached_past_input += int((frame["cached_tokens"] > frame["input_tokens"]).sum())
         self._check_blocks(frame)
         if layout.format.rows_are_prompts:
             missing = raw["body"].is_null().arg_true() if "body" in raw else range(len(batch))
@@ -200,6 +203,8 @@ class Normaliser:
         for role in ("session", "user"):
             if role in raw:
                 columns[role] = _nulled(raw[role].cast(pl.String), coerce.NULL_WORDS)
+        for role in filter(raw.__contains__, map(kept_role, self._layout.kept)):
+            columns[role] = raw[role].cast(pl.String)
         if "user" in columns:
             columns["user"] = _masked(columns["user"])
         if "after" in raw:
@@ -251,6 +256,13 @@ class Normaliser:
         if self._layout.format.fails_without_output and "output_tokens" in frame:
             return pl.col("output_tokens").ne_missing(0).alias("ok")
         return pl.lit(True).alias("ok")
+
+    def _without_error(self) -> pl.Expr:
+        if "error" not in self._batch.columns:
+            return pl.lit(True)
+        text = self._batch.columns["error"].cast(pl.String)
+        none = pl.Series([], dtype=pl.Boolean).clear(len(text))
+        return pl.lit(~vectors.complete(text, none, coerce.is_error, pl.Boolean).values.fill_null(False))
 
     def _parameters(self) -> pl.DataFrame:
         raw = self._batch.columns

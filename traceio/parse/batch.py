@@ -14,6 +14,7 @@ from traceio.values import coerce
 
 HEAD_ROWS = 200  # the rows from which a file's layout is decided
 BATCH_BYTES = 32 << 20
+_MAX_EXAMPLES = 200
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Batch:
     size: int  # about how many bytes the rows took
     faults: dict[int, BadRow] = field(default_factory=dict)  # rows that did not parse; they are all null
     passed: dict[int, str] = field(default_factory=dict)  # rows that are no requests, and why
+    examples: dict[str, Any] = field(default_factory=dict)  # a value of each key, where keys can be new
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -41,7 +43,7 @@ def from_rows(
     passed = {at: row.reason for at, row in enumerate(records) if isinstance(row, NoRequest)}
     rows = [{} if isinstance(row, BadRow | NoRequest) else row for row in records]
     wanted = layout.names(*layout.columns)
-    objects = {name[:at] for name in wanted for at, letter in enumerate(name) if letter == "."}
+    objects = {outer for name in wanted for outer in coerce.outer_names(name)}
     flat = [reached(row, objects) for row in rows]
     keys = set().union(*flat)
     columns = {}
@@ -53,7 +55,13 @@ def from_rows(
     if layout.has_prompts or keys.intersection(layout.names(*PROMPTS, "body")):
         bodies = (_request(row, named, layout) for row, named in zip(rows, flat, strict=True))
         columns["body"] = pl.Series("body", list(bodies), pl.String)
-    return Batch(columns, pl.Series(numbers), size, faults, passed)
+    examples = {}
+    for name in sorted(keys - objects)[:_MAX_EXAMPLES]:
+        if not layout.samples.get(name) and (
+            known := [row[name] for row in flat if row.get(name) is not None]
+        ):
+            examples[name] = known[0]
+    return Batch(columns, pl.Series(numbers), size, faults, passed, examples)
 
 
 def reached(row: Mapping[str, Any], objects: Container[str], prefix: str = "") -> dict[str, Any]:
@@ -94,7 +102,7 @@ def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) ->
     for key in ("messages", "prompt_token_ids"):
         if key in request:
             request[key] = coerce.structure(request[key])
-    if all(request.get(key) is None for key in REQUEST_KEYS):
+    if all(request.get(key) in (None, {}) for key in REQUEST_KEYS):
         return None
     text = coerce.text(request) or ""
     if "NaN" in text or "Infinity" in text:
@@ -128,4 +136,5 @@ def _join(pieces: list[Batch]) -> Batch:
         start += len(piece)
     frames = (pl.DataFrame({**piece.columns, "line": piece.lines}) for piece in pieces)
     columns = pl.concat(frames, how="diagonal_relaxed").to_dict()
-    return Batch(columns, columns.pop("line"), sum(piece.size for piece in pieces), faults, passed)
+    examples = {name: value for piece in pieces for name, value in piece.examples.items()}
+    return Batch(columns, columns.pop("line"), sum(piece.size for piece in pieces), faults, passed, examples)

@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from traceio.common.errors import TraceError, damaged_parquet
-from traceio.formats.choice import choose_format, choose_layout, named_unit
+from traceio.formats.choice import choose_format, choose_layout
 from traceio.formats.known import Options
 from traceio.formats.record import DURATIONS, Layout
 from traceio.parse import unfolding
@@ -136,7 +136,7 @@ def _with_durations(layout: Layout, frame: pl.DataFrame, name: str, options: Opt
     """A column of durations has its own unit, whatever that of the other time."""
     arrival, end = (next(iter(_columns(frame, layout, role)), None) for role in ("arrival", "end"))
     if arrival is not None and arrival.dtype == pl.Duration:
-        unit = next(filter(None, map(named_unit, layout.names("end"))), None) or options.time_unit
+        unit = next(filter(None, map(coerce.named_unit, layout.names("end"))), None) or options.time_unit
         if end is not None and end.dtype.is_numeric() and unit is None:
             raise TraceError(
                 f"{name}: {end.name} holds numbers in no stated unit. Give --time-unit s, ms, us or ns."
@@ -187,7 +187,7 @@ def _column(frame: pl.DataFrame, name: str) -> pl.Series | None:
         if name.startswith(f"{folded}.") and column.dtype == pl.Struct:
             return _column(column.struct.unnest(), name[len(folded) + 1 :])
         if name.startswith(f"{folded}.") and column.dtype in (pl.Object, pl.String):
-            objects = {name[:at] for at, letter in enumerate(name) if letter == "."}
+            objects = coerce.outer_names(name)
             return _objects([reached({folded: value}, objects).get(name) for value in column])
     return None
 
@@ -199,6 +199,8 @@ def _plain_type(column: pl.Series, role: str) -> pl.Series:
     if dtype == pl.Duration:
         ns = column.dt.total_nanoseconds()
         return vectors.divide(ns, 1e9 / DURATIONS[role]) if role in DURATIONS else ns
+    if dtype == pl.Struct and role == "error":  # a table fills in an absent object's keys
+        return as_text(_objects([_without_nulls(value) for value in column]))
     if dtype == pl.Struct:
         return column.struct.json_encode()
     if isinstance(dtype, pl.List) and role == "block_ids" and dtype.inner.is_signed_integer():

@@ -112,7 +112,7 @@ class _Decoder:
             for name in layout.names(role):
                 roles.setdefault(name, []).append(role)
         # Keys left out here are unknown to the record, so rows that have them go the plain way.
-        plain_only = {name[:at] for name in roles for at, letter in enumerate(name) if letter == "."}
+        plain_only = {outer for name in roles for outer in coerce.outer_names(name)}
         plain_only.update(layout.names(*PROMPTS, "body"))
         fields: list[tuple[str, Any, Any]] = []
         keys, self._fields = {}, []

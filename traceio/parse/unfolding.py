@@ -23,11 +23,18 @@ from traceio.formats.record import (
     Unfolded,
     misfit,
 )
-from traceio.parse.batch import HEAD_ROWS, Batch, from_rows
+from traceio.parse.batch import HEAD_ROWS, Batch, from_rows, reached
+from traceio.values import coerce
 
 _PIECE_ROWS = 2_000
 _PIECE_ITEMS = 500_000  # characters and block ids
 _MAX_HEAD = 200_000
+
+
+class _Line(int):
+    """A record's line, which carries the columns that the user named through the format's own code."""
+
+    named: dict[str, Any]
 
 
 def read(
@@ -65,6 +72,9 @@ def _rows(records: Iterator[tuple[int, Any]], format: Format, reading: Reading, 
     assert format.unfold
     unparsed: deque[tuple[int, BadRow]] = deque()
     line = 0
+    mapped = (term for names in reading.options["columns"].values() for term in names.split("+"))
+    wanted = set(map(coerce.fold, (*mapped, *reading.options["keep_columns"])))
+    objects = {outer for name in wanted for outer in coerce.outer_names(name)}
 
     def parsed() -> Records:
         nonlocal line
@@ -74,14 +84,17 @@ def _rows(records: Iterator[tuple[int, Any]], format: Format, reading: Reading, 
                 if not reading.options["skip_bad"]:
                     return
             else:
+                if wanted:
+                    line = _Line(line)
+                    line.named = {k: v for k, v in reached(record, objects).items() if k in wanted}
                 yield line, record
 
     source = parsed()
     try:
-        for item in format.unfold(source, reading):
+        for at, row in format.unfold(source, reading):
             while unparsed:
                 yield unparsed.popleft()
-            yield item
+            yield int(at), {**at.named, **row} if isinstance(at, _Line) and isinstance(row, Mapping) else row
     except TraceError:
         raise
     except MISSHAPEN as error:

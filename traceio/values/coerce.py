@@ -179,6 +179,11 @@ def epoch_unit(value: float) -> str | None:
     return next((u for u, ns in NS_PER_UNIT.items() if 10**18 <= value * ns <= MAX_NS), None)
 
 
+def named_unit(column: str) -> str | None:
+    suffix = re.search(r"_(s|ms|us|ns)$", column)
+    return suffix[1] if suffix else None
+
+
 def instant_ns(value: Any, date_order: str | None = None) -> int | None:
     """A date and time as nanoseconds since the epoch. With no zone it is UTC."""
     if is_missing(value):
@@ -250,6 +255,19 @@ def succeeded(value: Any) -> bool | None:
     raise BadValue("is not a status such as ok, error, true, false or an HTTP code")
 
 
+def is_error(value: Any) -> bool:
+    """Whether the cell of a column of errors holds one."""
+    return not is_missing(value) and str(value).strip().lower() not in (
+        "0",
+        "0.0",
+        "false",
+        "no",
+        "nan",
+        "{}",
+        "[]",
+    )
+
+
 def block_ids(value: Any) -> list[int] | None:
     """A list of ids, or its text. Unsigned 64-bit hashes wrap round, which keeps them distinct."""
     if isinstance(value, str):
@@ -302,6 +320,11 @@ def parameters(value: Any) -> dict[str, Any] | None:
     """The raw sampling parameters by their usual names, or null where `value` is no object."""
     value = structure(value)
     return {fold(str(key)): item for key, item in value.items()} if isinstance(value, dict) else None
+
+
+def outer_names(name: str) -> list[str]:
+    """The objects that a dotted name may lie in."""
+    return [name[:at] for at, letter in enumerate(name) if letter == "."]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -90,7 +90,7 @@ def test_a_mapped_key_may_come_late_but_must_come(tmp_path):
     [
         ("mooncake", mooncake(0)),
         ("azure", {"TIMESTAMP": AT, "ContextTokens": 1200, "GeneratedTokens": 7}),
-        ("swissai", {"created_at": AT, "model_parameters": {}, "input_tokens": 1200, "output_tokens": 7}),
+        ("swissai", {"created_at": AT, "reported_token_input": 1200, "output_tokens": 7}),
     ],
 )
 def test_a_log_that_looks_like_a_format_keeps_its_own_columns(tmp_path, format, row):

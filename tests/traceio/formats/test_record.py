@@ -120,3 +120,11 @@ def test_waits_survive_converting_joining_and_selecting(tmp_path):
     both = traceio.read(tmp_path / "both.parquet")
     assert links.waits(both.requests).rows() == expected
     assert links.waits(both.requests.filter(pl.col("source_row") != 4)).rows() == [(1, 0), (3, 2), (7, 6)]
+
+
+def test_a_kept_or_mapped_column_of_a_record_goes_to_each_of_its_requests(tmp_path):
+    talks = [talk | {"who": {"team": talk["talk"] * 2}} for talk in TALKS]
+    rows = table(
+        write(tmp_path / "log", json.dumps(talks)), keep_columns="who.team", columns={"user": "talk"}
+    )
+    assert rows.select("who.team", "user").rows() == [("aa", "a"), ("bb", "b")] * 2

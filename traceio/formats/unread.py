@@ -1,0 +1,222 @@
+"""Columns that no role reads, and which of them look like something that the trace lacks."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from traceio.common.display import mask_model
+from traceio.formats.record import SPANS, Layout
+from traceio.values import coerce
+
+Samples = Mapping[str, Sequence[Any]]  # folded name -> some of its values, none of them missing
+
+
+def _all(read: Callable[[Any], Any]) -> Callable[[Sequence[Any]], bool]:
+    def fit(values: Sequence[Any]) -> bool:
+        try:
+            return bool(values) and all(read(value) is not None for value in values)
+        except ValueError:
+            return False
+
+    return fit
+
+
+def _instant(value: Any) -> Any:
+    if str(value).endswith(" ticks") or coerce.number(value) is not None:
+        return value
+    return coerce.instant_ns(value, coerce.proven_date_order(str(value)) or "dmy")
+
+
+def _ids(value: Any) -> list[int] | None:
+    return coerce.block_ids(value) if isinstance(coerce.structure(value), list) else None
+
+
+class _Sign(NamedTuple):
+    role: str
+    what: str
+    names: str  # a pattern for the last part of a folded name
+    fits: Callable[[Sequence[Any]], bool]
+    met_by: tuple[str, ...]  # the roles with which the trace does not lack it
+
+
+_TIME, _NUMBER, _COUNT = _all(_instant), _all(lambda value: coerce.duration(value, ".")), _all(coerce.integer)
+_UNIT = r"(_?(unix_?)?(s|ms|us|ns|sec|secs|seconds|millis))?$"
+_WHEN = rf"_?(time|timestamp|at|ts)?{_UNIT}"
+_START = rf"^(request_?|timestamp_|time_)?(start|started|received|arrival|arrived|sent){_WHEN}"
+_END = rf"^(request_?|timestamp_|time_)?(end|ended|finish|finished|completed){_WHEN}"
+_OUTCOME = ("ok", "error")
+_SIGNS = (
+    _Sign("arrival", "a time", _START, _TIME, ("arrival",)),
+    _Sign(
+        "arrival",
+        "a time",
+        rf"^@?(t|ts|time|when|date|datetime|timestamp|created){_WHEN}",
+        _TIME,
+        ("arrival",),
+    ),
+    _Sign("ttft_s", "a time to first token", r"ttft|time_?to_?first_?token", _NUMBER, SPANS["ttft_s"]),
+    _Sign(
+        "latency_s",
+        "a latency",
+        rf"^((request|response|total|e2e)_?)?(latency|duration|elapsed|took|e2e)(_?(time|e2e))?{_UNIT}"
+        rf"|^(response|total|request)_?time{_UNIT}",
+        _NUMBER,
+        SPANS["latency_s"],
+    ),
+    _Sign("end", "an end time", _END, _TIME, SPANS["latency_s"]),
+    _Sign(
+        "ok",
+        "a status",
+        r"status|^(success|outcome|level|(http_?|response_?)?code)$",
+        _all(coerce.succeeded),
+        _OUTCOME,
+    ),
+    _Sign(
+        "error",
+        "a failure",
+        r"^(is_?)?(err|error|exception|failed)(_?(message|msg|type|code))?$",
+        bool,
+        _OUTCOME,
+    ),
+    _Sign("cached_tokens", "a cached count", r"cached|cache_?(read|hit_?tokens)", _COUNT, ("cached_tokens",)),
+    _Sign(
+        "input_tokens",
+        "an input length",
+        r"^(n_|num_)?(input|prompt|prefill|in)_?(tok|len)|^(tokens_?in|isl)$",
+        _COUNT,
+        ("input_tokens", "token_count"),
+    ),
+    _Sign(
+        "output_tokens",
+        "an output length",
+        r"^(n_|num_)?(output|completion|generated|decode|out)_?(tok|len)|^(tokens_?out|osl)$",
+        _COUNT,
+        ("output_tokens",),
+    ),
+    _Sign("block_ids", "a list of block ids", r"hash|block|bucket", _all(_ids), ("block_ids",)),
+)
+
+
+class Hint(NamedTuple):
+    column: str
+    what: str
+    options: str  # as they are typed
+    otherwise: str = ""
+
+
+def used(layout: Layout, names: Collection[str]) -> dict[str, str]:
+    """Role -> the column behind it, as the file spells it."""
+    found = {}
+    for role in {**layout.columns, **layout.derived}:
+        ways = [[name] for name in layout.names(role)]
+        if role in layout.derived:
+            ways[:0] = [[name] for name in layout.derived[role].names.split()]
+        ways[:0] = [list(terms) for terms in layout.sums.get(role, ()) if terms[0] in names]
+        shown = ("+".join(spelled(layout, name) for name in way if name in names) for way in ways)
+        if role.isidentifier() and (text := " or ".join(filter(None, shown))):
+            found[role] = text
+    return found
+
+
+def spelled(layout: Layout, name: str) -> str:
+    return mask_model(layout.spellings.get(name, name))[:200]
+
+
+def unread(layout: Layout, names: Collection[str]) -> list[str]:
+    """An object counts by its keys, and is read whole where a role takes it."""
+    taken = set(layout.names(*layout.columns))
+    objects = {outer for name in (*names, *taken) for outer in coerce.outer_names(name)}
+    return [
+        name for name in names if name not in objects and taken.isdisjoint((name, *coerce.outer_names(name)))
+    ]
+
+
+def hints(samples: Samples, has: Collection[str]) -> Iterator[Hint]:
+    """For each thing that the roles in `has` do not give, the likeliest of these columns."""
+    has, left = set(has), dict(samples)
+    for sign in _SIGNS:
+        if not has.isdisjoint(sign.met_by):
+            continue
+        for name, values in left.items():
+            if re.search(sign.names, coerce.fold(name).rpartition(".")[2]) and sign.fits(values):
+                has.add(sign.role)
+                del left[name]
+                yield _hint(sign, name, values)
+                break
+
+
+def _hint(sign: _Sign, name: str, values: Sequence[Any]) -> Hint:
+    folded = coerce.fold(name)
+    if sign.role in SPANS:
+        in_s, in_ms = (_mapping(role, name) for role in SPANS[sign.role][:2])
+        if re.search(r"(ms|millis)$", folded):
+            return Hint(name, sign.what, in_ms)
+        if re.search(r"_[un]s$", folded):
+            return Hint(name, sign.what, "", "Save it in seconds or milliseconds")
+        stated = re.search(r"(_s|sec|secs|seconds)$", folded)
+        return Hint(name, sign.what, in_s, "" if stated else f"or {in_ms} if it is in milliseconds")
+    options, otherwise = _mapping(sign.role, name), ""
+    number = coerce.number(values[0])
+    if sign.role == "arrival" and number is not None and not coerce.named_unit(folded):
+        options += f" --time-unit {coerce.epoch_unit(number) or 's'}"
+        otherwise = "" if coerce.epoch_unit(number) else "or another unit if it is not in seconds"
+    return Hint(name, sign.what, options, otherwise)
+
+
+def _mapping(role: str, name: str) -> str:
+    return "--column " + shlex.quote(f"{role}={name}")
+
+
+def warnings(layout: Layout, samples: Samples, has: Collection[str]) -> Iterator[str]:
+    """What to tell of a file, from the values of all its columns and the roles that it turned out to fill."""
+    spare = {spelled(layout, name): samples[name] for name in unread(layout, samples)}
+    has = {*has, *layout.declined}
+    if layout.timed and "arrival" not in layout.declined and layout.names("arrival") == ["created_at"]:
+        starts = {name: values for name, values in spare.items() if re.search(_START, coerce.fold(name))}
+        for hint in hints(starts, has - {"arrival"}):
+            yield f"arrivals are taken from created_at, but {hint.column} may be the start. {_advice(hint)}"
+    if layout.timed and layout.unit_assumed and layout.format.doubt_time_unit and "block_ids" not in has:
+        unit = layout.time_unit
+        yield (
+            f"with no block ids it may only look like {layout.format.name}, whose times are in {unit}. "
+            f"Give --time-unit {'s' if unit == 'ms' else 'ms'}, or --time-unit {unit} to confirm."
+        )
+    for hint in hints(spare, has):
+        if hint.options.startswith("--column block_ids") and not layout.block_size:
+            hint = _with_block_size(hint, layout, samples)
+        elif hint.options.startswith("--column cached_tokens") and "cache_read" in coerce.fold(hint.column):
+            hint = _with_whole_input(hint, layout, samples, spare)
+        yield f"{hint.column} looks like {hint.what}, but is not read. {_advice(hint)}"
+
+
+def _advice(hint: Hint) -> str:
+    return ", ".join(filter(None, [hint.options and f"Give {hint.options}", hint.otherwise])) + "."
+
+
+def _with_block_size(hint: Hint, layout: Layout, samples: Samples) -> Hint:
+    import polars as pl
+
+    from traceio.values.blockcounts import fitting_size
+
+    lengths = next((samples[name] for name in layout.names("input_tokens") if name in samples), ())
+    lists = [_ids(value) or [] for value in samples.get(coerce.fold(hint.column), ())]
+    if len(lengths) == len(lists) and all(lists) and _COUNT(lengths):
+        tokens, ids = pl.Series(list(map(coerce.integer, lengths))), pl.Series(list(map(len, lists)))
+        if size := fitting_size(tokens, ids):
+            return hint._replace(options=f"{hint.options} --block-size {size}")
+    return hint._replace(otherwise="with its --block-size")
+
+
+def _with_whole_input(hint: Hint, layout: Layout, samples: Samples, spare: Samples) -> Hint:
+    """Anthropic's API, whose name this is, leaves the cache out of its input count."""
+    fresh = [spelled(layout, name) for name in layout.names("input_tokens") if name in samples][:1]
+    if not fresh or layout.sums.get("input_tokens"):
+        return hint
+    written = [name for name in spare if re.search(r"cache_?(creation|write)\w*tokens$", coerce.fold(name))]
+    total = _mapping("input_tokens", "+".join([*fresh, hint.column, *written[:1]]))
+    return hint._replace(
+        options=f"{hint.options} {total}", otherwise=f"or only the first if {fresh[0]} includes the cache"
+    )
