@@ -254,7 +254,8 @@ def _names(format: Format, head: _Head, options: Options) -> dict[str, list[str]
             columns[role] = []
     # A log's own `body` may be anything, so it counts only where it looks like a request.
     bodies = map(coerce.structure, head.values("body"))
-    if not (batch_file or any(isinstance(body, dict) and body.keys() & REQUEST_KEYS for body in bodies)):
+    stated = batch_file or (format.unfold and format.columns.get("body"))
+    if not (stated or any(isinstance(body, dict) and body.keys() & REQUEST_KEYS for body in bodies)):
         columns.pop("body", None)
     if head.names.keys() & columns["parameters"]:
         columns = {role: found for role, found in columns.items() if role not in coerce.PARAMETERS}

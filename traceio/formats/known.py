@@ -13,6 +13,8 @@ from traceio.formats import (
     lengths,
     mooncake,
     own,
+    research,
+    serving,
     sharegpt,
     swissai,
     tracelab,
@@ -25,6 +27,12 @@ from traceio.values import coerce
 FORMATS = {
     format.name: format
     for format in (
+        serving.DYNAMO,
+        serving.BASETEN,
+        serving.AIPERF,
+        serving.VLLM_BENCH,
+        research.CHUTES,
+        research.RAGPULSE,
         coding_agents.CLAUDE_CODE,
         coding_agents.CODEX,
         weka.WEKA,

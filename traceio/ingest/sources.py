@@ -45,6 +45,7 @@ def files(sources: Sequence[str | os.PathLike[str]], *, tell: bool = False) -> l
 
 
 def _tell_passed_over(paths: list[Path], taken: set[Path]) -> None:
+    paths = [path for path in paths if path.name != "README.md"]  # a data set's card
     passed = sorted({path for path in paths if path.resolve() not in taken}, key=_natural)
     # What may hold requests comes first, so that a long list does not hide it.
     passed.sort(key=lambda path: not (path.is_dir() or _TRACE_FILE.fullmatch(path.name)))
