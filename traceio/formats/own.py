@@ -53,10 +53,10 @@ def are_stand_ins(values: Sequence[Any]) -> bool:
     )
 
 
-def _if_prompts(format: Format, rows: Sequence[Mapping[str, Any]]) -> Format | None:
+def holds_prompts(rows: Sequence[Mapping[str, Any]]) -> bool:
     values = [row[name] for row in rows for name in _PROMPTS if row.get(name) is not None]
     counted = any(name in row for row in rows for name in (*_INPUTS, *_OUTPUTS, "completion"))
-    return None if counted and (not values or are_stand_ins(values)) else format
+    return not (counted and (not values or are_stand_ins(values)))
 
 
 CHAT = Format(
@@ -65,7 +65,6 @@ CHAT = Format(
     columns=COLUMNS,
     needs=(),
     rows_are_prompts=True,
-    refine=_if_prompts,
 )
 TABLE = Format(
     "table",

@@ -91,7 +91,9 @@ def _refine(format: Format, records: Sequence[Mapping[str, Any]]) -> Format | No
     return None
 
 
-def note_answers(format: Format, records: Sequence[Mapping[str, Any]]) -> Format:
+def note_answers(format: Format, records: Sequence[Mapping[str, Any]]) -> Format | None:
+    if not own.holds_prompts(records):
+        return None
     meant = any("continue_final_message" in record for record in records)
     sent = not meant and any(map(_ends_with_answer, records))
     return dataclasses.replace(format, notes=(*format.notes, _ANSWER_SENT)) if sent else format

@@ -178,7 +178,8 @@ def warnings(layout: Layout, samples: Samples, has: Collection[str]) -> Iterator
         starts = {name: values for name, values in spare.items() if re.search(_START, coerce.fold(name))}
         for hint in hints(starts, has - {"arrival"}):
             yield f"arrivals are taken from created_at, but {hint.column} may be the start. {_advice(hint)}"
-    if layout.timed and layout.unit_assumed and layout.format.doubt_time_unit and "block_ids" not in has:
+    sure = has & {"block_ids", "think_s", "think_ms"}  # only the format's own tools write these
+    if layout.timed and layout.unit_assumed and layout.format.doubt_time_unit and not sure:
         unit = layout.time_unit
         yield (
             f"with no block ids it may only look like {layout.format.name}, whose times are in {unit}. "

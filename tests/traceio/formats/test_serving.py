@@ -15,7 +15,7 @@ def test_dynamo_shards_share_ids_and_tool_events_are_counted(tmp_path):
     request = {"request_received_ms": 1772442000000, "output_tokens": 3, "ttft_ms": 20, "replay": replay}
     end = {"schema": "dynamo.request.trace.v1", "event_type": "request_end", "request": request}
     write(tmp_path / "t.0.jsonl", [{"event": end}, {"event": end | {"event_type": "tool_end"}}])
-    write(tmp_path / "t.1.jsonl", [end])
+    write(tmp_path / "t.1.jsonl", [end | {"request": request | {"output_tokens": 4}}])
     trace = traceio.read(tmp_path)
     assert (trace.format, trace.block_size, trace.quality.skipped) == ("dynamo", 64, 1)
     rows = trace.requests.select("block_ids", "ttft_s", "id_scope").collect().rows()
