@@ -40,7 +40,7 @@ _CHUNKS = {  # in prompt order: a kind of chunk -> the file of its lengths, and 
 
 
 def _chunk_lengths(reading: Reading) -> dict[tuple[str, int], int]:
-    lengths = {}
+    lengths: dict[tuple[str, int], int] = {}
     for kind, (file, key) in _CHUNKS.items():
         try:
             assert reading.path
