@@ -56,6 +56,7 @@ class Setup(Behaviour):
     """The server as a whole, and its default behaviour."""
 
     model: str = "loopback"
+    adapters: list[str] = []  # more models, each with cached blocks of its own
     max_model_len: int | None = 131072  # a longer prompt is a 400, and output is shortened to fit, as in vLLM
     version: str | None = "loopback"  # None: /version is a 404
     owned_by: str = "vllm"
@@ -120,6 +121,10 @@ class Loopback:
     def bodies(self) -> list[dict[str, Any]]:
         """The generation requests in arrival order. Needs `keep_bodies`."""
         return self._call("bodies")
+
+    def headers(self) -> list[dict[str, str]]:
+        """Those of each generation request, with names in small letters. Needs `keep_bodies`."""
+        return self._call("headers")
 
     def paces(self) -> list[tuple[float, float]]:
         """For each finished paced stream, the TTFT and TPOT in seconds that the server really kept."""

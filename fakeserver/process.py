@@ -86,6 +86,7 @@ class FakeServer:
     def __init__(self, settings: Setup) -> None:
         self.arrivals = array("d")
         self.bodies: list[bytes] = []
+        self.headers: list[dict[str, str]] = []
         self.paces: list[tuple[float, float]] = []
         self.counts: Counter[str] = Counter()
         self.paths: Counter[str] = Counter()
@@ -141,7 +142,7 @@ class FakeServer:
 
     def cached(self, request: Asked) -> int:
         tokens, size = self.prompt(request), self.settings.block_size
-        key, hits = hash(request.cache_salt), 0
+        key, hits = hash((request.cache_salt, request.model)), 0
         for start in range(0, len(tokens) - size + 1, size):
             key = hash((key, *tokens[start : start + size]))
             if key in self.blocks:
@@ -176,7 +177,7 @@ class FakeServer:
             request = decode_request(body)
         except msgspec.DecodeError as fault:
             return [(0.0, response(400, error(400, str(fault))))]
-        if request.model not in (None, model):
+        if request.model not in (None, model, *self.settings.adapters):
             return [(0.0, response(404, error(404, f"The model `{request.model}` does not exist.")))]
         prompt = self.prompt_length(request)
         if not 0 < prompt < limit:
@@ -225,10 +226,9 @@ class FakeServer:
         settings, counts = self.settings, self.counts
         if path == "/v1/models":
             card = {"id": settings.model, "object": "model", "max_model_len": settings.max_model_len}
-            return response(
-                200,
-                {"object": "list", "data": [card | {"root": settings.model, "owned_by": settings.owned_by}]},
-            )
+            card |= {"root": settings.model, "owned_by": settings.owned_by}
+            adapters = [card | {"id": name, "parent": settings.model} for name in settings.adapters]
+            return response(200, {"object": "list", "data": [card, *adapters]})
         if path == "/version" and settings.version is not None:
             return response(200, {"version": settings.version})
         if path == "/metrics" and settings.metrics:
@@ -261,6 +261,8 @@ class FakeServer:
             return response(200, self.arrivals.tolist())
         if path == "/control/bodies":
             return response(200, [msgspec.Raw(body) for body in self.bodies])
+        if path == "/control/headers":
+            return response(200, self.headers)
         if path == "/control/paces":
             return response(200, self.paces)
         if path == "/control/stats":
@@ -278,7 +280,8 @@ class Peer(asyncio.Protocol):
         self.pieces: list[bytes] = []
         self.on_body = self.pieces.append
         self.parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self.url = self.authorization = b""
+        self.url = b""
+        self.headers: dict[str, str] = {}
         self.timer: asyncio.TimerHandle | None = None
         self.steps: Iterator[Step] | None = None
         self.open = self.used = False
@@ -301,13 +304,12 @@ class Peer(asyncio.Protocol):
         self.url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if name.lower() == b"authorization":
-            self.authorization = value
+        self.headers[name.decode().lower()] = value.decode()
 
     def on_message_complete(self) -> None:
         now, server, counts = time.monotonic(), self.server, self.server.counts
-        path, body, given = self.url.decode(), b"".join(self.pieces), self.authorization.decode()
-        self.url = self.authorization = b""
+        path, body, headers = self.url.decode(), b"".join(self.pieces), self.headers
+        self.url, self.headers, given = b"", {}, headers.get("authorization", "")
         self.pieces.clear()
         if self.timer:
             self.timer.cancel()
@@ -322,6 +324,7 @@ class Peer(asyncio.Protocol):
             server.arrivals.append(now)
             if server.settings.keep_bodies:
                 server.bodies.append(body)
+                server.headers.append(headers)
             if not self.used:
                 counts["connections"] += 1
             counts["open"] += 1

@@ -1,10 +1,12 @@
 """`python -m replay`"""
 
+from dataclasses import fields
 from typing import Any
 
 import click
 import msgspec
 
+from replay.backends.delivery import Delivery
 from replay.backends.engine import Engine
 from replay.backends.engine_options import EngineCommand, engine_options
 from replay.planning.options import load_options
@@ -21,8 +23,42 @@ from traceio.text.request import thinking_option
 from traceio.trace import Trace
 
 
+def _pairs(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    """No message shows a value, which may be a secret."""
+    pairs = {
+        name.strip(): value.strip()
+        for name, equals, value in (text.partition("=") for text in values)
+        if equals
+    }
+    if len(pairs) < len(values):
+        raise click.BadParameter(f"write each as {parameter.metavar}, and no name twice")
+    return pairs
+
+
 @click.command("replay", cls=EngineCommand, no_args_is_help=True)
-@click.option("--url", help="A running server. Without it, vLLM is started and stopped for you.")
+@click.option(
+    "--url",
+    multiple=True,
+    help="A running server; repeat it for replicas. Without it, vLLM is started for you.",
+)
+@click.option("--replicas", type=int, metavar="N", help="Start N servers, each on its own cards.")
+@click.option(
+    "--header",
+    "headers",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_pairs,
+    help="Send this header. Its value is never stored. Repeatable.",
+)
+@click.option("--session-header", metavar="NAME", help="Send each request's session in this header.")
+@click.option(
+    "--map-model",
+    "model_map",
+    multiple=True,
+    metavar="TRACED=SERVED",
+    callback=_pairs,
+    help="Send a trace's model to this served model or adapter. Repeatable.",
+)
 @click.option("--out", "-o", metavar="DIR", help="The run folder (default runs/DATE-TIME).")
 @click.option(
     "--resume", is_flag=True, help="Finish the run in --out, and send again what a lost server failed."
@@ -48,7 +84,7 @@ from traceio.trace import Trace
 def main(
     trace: Trace,
     engine: Engine,
-    url: str | None,
+    url: tuple[str, ...],
     out: str | None,
     resume: bool,
     dry_run: bool,
@@ -62,8 +98,11 @@ def main(
     Arguments after `--` go to `vllm serve`. An API key is read from DATASYS_TRACE_API_KEY, VLLM_API_KEY or
     OPENAI_API_KEY.
     """
+    delivery = Delivery(**{field.name: options.pop(field.name) for field in fields(Delivery)})
     settings = Settings(**{name: value for name, value in options.items() if value is not None})
-    replay = Replay(trace, settings, engine, url, note if as_json else click.echo, hardware, profile)
+    replay = Replay(
+        trace, settings, engine, url, note if as_json else click.echo, hardware, profile, delivery
+    )
     if dry_run:
         plan = replay.dry_run()
         if as_json:

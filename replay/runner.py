@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from datetime import UTC, datetime
@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from replay.backends.backend import Backend
+from replay.backends.delivery import Delivery
 from replay.backends.engine import Engine, stored_engine
-from replay.backends.target import Target
+from replay.backends.fleet import Targets
 from replay.planning.bodies import Prompts
 from replay.planning.choose import choose
+from replay.planning.models import mapping_notes
 from replay.planning.plan import Plan, concurrency_for, make_plan
 from replay.planning.settings import JUDGING, Settings
 from replay.planning.workload import Workload
@@ -31,7 +33,6 @@ from replay.store.journal import Journal, check_settings
 from replay.store.records import End, History, Start
 from replay.store.summary import PlanFacts
 from replay.wire.client import STREAMING
-from replay.wire.endpoint import describe_key, warn_of_foreign_key
 from replay.writing import write_report, write_run
 from traceio.common.display import note
 from traceio.common.errors import TraceError
@@ -47,7 +48,7 @@ _SIMULATOR = "tracesim.simulation.beside"
 def run(
     trace: Any,
     *,
-    url: str | None = None,
+    url: str | Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     model: str | None = None,
@@ -56,11 +57,17 @@ def run(
     hardware: str | None = None,
     profile: Any = None,
     shared_ids: bool = False,
+    replicas: int | None = None,
+    headers: Mapping[str, str] | None = None,
+    session_header: str | None = None,
+    model_map: Mapping[str, str] | None = None,
     **settings: Any,
 ) -> Run:
     """Replay a `Trace`, or anything that `traceio.read` takes, and give the stored run.
 
-    With no `url`, vLLM is started as `engine` says. `hardware` is a label that is stored with the run.
+    `url` is one server or a list of replicas. With none, vLLM is started as `engine` says, `replicas` times.
+    `model_map` leads from the trace's model names to served ones.
+    `hardware` is a label that is stored with the run.
     With a `profile`, the run is simulated too, and its summary and report have the errors.
     `settings` are the command's options: `all`, `limit`,
     `speed`, `concurrency`, `max_gap`, `max_output`, `free_output`, `over_context`, `api`, `thinking`,
@@ -78,7 +85,12 @@ def run(
     name = os.fspath(tokenizer) if tokenizer else engine.tokenizer
     engine = replace(engine, model=model or engine.model, tokenizer=name)
     checked = Settings(**settings)
-    replay = Replay(read(trace, shared_ids=shared_ids), checked, engine, url, note, hardware, profile)
+    delivery = Delivery(
+        replicas=replicas, headers=headers or {}, session_header=session_header, model_map=model_map or {}
+    )
+    replay = Replay(
+        read(trace, shared_ids=shared_ids), checked, engine, url, note, hardware, profile, delivery
+    )
     result = replay.run(out, resume)
     summary = summary_of(result)
     if not summary.finished:
@@ -96,18 +108,21 @@ class Replay:
         trace: Trace,
         settings: Settings,
         engine: Engine,
-        url: str | None,
+        url: str | Sequence[str] | None,
         show: Callable[[str], None],
         hardware: str | None = None,
         profile: Any = None,
+        delivery: Delivery | None = None,
     ) -> None:
         if hardware is not None and not (isinstance(hardware, str) and hardware.strip()):
             raise TraceError(f"--hardware must be a label such as '1 x H100', not {hardware!r}.")
         if profile is not None and engine.kind == "offline":
             raise TraceError("--profile predicts a server's times, and --engine offline measures none.")
-        self._hardware = hardware
-        self._beside = None if profile is None else import_module(_SIMULATOR).Beside(profile)
-        self._trace, self._settings, self._engine, self._url, self._show = trace, settings, engine, url, show
+        self._hardware, self._delivery = hardware, delivery or Delivery()
+        self._urls = [url] if isinstance(url, str) else list(url or ())
+        self._replicas = len(self._urls) or self._delivery.replicas or 1
+        self._beside = None if profile is None else import_module(_SIMULATOR).Beside(profile, self._replicas)
+        self._trace, self._settings, self._engine, self._show = trace, settings, engine, show
         if engine.kind != "offline":
             self._concurrency = concurrency_for(trace, settings)
         elif settings.speed is None:
@@ -119,15 +134,15 @@ class Replay:
 
     def dry_run(self) -> PlanFacts:
         """Print the plan and give its totals. Nothing is started, sent or written."""
-        target = Target(self._engine, self._url, self._trace.block_size)
-        warn_of_foreign_key(self._url)
+        fleet = Targets(self._engine, self._urls, self._delivery, self._trace.block_size)
+        fleet.warn_of_foreign_key()
         try:
-            target.reach()
+            fleet.reach()
         except TraceError as error:
             note(f"The plan is made without the server: {error}")
         with ExitStack() as stack:
-            prompts, workload = self._prepare(target, stack, keep=False)
-            return self._plan(target, workload, prompts).facts
+            prompts, workload = self._prepare(fleet, stack, keep=False)
+            return self._plan(fleet, workload, prompts).facts
 
     def run(self, out: str | os.PathLike[str] | None, resume: bool, page: bool = True) -> Run:
         """A run that its server cut short comes back unfinished. After Ctrl-C the folder is written too."""
@@ -144,28 +159,35 @@ class Replay:
         fixed: dict[str, Any] = {"trace": self._trace.fingerprint}
         fixed |= {key: value for key, value in self._settings.stored().items() if key not in JUDGING}
         fixed |= {f"engine.{key}": value for key, value in stored_engine(engine).items()}
+        fixed["model_map"] = self._delivery.stored()["model_map"]
         if header is not None:
             check_settings(header, header["settings"] | fixed, path / folder.JOURNAL)
             if finished := self._finished(path):
                 return finished
-            if self._url is None:  # "as long as the cache holds" follows the memory that is free today
+            if not self._urls:  # "as long as the cache holds" follows the memory that is free today
                 engine = replace(engine, max_model_len=engine.max_model_len or header["settings"]["context"])
         elif resume:
             note(f"{path} holds no run to resume, so one starts.")
 
         with ExitStack() as stack, ExitStack() as running:
-            target = Target(engine, self._url, self._trace.block_size)
-            warn_of_foreign_key(self._url)
-            target.reach()
-            prompts, workload = self._prepare(target, stack, keep=True)
-            plan = self._plan(target, workload, prompts)
-            backend = running.enter_context(target.started(path / folder.LOG))
+            fleet = Targets(engine, self._urls, self._delivery, self._trace.block_size)
+            fleet.warn_of_foreign_key()
+            fleet.reach()
+            prompts, workload = self._prepare(fleet, stack, keep=True)
+            plan = self._plan(fleet, workload, prompts)
+            backends = running.enter_context(fleet.started(path / folder.LOG))
+            fleet.check()
+            prompts.model, prompts.adapters = fleet.first.model, backends[0].info.adapters
             if self._beside:
-                self._beside.check(target.facts())
-            if target.context != plan.facts.context:
+                self._beside.check(*(target.facts() for target in fleet.targets))
+            if fleet.context != plan.facts.context:
                 note("The engine has settled its context length, so the plan is made again.")
-                plan = self._plan(target, workload, prompts)
-            fixed |= {"served_model": target.model, "context": target.context, "tokens": prompts.checksum()}
+                plan = self._plan(fleet, workload, prompts)
+            fixed |= {
+                "served_model": fleet.first.model,
+                "context": fleet.context,
+                "tokens": prompts.checksum(),
+            }
             # A Trace that was put together by hand has no fingerprint.
             facts = plan.facts
             fixed["totals"] = [facts.rows, facts.input_tokens, facts.output_tokens, facts.traced_s]
@@ -176,7 +198,7 @@ class Replay:
             if journal.resumed and header is None:
                 raise folder.taken(path)
             try:
-                self._send(plan, prompts, target, backend, journal)
+                self._send(plan, prompts, fleet, backends, journal)
             except KeyboardInterrupt:
                 running.close()
                 note(f"Writing the results so far to {path}. {folder.how_to_finish(path)}")
@@ -198,22 +220,33 @@ class Replay:
             write_report(stored)
         return stored
 
-    def _prepare(self, target: Target, stack: ExitStack, keep: bool) -> tuple[Prompts, Workload]:
-        size, vocab_size = self._trace.block_size or 1, target.info.vocab_size if target.info else None
-        prompts = Prompts(self._settings, size, target.tokenizer, target.trusts_tokenizer, vocab_size)
+    def _prepare(self, fleet: Targets, stack: ExitStack, keep: bool) -> tuple[Prompts, Workload]:
+        fleet.check()
+        target, size = fleet.first, self._trace.block_size or 1
+        vocab_size = target.info.vocab_size if target.info else None
+        prompts = Prompts(
+            self._settings,
+            size,
+            target.tokenizer,
+            target.trusts_tokenizer,
+            vocab_size,
+            self._delivery.model_map,
+        )
         choice = choose(self._trace, self._settings)
         return prompts, stack.enter_context(Workload(self._trace, choice, prompts.inspect, keep))
 
-    def _plan(self, target: Target, workload: Workload, prompts: Prompts) -> Plan:
+    def _plan(self, fleet: Targets, workload: Workload, prompts: Prompts) -> Plan:
         overhead = 0 if workload.lengths["own_prompt"].all() else prompts.overhead
-        plan = make_plan(workload, self._settings, self._concurrency, target.context, overhead)
-        key = None if target.in_process else describe_key(self._url)
-        self._show(
-            plan_text(self._trace, plan.facts, self._settings, target.describe(), target.in_process, key)
-        )
+        plan = make_plan(workload, self._settings, self._concurrency, fleet.context, overhead)
+        self._mapping = list(mapping_notes(self._trace, plan, self._delivery.model_map, fleet.first.model))
+        model = [*fleet.describe("round-robin"), *self._mapping, *self._delivery.describe()]
+        key, in_process = fleet.describe_key(), fleet.first.in_process
+        self._show(plan_text(self._trace, plan.facts, self._settings, model, in_process, key))
         return plan
 
-    def _send(self, plan: Plan, prompts: Prompts, target: Target, backend: Backend, journal: Journal) -> None:
+    def _send(
+        self, plan: Plan, prompts: Prompts, fleet: Targets, backends: Sequence[Backend], journal: Journal
+    ) -> None:
         history = History(journal.path, len(plan.columns))
         wanted, first_part = plan.to_send() & (~history.settled | history.lost), not history.parts
         del history
@@ -225,12 +258,14 @@ class Replay:
         for name in folder.RESULTS:
             journal.path.with_name(name).unlink(missing_ok=True)
         salt = journal.notes["cache_salt"]
-        known = self._url is None or (first_part and salt is not None)
-        server = target.facts()
-        server.hardware = self._hardware or server.hardware
-        journal.append(Start(datetime.now(UTC).isoformat(timespec="seconds"), server, known))
-        common = {"model": target.model} | ({"cache_salt": salt} if salt else {}) | STREAMING
-        Sender(plan, wanted, prompts, self._settings, common, journal, backend).run()
+        known = not self._urls or (first_part and salt is not None)
+        first, *others = (target.facts() for target in fleet.targets)
+        first.hardware = self._hardware or first.hardware
+        journal.append(Start(datetime.now(UTC).isoformat(timespec="seconds"), first, known, others))
+        common = ({"cache_salt": salt} if salt else {}) | STREAMING
+        Sender(
+            plan, wanted, prompts, self._settings, common, journal, backends, self._delivery.session_header
+        ).run()
 
     def _store(self, plan: Plan, prompts: Prompts, journal: Journal, page: bool) -> Run:
         history = History(journal.path, len(plan.columns))
@@ -247,12 +282,14 @@ class Replay:
             duration_s=sum(part.duration_s for part in history.parts),
             settings=self._settings,
             engine=self._engine,
+            delivery=self._delivery,
+            replicas=rows.replicas(),
             cache_salt=journal.notes["cache_salt"],
             trace_offset=plan.trace_offset(),
             stopped=None if finished else ends[-1].stopped or INTERRUPTED,
             ends=ends,
             resendable=int(history.lost.sum()),
             prediction=rows.predictor.prediction,
-            notes=chain(rows.notes(), filter(None, [prompts.tokenizer.problem])),
+            notes=chain(rows.notes(), self._mapping, filter(None, [prompts.tokenizer.problem])),
         )
         return write_run(journal.path.parent, rows.batches(), facts, page)

@@ -1,6 +1,6 @@
 """What a replay and a generation ask of whatever answers them, and its form for a server."""
 
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Protocol
 
@@ -8,7 +8,7 @@ import msgspec
 
 from replay.backends.launch import Server
 from replay.wire.client import Client
-from replay.wire.endpoint import ServerInfo, api_key, read_counters, why_unhealthy
+from replay.wire.endpoint import Headers, ServerInfo, api_key, read_counters, why_unhealthy
 from replay.wire.reply import Api, Reply
 
 
@@ -26,8 +26,15 @@ class Backend(Protocol):
     def prepare(self, body: dict[str, Any]) -> Any:
         """Do the work on a body that need not wait until it is due. `send` takes it in either form."""
 
-    def send(self, api: Api, body: Any, keep_text: bool) -> Awaitable[Reply]:
-        """A request's fault is a `Reply`, never an exception."""
+    def send(
+        self,
+        api: Api,
+        body: Any,
+        keep_text: bool,
+        header: bytes = b"",
+        on_first: Callable[[], object] | None = None,
+    ) -> Awaitable[Reply]:
+        """A request's fault is a `Reply`, never an exception. Only a server heeds the last two arguments."""
 
     def last_token_at(self) -> float:
         """When a request that is in flight last got a token, or 0."""
@@ -47,29 +54,47 @@ class HttpBackend:
 
     in_process = False
 
-    def __init__(self, url: str, info: ServerInfo, ours: Server | None = None) -> None:
-        self.info, self._url, self._ours, self._key = info, url, ours, api_key()
+    def __init__(
+        self,
+        url: str,
+        info: ServerInfo,
+        ours: Server | None = None,
+        headers: Headers | None = None,
+        replicas: int = 1,
+    ) -> None:
+        self.info, self.url, self._ours, self._key = info, url, ours, api_key()
+        self._headers, self._replicas = headers, replicas
 
     @asynccontextmanager
     async def connected(self, timeout_s: float, spare: int = 0) -> AsyncIterator[None]:
-        async with Client(self._url, self._key, timeout_s) as self._client:
+        async with Client(self.url, self._key, timeout_s, self._headers, self._replicas) as self._client:
             await self._client.connect(spare)
             yield
 
     def prepare(self, body: dict[str, Any]) -> bytes:
         return msgspec.json.encode(body)
 
-    def send(self, api: Api, body: dict[str, Any] | bytes, keep_text: bool) -> Awaitable[Reply]:
-        return self._client.send(api, body, keep_text)
+    def send(
+        self,
+        api: Api,
+        body: dict[str, Any] | bytes,
+        keep_text: bool,
+        header: bytes = b"",
+        on_first: Callable[[], object] | None = None,
+    ) -> Awaitable[Reply]:
+        return self._client.send(api, body, keep_text, header, on_first)
+
+    def hang_up(self) -> None:
+        self._client.hang_up()
 
     def last_token_at(self) -> float:
         return self._client.last_token_at()
 
     def counters(self) -> dict[str, int]:
-        return read_counters(self._url, self._key)
+        return read_counters(self.url, self._key, self._headers)
 
     def exit_message(self) -> str | None:
         return self._ours.exit_message() if self._ours else None
 
     def why_unhealthy(self) -> str | None:
-        return why_unhealthy(self._url, self._key)
+        return why_unhealthy(self.url, self._key, self._headers)

@@ -119,6 +119,7 @@ class FittedEngine:
     on_cpu: bool
     block_size: int | None  # the trace's, where we ask for it
     config: VllmOptions
+    pinned: bool = False  # it may see no other cards, as they are other replicas'
 
     def option(self, name: str) -> Any:
         """The value that vLLM runs with, or None where it is left to vLLM.
@@ -242,6 +243,29 @@ def fit(given: Engine, block_size: int | None = None, gpus: list[Gpu] | None = N
     # vLLM's attention kernels take multiples of 16.
     allowed = block_size is not None and block_size % 16 == 0 and "block-size" not in chosen
     return FittedEngine(engine, model, tuple(used), on_cpu, block_size if allowed else None, config)
+
+
+def fit_replicas(given: Engine, count: int, block_size: int | None = None) -> list[FittedEngine]:
+    """Each replica gets an equal share of the cards. With no GPU, they share the CPU."""
+    if count == 1:
+        return [fit(given, block_size)]
+    if given.kind == "offline":
+        raise TraceError("--replicas starts servers, and --engine offline has none. Drop one of the two.")
+    gpus = visible_gpus()
+    each = len(gpus) // count
+    first = fit(given, block_size, gpus[: each or 1])
+    if first.option("device-ids") is not None:
+        raise TraceError("--device-ids would put every replica on the same cards. Set CUDA_VISIBLE_DEVICES.")
+    if not gpus and has_amd_gpu():
+        raise TraceError("--replicas cannot share out AMD GPUs. Start them, and give a --url for each.")
+    if first.gpu_count > each:
+        raise TraceError(
+            f"{count} replicas need {count * first.gpu_count} GPUs of their own, and {len(gpus)} can be "
+            "seen. Lower --replicas, or start the servers and give a --url for each."
+        )
+    same = replace(given, model=first.model)
+    shares = (gpus[number * each : (number + 1) * each] for number in range(count))
+    return [replace(fit(same, block_size, share), pinned=bool(share)) for share in shares]
 
 
 def _options_of(engine: Engine) -> dict[str, Any]:

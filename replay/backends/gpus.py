@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from traceio.common.errors import TraceError
@@ -20,6 +20,7 @@ class Gpu:
     name: str
     total_bytes: int
     free_bytes: int
+    device: str = field(default="", compare=False)  # its name in CUDA_VISIBLE_DEVICES
 
 
 def visible_gpus() -> list[Gpu]:
@@ -40,7 +41,7 @@ def visible_gpus() -> list[Gpu]:
     for line in listing.stdout.splitlines():
         if len(fields := [field.strip() for field in line.split(",", 4)]) == 5:
             index, uuid, total, free, name = fields
-            cards[index, uuid] = Gpu(name, _bytes(total), _bytes(free))
+            cards[index, uuid] = Gpu(name, _bytes(total), _bytes(free), index)
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if wanted is None:
         return list(cards.values())
@@ -55,7 +56,7 @@ def visible_gpus() -> list[Gpu]:
         ]
         if not named:
             break  # as CUDA does: the list ends at its first invalid entry
-        visible.append(named[0])
+        visible.append(replace(named[0], device=entry))
     return visible
 
 

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -100,24 +100,38 @@ def vllm_command(given: str | None) -> list[str]:
 @contextlib.contextmanager
 def serve(engine: FittedEngine, log: Path) -> Iterator[Server]:
     """A healthy vLLM for the length of the block. Its output is appended to `log`."""
-    with _started(engine, log) as server:
-        failure = server.wait()
-        if failure is None:
-            yield server
-            return
-        reason = server.last_error()
-    if not (engine.block_size and re.search(r"block.size", reason, re.IGNORECASE)):
-        raise TraceError(failure)
-    note(f"This vLLM refuses blocks of {engine.block_size} tokens, so it starts again with its own size.")
-    with serve(replace(engine, block_size=None), log) as server:
+    with serve_all([engine], [log]) as (server,):
         yield server
 
 
 @contextlib.contextmanager
-def _started(engine: FittedEngine, log: Path) -> Iterator[Server]:
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+def serve_all(engines: Sequence[FittedEngine], logs: Sequence[Path]) -> Iterator[list[Server]]:
+    """They start side by side. If one cannot, all are stopped."""
+    with contextlib.ExitStack() as stack:
+        starts = map(_started, engines, logs, _free_ports(len(engines)))
+        servers = [stack.enter_context(start) for start in starts]
+        failed = next((server for server in servers if server.wait()), None)
+        if failed is None:
+            yield servers
+            return
+        failure, reason = failed.exit_message(), failed.last_error()
+    if not ((size := engines[0].block_size) and re.search(r"block.size", reason, re.IGNORECASE)):
+        raise TraceError(failure)
+    note(f"This vLLM refuses blocks of {size} tokens, so it starts again with its own size.")
+    with serve_all([replace(engine, block_size=None) for engine in engines], logs) as servers:
+        yield servers
+
+
+def _free_ports(count: int) -> list[int]:
+    """They are held together, so no two are the same."""
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [free.getsockname()[1] for free in held]
+
+
+@contextlib.contextmanager
+def _started(engine: FittedEngine, log: Path, port: int) -> Iterator[Server]:
+    cards = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.device for gpu in engine.gpus)} if engine.pinned else {}
     command = [
         *vllm_command(engine.settings.vllm_command),
         *("serve", engine.model, "--host", "127.0.0.1", "--port", str(port)),
@@ -137,6 +151,7 @@ def _started(engine: FittedEngine, log: Path) -> Iterator[Server]:
                 **PRIVATE_ENVIRONMENT,
                 "PYTHONUNBUFFERED": "1",
                 **os.environ,
+                **cards,
                 "VLLM_API_KEY": api_key() or "",
             },
             start_new_session=True,

@@ -94,7 +94,9 @@ class OfflineEngine:
     def prepare(self, body: dict[str, Any]) -> dict[str, Any]:
         return body
 
-    async def send(self, api: Api, body: Mapping[str, Any], keep_text: bool) -> Reply:
+    async def send(
+        self, api: Api, body: Mapping[str, Any], keep_text: bool, header: bytes = b"", on_first: object = None
+    ) -> Reply:
         sent_at, answer = perf_counter(), asyncio.get_running_loop().create_future()
         self._offered += 1
         if self._death:

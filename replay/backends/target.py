@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from replay.backends.backend import Backend, HttpBackend
-from replay.backends.engine import Engine, fit, without_secrets
+from replay.backends.engine import Engine, FittedEngine, fit, without_secrets
 from replay.backends.engine_options import given_options
-from replay.backends.launch import serve
+from replay.backends.launch import Server, serve
 from replay.backends.offline import OfflineEngine
 from replay.store.summary import ServerFacts
-from replay.wire.endpoint import Address, ServerInfo, api_key, probe
+from replay.wire.endpoint import Address, Headers, ServerInfo, api_key, probe
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
@@ -21,7 +21,15 @@ _WITH_URL = ("model", "tokenizer", "max_model_len", "trust_remote_code", "dummy_
 class Target:
     """`engine` has its defaults filled in. `info` is known after `reach` for a URL, and inside `started`."""
 
-    def __init__(self, engine: Engine, url: str | None, block_size: int | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        url: str | None,
+        block_size: int | None = None,
+        headers: Headers | None = None,
+        fitted: FittedEngine | None = None,
+    ) -> None:
+        self._headers = headers
         self.url = None if url is None else Address.parse(url).url
         # Stored beside the results, a setting that had no effect would mislead.
         for name, (flag, *_) in given_options(engine) if self.url else ():
@@ -30,14 +38,14 @@ class Target:
                 raise TraceError(
                     f"With --url no vLLM is started, so {what} would have no effect. Drop one of the two."
                 )
-        self.fitted = None if self.url else fit(engine, block_size)
+        self.fitted = None if self.url else fitted or fit(engine, block_size)
         self.engine = self.fitted.settings if self.fitted else engine
         self.info: ServerInfo | None = None
 
     def reach(self) -> None:
         """Ask a server that is already running what it serves."""
         if self.url and self.info is None:
-            self.info = probe(self.url, api_key(), self.engine.model)
+            self.info = probe(self.url, api_key(), self.engine.model, self._headers)
             if self.engine.trust_remote_code and not self.trusts_tokenizer:
                 note(
                     f"The server names the tokenizer {self.tokenizer!r}, so none of its code is run. "
@@ -69,18 +77,23 @@ class Target:
     @contextmanager
     def started(self, log: Path) -> Iterator[Backend]:
         if self.fitted is None:
-            self.reach()
-            assert self.url and self.info
-            yield HttpBackend(self.url, self.info)
+            yield self.backend()
         elif self.in_process:
             with (engine := OfflineEngine(self.fitted, log)).loaded():
                 self.info = self.fitted.completed(engine.info)
                 yield engine
         else:
             with serve(self.fitted, log) as server:
-                self.url = server.url
-                self.info = self.fitted.completed(probe(self.url, api_key()), server.output())
-                yield HttpBackend(self.url, self.info, server)
+                yield self.backend(server)
+
+    def backend(self, ours: Server | None = None, replicas: int = 1) -> HttpBackend:
+        """Of the server at the URL, or of the one that was started for this target."""
+        if ours and self.fitted:
+            self.url = ours.url
+            self.info = self.fitted.completed(probe(self.url, api_key(), None, self._headers), ours.output())
+        self.reach()
+        assert self.url and self.info
+        return HttpBackend(self.url, self.info, ours, self._headers, replicas)
 
     def describe(self) -> list[str]:
         if self.fitted is not None and self.info is None:

@@ -1,7 +1,8 @@
 """From a planned row to the request that is sent, and to the tokens that the server should see in it."""
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from replay.wire.reply import Api
 from traceio.common.errors import TraceError
 from traceio.text.tokenizer import Tokenizer, load_tokenizer
 
+_PAST_VOCABULARY = 1 << 20
+
 
 class Request(NamedTuple):
     api: Api
@@ -35,6 +38,9 @@ class Prompts:
     tokenizer_name: str
     trust_remote_code: bool = False
     vocab_size: int | None = None
+    model_map: Mapping[str, str] = field(default_factory=dict)
+    model: str | None = None  # for the rows that the map does not name
+    adapters: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.as_chat = self.settings.api == "chat"
@@ -98,6 +104,16 @@ class Prompts:
         if row.body is not None:
             return self._parse(row.body).count(self.tokenizer).ids
         return self.count(row).ids if self.as_chat else self._tokens(row)
+
+    def served(self, row: Row) -> str | None:
+        return self.model_map.get(row.model or "", self.model)
+
+    def as_cached(self, row: Row, known: Tokens | None = None) -> Tokens | None:
+        """`ids`, changed so that an adapter's prompts share no block with another model's, as in vLLM."""
+        tokens = self.ids(row) if known is None else known
+        if tokens is None or not len(tokens) or (name := self.served(row)) not in self.adapters:
+            return tokens
+        return np.r_[tokens[0] + (1 + self.adapters.index(name)) * _PAST_VOCABULARY, tokens[1:]]
 
     def _parse(self, body: str) -> TextRow:
         return TextRow.parse(body, self.settings.thinking, self.settings.api)

@@ -40,6 +40,8 @@ class Row(NamedTuple):
     frequency_penalty: float | None
     presence_penalty: float | None
     seed: int | None
+    model: str | None
+    session: str | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ ACCEPTED = {
 }
 SAMPLING = (*ACCEPTED, "seed")
 _ON_DISK: tuple[str | pl.Expr, ...] = (
-    *("id", "source_row", "model", "latency_s", "input_tokens", "block_ids", "body", "seed"),
+    *("id", "source_row", "model", "latency_s", "input_tokens", "block_ids", "body", "seed", "session"),
     *(pl.when(accepted).then(name).alias(name) for name, accepted in ACCEPTED.items()),
 )
 _IN_MEMORY = (
@@ -35,6 +35,7 @@ _IN_MEMORY = (
     (TRACED_INPUT - pl.col("input_tokens")).alias("trace_offset"),
     pl.col("output_tokens"),
     pl.col("max_tokens"),
+    pl.col("model").cast(pl.Categorical),
     UNUSABLE.alias("skip"),
     pl.col("body").is_not_null().alias("own_prompt"),
     (pl.col("block_ids").list.len() > 0).fill_null(False).alias("has_ids"),

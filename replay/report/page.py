@@ -11,8 +11,16 @@ from analysis.pages.page import Element, Figure, Section, Titled, write_page
 from analysis.plots.style import mark_synthetic
 from replay.report import plots
 from replay.report.plots import OK, collect
-from replay.report.terminal import error_note, error_table, result_lines, timing_table
+from replay.report.terminal import (
+    error_note,
+    error_table,
+    replica_table,
+    result_lines,
+    timing_table,
+    turn_table,
+)
 from replay.results.errors import TIMES, errors_of, paired
+from replay.results.groups import session_times
 from replay.store.folder import REPORT, REQUESTS, SIMULATED, Run, as_text, load, scan, settings_of, summary_of
 from replay.store.summary import Summary, caveats
 from traceio.common.words import duration
@@ -36,6 +44,8 @@ def write_report(run: Run) -> Path:
         "Token counts": [] if summary.simulated else _counts(summary, rows),
         "Prefix cache": _cache(summary, rows),
         "Latency": _latency(summary, rows),
+        "Replicas": _replicas(summary),
+        "Sessions": _sessions(summary, rows),
         "Load" if summary.simulated else "Load and lag": _load(summary, rows),
         "Failed and skipped": _failures(summary, rows),
         "Settings": [Titled(settings, "", "summary.json has them all.")],
@@ -149,6 +159,38 @@ def _latency(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
     yield from _figure(plots.cdfs(series, "Latency", "Milliseconds"), "latency", caption)
     series = {"TTFT": (rows, "ttft_ms"), "TPOT": (rows, "tpot_ms")}
     yield from _figure(plots.cdfs(series, "TTFT and TPOT", "Milliseconds"), "token-times")
+
+
+def _replicas(summary: Summary) -> Iterator[Element]:
+    if not summary.replicas:
+        return
+    table = replica_table(summary)
+    yield Titled(table, "By replica", "Tokens, hits and times are of the successful requests.")
+    shown = {
+        "Balance": ("Requests", ["requests", "failed"][: 1 + bool(summary.requests.failed)]),
+        "Hit rate by replica": ("Prompt tokens cached, %", ["predicted hits, %", "real hits, %"]),
+        "TTFT by replica": ("Milliseconds", ["TTFT p50, ms", "TTFT p99, ms"]),
+        "Latency by replica": ("Milliseconds", ["latency p50, ms", "latency p99, ms"]),
+    }
+    for title, (unit, columns) in shown.items():
+        yield from _figure(plots.by_group(table, columns, title, unit), title.lower().replace(" ", "-"))
+
+
+def _sessions(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
+    if not (summary.sessions and summary.sessions.turns):
+        return
+    table = turn_table(summary.sessions, summary)
+    yield Titled(
+        table, "By turn", "A request's turn is its place in its session. Of the successful requests."
+    )
+    ttft = plots.by_group(table, ["TTFT p50, ms", "TTFT p99, ms"], "TTFT by turn", "Milliseconds")
+    yield from _figure(ttft, "ttft-by-turn")
+    whole = {"sessions": (session_times(rows).with_columns(status=pl.lit("ok")), "time_s")}
+    yield from _figure(
+        plots.cdfs(whole, "Time for a whole session", "Seconds", "sessions"),
+        "session-time",
+        "From its first sending to its last end, with think times. Sessions with a failure are left out.",
+    )
 
 
 def _load(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:

@@ -15,6 +15,7 @@ OK = pl.col("status") == "ok"
 _CELLS_A_DECADE = 40  # of a scatter's grid; one real point stands for its cell
 _RATE_POINTS = 400
 _PERIODS = 120
+_TICKS = 12
 
 
 def collect(rows: pl.LazyFrame) -> pl.DataFrame:
@@ -52,9 +53,11 @@ def parity(rows: pl.LazyFrame, x: str, y: str, title: str, near: float = 0) -> A
     return ax
 
 
-def cdfs(series: Mapping[str, tuple[pl.LazyFrame, str]], title: str, x: str) -> Axes | None:
+def cdfs(
+    series: Mapping[str, tuple[pl.LazyFrame, str]], title: str, x: str, of: str = "requests"
+) -> Axes | None:
     """One line for each (rows, column), over the successful requests."""
-    ax = style.axes(style.blank(), title=title, x=x, y="Share of requests")
+    ax = style.axes(style.blank(), title=title, x=x, y=f"Share of {of}")
     for index, (name, (rows, column)) in enumerate(series.items()):
         points = collect(cdf(rows.filter(OK).drop_nulls(column), column))
         if len(points):
@@ -89,6 +92,23 @@ def hit_rate(rows: pl.LazyFrame, requests: int, columns: list[str]) -> Axes:
     ax.locator_params(axis="x", integer=True)
     style.percent_axis(ax)
     style.legend(ax)
+    return ax
+
+
+def by_group(table: pl.DataFrame, columns: list[str], title: str, y: str) -> Axes | None:
+    """A mark for each value of those `columns` that the table has. Its first column names the groups."""
+    if not (columns := [name for name in columns if name in table.columns]):
+        return None
+    names = table.to_series().cast(pl.String)
+    ax = style.axes(style.blank(), title=title, x=names.name.capitalize(), y=y)
+    for index, name in enumerate(columns):
+        label, colour = name.partition(",")[0], style.COLOURS[index]
+        ax.plot(table[name].to_numpy(), "ox"[index], color=colour, label=label, clip_on=False)
+    step = -(-len(names) // _TICKS)
+    ax.set_xticks(range(0, len(names), step), names.gather_every(step).to_list())
+    ax.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, max(ax.dataLim.y1 * 1.1, 1)))
+    if len(columns) > 1:
+        style.legend(ax)
     return ax
 
 

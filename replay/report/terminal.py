@@ -1,20 +1,23 @@
 """The plan and the results, as the command prints them."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
 
 import polars as pl
+from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
 from replay.planning.choose import OVER_CONTEXT
 from replay.planning.settings import Settings
 from replay.results.errors import TIMES
 from replay.store.folder import REPORT, Run, summary_of
-from replay.store.summary import CacheTotals, Errors, PlanFacts, Simulation, Summary
+from replay.store.summary import CacheTotals, Errors, PlanFacts, Sessions, Simulation, Summary
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural
 from traceio.trace import Trace
+
+_LISTED_REPLICAS = 16
 
 wrapped = partial(textwrap.fill, width=110, break_on_hyphens=False)
 
@@ -119,6 +122,8 @@ def print_run(run: Run) -> None:
     print(_block("Simulated results" if summary.simulated else "Results", result_lines(summary)))
     if len(timings := timing_table(summary, "simulated ms" if summary.simulated else "ms")):
         print_table(timings)
+    if 0 < len(summary.replicas) <= _LISTED_REPLICAS:
+        print_table(replica_table(summary), "By replica")
     if errors := summary.profile_errors:
         print_table(error_table(errors), "Simulated against real")
         print(wrapped(error_note(errors)), end="\n\n")
@@ -142,6 +147,25 @@ def timing_table(summary: Summary, heading: str) -> pl.DataFrame:
     return pl.DataFrame(
         [{heading: name, **asdict(one)} for name, one in spreads.items() if one and one.count]
     )
+
+
+def replica_table(summary: Summary) -> pl.DataFrame:
+    return _totals(summary.replicas, summary).drop("url", "num blocks", "gone", strict=False)
+
+
+def turn_table(sessions: Sessions, summary: Summary) -> pl.DataFrame:
+    names = [f"{one.first}" if one.first == one.last else f"{one.first}-{one.last}" for one in sessions.turns]
+    return _totals(sessions.turns, summary).drop("first", "last").insert_column(0, pl.Series("turn", names))
+
+
+def _totals(records: Sequence[Struct], summary: Summary) -> pl.DataFrame:
+    """With headings for people, and without what no record knows."""
+    table = pl.DataFrame(list(map(asdict, records)), infer_schema_length=None)
+    table = table.select(column.name for column in table if column.count())
+    table = table.with_columns((pl.col("^.*hit_rate$") * 100).round(1))
+    table = table.drop(["failed"] if summary.simulated else [], strict=False)
+    words = {"hit_rate": "hits, %", "_ms": ", ms", "ttft": "TTFT", "_tokens": "", "_": " "}
+    return table.rename(lambda name: reduce(lambda text, pair: text.replace(*pair), words.items(), name))
 
 
 def error_table(errors: Errors) -> pl.DataFrame:
@@ -172,6 +196,14 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     text += f", {requests.skipped:,} skipped" if requests.skipped else ""
     text += f", {requests.pending:,} pending" if requests.pending else ""
     yield "Requests", f"{text} in {duration(summary.duration_s)}"
+    if summary.replicas:
+        yield "Balance", _balance(summary)
+    if sessions := summary.sessions:
+        text, whole = f"{sessions.count:,}", sessions.time_s
+        if whole.p50 is not None and whole.p99 is not None:
+            text += f"; the {whole.count:,} that succeeded whole took {duration(whole.p50)} "
+            text += f"at the median and {duration(whole.p99)} at p99"
+        yield "Sessions", text
     if rates.requests_per_s:
         tokens = rates.input_tokens_per_s or None, rates.output_tokens_per_s or None  # 0 is not worth saying
         yield "Served", _each_second(rates.requests_per_s, *tokens)
@@ -205,6 +237,16 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     if held := summary.constraints:
         text = f"{held.requests:,} constrained: {held.complete:,} complete, {held.valid:,} valid"
         yield "Outputs", text + (f", {held.unchecked:,} that we cannot check" if held.unchecked else "")
+
+
+def _balance(summary: Summary) -> str:
+    counts = [one.requests for one in summary.replicas]
+    tokens = [one.input_tokens + one.output_tokens for one in summary.replicas]
+    text = f"{len(counts):,} replicas took {min(counts):,} to {max(counts):,} requests each"
+    if sum(tokens):
+        text += f"; the busiest served {max(tokens) * len(tokens) / sum(tokens):.2f} times the mean of tokens"
+    gone = ", ".join(str(one.replica) for one in summary.replicas if one.gone)
+    return text + (f"; went away: replica {gone}" if gone else "")
 
 
 def _fleet(simulation: Simulation) -> Iterator[tuple[str, str]]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import polars as pl
 
+from replay.backends.delivery import Delivery
 from replay.backends.engine import Engine
 from replay.planning.settings import Settings
 from replay.store.records import End
@@ -22,6 +24,12 @@ class Prediction:
     reasons: list[str] = field(default_factory=list)  # why predictions are missing
 
 
+class ReplicaFacts(NamedTuple):
+    url: str | None = None
+    num_blocks: int | None = None
+    gone: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunFacts:
     trace: TraceFacts
@@ -31,6 +39,8 @@ class RunFacts:
     duration_s: float
     settings: Settings = field(default_factory=Settings)
     engine: Engine = field(default_factory=Engine)
+    delivery: Delivery = field(default_factory=Delivery)
+    replicas: Sequence[ReplicaFacts] = ()  # of a real fleet
     cache_salt: str | None = None
     trace_offset: int = 0  # see `Plan.trace_offset`
     stopped: str | None = None  # why the run is unfinished

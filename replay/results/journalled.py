@@ -13,6 +13,7 @@ from replay.planning.bodies import Prompts
 from replay.planning.plan import Plan, Row, rows_of
 from replay.prompts.text import Count
 from replay.results.evidence import features_of, omits_misses, restarted
+from replay.results.facts import ReplicaFacts
 from replay.results.prediction import Predictor
 from replay.results.table import COLUMNS, planned_columns
 from replay.store.records import History, Result
@@ -30,17 +31,25 @@ class Journalled:
         shares = prompts.as_chat or plan.facts.without_block_ids < plan.facts.requests
         self.predictor = Predictor(history, shares, plan.facts.input_tokens + plan.facts.output_tokens)
         self._part_starts = [0.0, *accumulate(part.duration_s for part in history.parts)]
-        self._omits_misses = list(map(omits_misses, history.parts))
+        self._omits_misses = [list(map(omits_misses, part.shares)) for part in history.parts]
+        self._shares = [share for part in history.parts for share in part.shares]
         self._assumed_misses = self._bundled = 0
         self._salt_refused = False
-        self._models: set[str] = set()  # that the trace names for the rows to send
 
     def server(self) -> ServerFacts:
-        """The last part's, with what any part showed of it."""
+        """The first replica's in the last part, with what any part showed of it."""
         parts = self._history.parts
-        found = {feature for part in parts for feature in features_of(part)}
+        found = {feature for share in self._shares for feature in features_of(share)}
+        if any(part.start.others for part in parts):
+            found.add(Feature.REPLICAS)
         hardware = next(filter(None, (part.start.server.hardware for part in reversed(parts))), None)
         return replace(parts[-1].start.server, features=[f for f in Feature if f in found], hardware=hardware)
+
+    def replicas(self) -> list[ReplicaFacts]:
+        """As they were in the last part. A lone server is not listed."""
+        shares = self._history.parts[-1].shares
+        found = [ReplicaFacts(one.server.url, one.server.num_blocks, one.end.gone) for one in shares]
+        return found if len(found) > 1 else []
 
     def notes(self) -> Iterator[str]:
         """What only the journal shows. These hold once the last batch is read."""
@@ -54,16 +63,14 @@ class Journalled:
                 f"In {plural(self._bundled, 'response')} the chunks held several tokens each, and the server "
                 "did not say how many were in the first. TPOT takes one, and is too low if there were more."
             )
-        if len(self._models) > 1:
-            yield (
-                f"The requests are of {len(self._models):,} models, and all went to {self.server().model}. "
-                "--only-model chooses one, and --model the served model."
-            )
+        unlike = {(one.server.version, one.server.block_size) for one in self._history.parts[-1].shares}
+        if len(unlike) > 1:
+            yield "The replicas differ in version or block size, and the server's facts are the first's."
         if self._salt_refused:
             yield "The server refuses the field cache_salt. --shared-cache sends none."
         if resent := int(self._history.resent.sum()):
             yield f"--resume sent {plural(resent, 'failed request')} again; only the later results count."
-        if any(map(restarted, self._history.parts)):
+        if any(map(restarted, self._shares)):
             yield (
                 "The server dropped connections and its /metrics totals are below ours: it restarted, "
                 "unless several replicas share the address."
@@ -82,7 +89,6 @@ class Journalled:
             streamed = result.gaps_us if result and not result.error and result.first_s is not None else None
             gaps_us.fromlist(streamed or [])
             sizes.append(None if streamed is None else len(streamed))
-        self._models.update(planned["model"].filter(planned["skip"].is_null()).drop_nulls().unique())
         rows = planned_columns(planned)
         schema = {name: dtype for name, dtype in COLUMNS.items() if name not in rows.columns}
         sent = pl.col("part").is_not_null()
@@ -96,13 +102,20 @@ class Journalled:
     def _measure(self, row: Row, result: Result | None) -> dict[str, Any]:
         written = result is not None and self._prompts.as_chat and row.body is None
         count = self._prompts.count(row) if written else Count()
-        predicted = self.predictor.predict(row.number, result, lambda: count.ids or self._prompts.ids(row))
+        predicted = self.predictor.predict(
+            row.number, result, lambda: self._prompts.as_cached(row, count.ids or None)
+        )
         if result is None:
             return {}
         part = int(self._history.part[row.number])
         self._salt_refused |= result.fault == "refused" and "cache_salt" in (result.error or "")
         cached = result.cached_tokens
-        if cached is None and self._omits_misses[part] and result.prompt_tokens and result.error is None:
+        if (
+            cached is None
+            and self._omits_misses[part][result.replica]
+            and result.prompt_tokens
+            and result.error is None
+        ):
             cached = 0
             self._assumed_misses += 1
         if result.gaps_us and not result.first_tokens and result.error is None:

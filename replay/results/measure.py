@@ -10,6 +10,7 @@ import polars as pl
 from analysis.core.distribution import weighted_quantiles
 from replay.backends.engine import stored_engine
 from replay.results.facts import RunFacts
+from replay.results.groups import by_replica, by_turn, session_times
 from replay.results.table import TableWriter
 from replay.store import summary as records
 from replay.store.journal import FORMAT_VERSION
@@ -38,7 +39,12 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
         stopped=facts.stopped,
         started_at=facts.started_at,
         trace=facts.trace,
-        settings={**facts.settings.stored(), **load, "engine": stored_engine(facts.engine)},
+        settings={
+            **facts.settings.stored(),
+            **load,
+            **facts.delivery.stored(),
+            "engine": stored_engine(facts.engine),
+        },
         server=facts.server,
         plan=facts.plan,
         requests=requests,
@@ -63,6 +69,8 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
         simulated=simulated,
         simulation=facts.simulation,
         queue_ms=_spread(ok, "queue_ms") if simulated else None,
+        replicas=by_replica(rows, facts),
+        sessions=_sessions(rows, simulated),
     )
 
 
@@ -84,6 +92,14 @@ def _spread(rows: pl.LazyFrame, name: str) -> records.Spread:
     if not len(values):
         return records.Spread()
     return records.Spread(len(values), float(values.mean()), *np.quantile(values, _SHARES).tolist())
+
+
+def _sessions(rows: pl.LazyFrame, simulated: bool) -> records.Sessions | None:
+    """None unless some session has a second turn."""
+    if "turn" not in rows.collect_schema() or (_one(rows, most=pl.col("turn").max())["most"] or 0) < 2:
+        return None
+    times = session_times(rows).collect(engine="streaming")
+    return records.Sessions(len(times), _spread(times.lazy(), "time_s"), by_turn(rows, simulated))
 
 
 def _gaps(seen: pl.DataFrame) -> records.Spread:

@@ -29,6 +29,7 @@ COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("text", "reasoning"), pl.String),
     **dict.fromkeys(("complete", "valid"), pl.Boolean),
     "captures": pl.String,
+    "replica": pl.Int64,
 }
 
 

@@ -62,8 +62,8 @@ async def dispatch(source: JobSource[Job], handle: Callable[[Job, float | None],
     gc.set_threshold(5000, 10, 1000)
     try:
         async with asyncio.TaskGroup() as tasks:
-            start = turn = perf_counter()
-            while ready or source.build():
+            start = turn = source.start = perf_counter()
+            while ready or source.build() or await source.more():
                 now, due_s = perf_counter(), ready[0][0]
                 if due_s is None:
                     tasks.create_task(work(ready.popleft()[1], None))
@@ -81,7 +81,7 @@ async def dispatch(source: JobSource[Job], handle: Callable[[Job, float | None],
                 else:
                     # Timers count whole milliseconds, and rounding down would spin.
                     pause_s = math.ceil((start + due_s - now) * 1000) / 1000
-                await asyncio.sleep(pause_s)
+                await source.pause(pause_s)
                 turn = perf_counter()
     except ExceptionGroup as group:
         raise group.exceptions[0] from group.exceptions[0].__cause__

@@ -2,32 +2,33 @@
 
 import asyncio
 import math
-import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.backends.backend import Backend, Gone
+from replay.backends.backend import Backend, Gone, HttpBackend
 from replay.planning.bodies import Prompts, Request
 from replay.planning.plan import Plan, Row
 from replay.planning.settings import Settings
 from replay.sending.loop import dispatch, run_sync
+from replay.sending.replica import Replica
+from replay.sending.routing import Routing
 from replay.sending.sources import Clock, ClosedLoop, JobSource
 from replay.sending.watch import Watch
 from replay.store.journal import Journal
-from replay.store.records import Result
+from replay.store.records import ReplicaEnd, Result
 from replay.wire.reply import Api, Reply
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 
 INTERRUPTED = "The run was interrupted."
-_CHECKS = 3  # of a server that may be gone, so that a restarting proxy or a full backlog is not its end
-_CHECK_EVERY_S = 0.7
-_SUSPECT = 8  # failures in a row
-_COUNTERS_SETTLE_S = 0.3
 _SPARE_CONNECTIONS = 256
 _WARM_UP_TOKENS = 128, 16
 
@@ -38,6 +39,7 @@ class Built(NamedTuple):
     body: Any = None  # as the backend prepared it
     keep_text: bool = False
     error: str | None = None  # why it cannot be sent
+    header: bytes = b""
 
 
 @dataclass(eq=False)
@@ -50,140 +52,126 @@ class Sender:
     settings: Settings
     common: dict[str, Any]
     journal: Journal
-    backend: Backend
+    backends: Sequence[Backend]
+    session_header: str | None = None
 
     def __post_init__(self) -> None:
-        self._timed = not self.backend.in_process
-        self._watch = Watch(int(self.wanted.sum()), self.plan.facts.speed, self._timed)
+        self._timed, count = not self.backends[0].in_process, len(self.backends)
+        self._watch = Watch(int(self.wanted.sum()), self.plan.facts.speed, self._timed, count)
+        self._replicas = [
+            Replica(number, backend, self._lose) for number, backend in enumerate(self.backends)
+        ]
+        self._routing = Routing(count) if count > 1 else None
         self._origin: float | None = None
-        self._successes = self._failures_in_a_row = 0
-        self._check: asyncio.Future[None] | None = None
-        self._checked_at = -math.inf
-        self._gone: str | None = None
 
     def run(self) -> None:
         stopped: str | None = INTERRUPTED
-        counters = {}
+        moved: list[dict[str, int]] = [{} for _ in self._replicas]
         try:
             if self.settings.warmup:
                 run_sync(self._warm_up())
-            before = self.backend.counters()
-            run_sync(self._send_all())
-            stopped, counters = None, self._counters_since(before)
-        except Gone as error:
-            what = "engine" if self.backend.in_process else "server"
-            stopped = f"The {what} is gone: {str(error).rstrip('.')}."
+            before = [backend.counters() for backend in self.backends]
+            with ExitStack() as stack:
+                run_sync(self._send_all(self._source(stack)))
+            stopped, moved = None, list(map(Replica.counters_since, self._replicas, before))
+        except Gone:
+            what = "server" if self._timed else "engine"
+            reasons = "; ".join(str(one.gone) for one in self._replicas)
+            stopped = f"{'Every replica' if self._routing else f'The {what}'} is gone: {reasons}."
         finally:
-            self.journal.append(self._watch.end(stopped, self._gone is not None, counters))
+            ends = [
+                ReplicaEnd(one.gone, counters, [at - (self._origin or 0) for at in one.down_at])
+                for one, counters in zip(self._replicas, moved, strict=True)
+            ]
+            self.journal.append(self._watch.end(stopped, self._all_gone(), ends))
 
-    async def _send_all(self) -> None:
-        concurrency, rows = self.plan.facts.concurrency, self.plan.rows(self.wanted)
-        opening = np.flatnonzero(self.wanted)[: concurrency or _SPARE_CONNECTIONS]
+    def _source(self, stack: ExitStack) -> JobSource[Built]:
+        concurrency = self.plan.facts.concurrency
+        rows = self.plan.rows(self.wanted)
+        if concurrency:
+            return ClosedLoop(map(self._build, rows), concurrency)
+        first_s = self.plan.columns["planned_s"][
+            int(self.wanted.argmax())
+        ]  # the clock starts at the first row left
+        return Clock((row.planned_s - first_s, self._build(row)) for row in rows)
+
+    async def _send_all(self, source: JobSource[Built]) -> None:
+        opening = np.flatnonzero(self.wanted)[: self.plan.facts.concurrency or _SPARE_CONNECTIONS]
         planned_s = self.plan.columns["planned_s"].gather(opening)
-        first_s = planned_s[0]  # the clock starts at the first row that is left
-        burst = int(planned_s.eq_missing(first_s).sum())
-        async with self.backend.connected(self.settings.timeout, spare=burst):
-            source: JobSource[Built]
-            if concurrency:
-                source = ClosedLoop(map(self._build, rows), concurrency)
-            else:
-                source = Clock((row.planned_s - first_s, self._build(row)) for row in rows)
+        spare = math.ceil(int(planned_s.eq_missing(planned_s[0]).sum()) / len(self.backends))
+        async with AsyncExitStack() as stack:
+            for backend in self.backends:
+                await stack.enter_async_context(backend.connected(self.settings.timeout, spare))
             watching = asyncio.ensure_future(self._watch.keep())
             self._sending = asyncio.ensure_future(dispatch(source, self._send))
             try:
                 await self._sending
-                if self._failures_in_a_row:
-                    await self._checked()
+                await asyncio.gather(*(replica.checked() for replica in self._replicas))
             except asyncio.CancelledError:
-                if not self._gone:
+                if not self._all_gone():
                     raise
             finally:
                 watching.cancel()
-            if self._gone:
-                raise Gone(self._gone)
+            if self._all_gone():
+                raise Gone
 
     def _build(self, row: Row) -> Built:
         try:
-            api, body, constraint = self.prompts.request(row)
+            request = self.prompts.request(row)
         except TraceError as error:
             return Built(row.number, error=str(error))
-        return Built(row.number, api, self.backend.prepare(body | self.common), constraint is not None)
+        body = self.backends[0].prepare(request.body | self.common | {"model": self.prompts.served(row)})
+        header = ""
+        if self.session_header and row.session is not None:
+            header = f"{self.session_header}: {quote(row.session, safe=':/@=+')}\r\n"
+        return Built(row.number, request.api, body, request.constraint is not None, None, header.encode())
 
     async def _send(self, job: Built, due: float | None) -> None:
         if self._origin is None:
             self._origin = due or perf_counter()
         self._watch.started += 1
+        replica = self._replicas[self._routing.choose() if self._routing else 0]
+        number = replica.sent = replica.sent + 1
         if job.error is None:
-            reply = await self.backend.send(job.api, job.body, job.keep_text)
+            reply = await replica.backend.send(job.api, job.body, job.keep_text, job.header)
         else:
             reply = Reply(error=job.error, fault="refused", sent_at=(now := perf_counter()), ended_at=now)
-        result = Result.of(job.row, reply, self._origin, due, self._timed)
+        result = Result.of(job.row, reply, self._origin, due, self._timed, replica.number)
         self.journal.append(result)
-        self._watch.add(result, reply.queue_age_s)
-        if reply.error is None:
-            self._successes += 1
-            self._failures_in_a_row = 0
-        elif result.blames_server:
-            self._failures_in_a_row += 1
-            # Waiting for the check keeps a closed loop from spending its rows on a dead server. On one that
-            # fails only some requests, it would lower the load that we measure.
-            if (
-                reply.fault == "unreachable"
-                or self._failures_in_a_row >= _SUSPECT
-                or self.backend.exit_message()
-            ):
-                await self._checked()
-            elif perf_counter() - self._checked_at > _CHECK_EVERY_S:
-                self._start_check()
+        self._watch.add(result, number, reply.queue_age_s)
+        if replica.must_check(result):
+            await replica.checked()
 
-    def _start_check(self) -> asyncio.Future[None]:
-        async def check() -> None:
-            self._gone = await self._why_gone()
-            if self._gone:
-                self._sending.cancel()  # what is in flight stays pending
+    def _all_gone(self) -> bool:
+        return all(replica.gone for replica in self._replicas)
 
-        if self._check is None or self._check.done():
-            self._check, self._checked_at = asyncio.ensure_future(check()), perf_counter()
-        return self._check
-
-    async def _checked(self) -> None:
-        await asyncio.shield(self._start_check())
-
-    async def _why_gone(self) -> str | None:
-        successes, reason = self._successes, None
-        for attempt in range(_CHECKS):
-            await asyncio.sleep(_CHECK_EVERY_S if attempt else 0)
-            if message := self.backend.exit_message():
-                return message
-            reason = await asyncio.to_thread(self.backend.why_unhealthy)
-            if reason is None or (attempt and self._successes > successes):
-                return None
-            self._watch.down_s.append(perf_counter() - (self._origin or 0))
-            successes = self._successes
-        return self.backend.exit_message() or reason
+    def _lose(self, replica: Replica) -> None:
+        if self._all_gone():
+            self._sending.cancel()  # what is in flight stays pending
+            return
+        assert self._routing and isinstance(replica.backend, HttpBackend)
+        self._routing.remove(replica.number)
+        replica.backend.hang_up()
+        text = f"Replica {replica.number} at {replica.backend.url} is gone: {replica.gone}. The others go on."
+        self._watch.say_once(text, text)
 
     async def _warm_up(self) -> None:
         facts, errors = self.plan.facts, []
         length, output = _WARM_UP_TOKENS
         if facts.context:
             length = max(1, min(length, facts.context // 4))
-        requests = (self.prompts.warm_up(n, length, min(output, length)) for n in range(self.settings.warmup))
+        common = self.common | {"model": self.prompts.model}
 
-        async def send(request: Request, due: float | None) -> None:
-            if error := (await self.backend.send(request.api, request.body | self.common, False)).error:
+        async def send(backend: Backend, request: Request, due: float | None) -> None:
+            if error := (await backend.send(request.api, request.body | common, False)).error:
                 errors.append(error)
 
-        async with self.backend.connected(self.settings.timeout):
-            await dispatch(ClosedLoop(requests, facts.concurrency or 1), send)
+        for backend in self.backends:
+            requests = (
+                self.prompts.warm_up(n, length, min(output, length)) for n in range(self.settings.warmup)
+            )
+            async with backend.connected(self.settings.timeout):
+                await dispatch(ClosedLoop(requests, facts.concurrency or 1), partial(send, backend))
         if errors:
-            note(f"{len(errors):,} of {self.settings.warmup:,} warm-up requests failed: {errors[0]}")
-
-    def _counters_since(self, before: dict[str, int]) -> dict[str, int]:
-        if not before:
-            return {}
-        after = self.backend.counters()
-        if after.get("requests", 0) - before.get("requests", 0) < self._successes:
-            time.sleep(_COUNTERS_SETTLE_S)  # vLLM counts a request just after its last chunk has left
-            after = self.backend.counters()
-        # SGLang lists a total only once it has counted something.
-        return {name: after[name] - before.get(name, 0) for name in after}
+            total = self.settings.warmup * len(self.backends)
+            note(f"{len(errors):,} of {total:,} warm-up requests failed: {errors[0]}")

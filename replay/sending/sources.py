@@ -1,5 +1,6 @@
 """What is due next. Jobs come from lazy iterators, so each is built just before it is needed."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ class JobSource(ABC, Generic[Job]):
     def __init__(self) -> None:
         # The built jobs in order, each with its seconds from the start, or with None to leave at once.
         self.ready: deque[tuple[float | None, Job]] = deque()
+        self.start = 0.0  # the `perf_counter()` reading at which the loop began
 
     @abstractmethod
     def build(self) -> bool:
@@ -22,6 +24,14 @@ class JobSource(ABC, Generic[Job]):
     def ended(self, job: Job) -> Job | None:
         """Hear of a completion, and give the job that leaves in its place, if any."""
         return None
+
+    async def more(self) -> bool:
+        """Nothing is ready or can be built. Wait until a job is ready, or say that none will be."""
+        return False
+
+    async def pause(self, seconds: float) -> None:
+        """Wait so long, or until a job has become due sooner."""
+        await asyncio.sleep(seconds)
 
 
 class Clock(JobSource[Job]):

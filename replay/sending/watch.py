@@ -7,7 +7,7 @@ from collections import deque
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
-from replay.store.records import End, Result
+from replay.store.records import End, ReplicaEnd, Result
 from traceio.common.display import note
 from traceio.common.words import duration
 
@@ -27,7 +27,7 @@ class Wait(NamedTuple):
 
     seconds: float
     sent_s: float
-    row: int
+    row: int  # how many its server was sent before it
     queue_age_s: float | None = None  # of the queue that it joined
 
 
@@ -64,30 +64,30 @@ class Backlog:
 class Watch:
     """`speed` is None where there is no clock to fall behind. Unless `timed`, an engine has our thread."""
 
-    def __init__(self, total: int, speed: float | None, timed: bool) -> None:
+    def __init__(self, total: int, speed: float | None, timed: bool, replicas: int = 1) -> None:
         self.started = self.done = self.failed = 0
-        self.down_s: list[float] = []
         self._total, self._timed = total, timed
-        self._backlog = Backlog(speed) if speed else None
+        self._backlogs = [Backlog(speed) for _ in range(replicas)] if speed else []
         self._began = perf_counter()
         self._longest_stall_s = self._cpu_share = 0.0
         self._live = sys.stderr.isatty()
         self._next_line = self._began + (_REDRAW_S if self._live else _LOG_EVERY_S)
         self._said: set[str] = set()
 
-    def add(self, result: Result, queue_age_s: float | None) -> None:
+    def add(self, result: Result, number: int, queue_age_s: float | None) -> None:
         self.done += 1
         if result.error is not None:
             self.failed += 1
-            self._say_once(f"fault {result.fault}", f"A request failed: {result.error}")
+            self.say_once(f"fault {result.fault}", f"A request failed: {result.error}")
         if result.due_s is not None and result.sent_s - result.due_s > STALL_S and result.error is None:
             lag_ms = (result.sent_s - result.due_s) * 1000
-            self._say_once("lag", f"The client is behind its plan: a request left {lag_ms:,.0f} ms late.")
+            self.say_once("lag", f"The client is behind its plan: a request left {lag_ms:,.0f} ms late.")
         first_s = result.end_s if result.fault == "timeout" and result.first_s is None else result.first_s
-        if self._backlog and first_s is not None:
-            self._backlog.add(Wait(first_s - result.sent_s, result.sent_s, result.row, queue_age_s))
-            if "behind" not in self._said and (speed := self._backlog.sustainable_speed):
-                self._say_once(
+        if self._backlogs and first_s is not None:
+            backlog = self._backlogs[result.replica]
+            backlog.add(Wait(first_s - result.sent_s, result.sent_s, number, queue_age_s))
+            if "behind" not in self._said and (speed := backlog.sustainable_speed):
+                self.say_once(
                     "behind",
                     f"The server is falling behind: requests are queueing for their first token, with "
                     f"{self.started - self.done:,} in flight. Try --speed {speed:g}.",
@@ -117,14 +117,22 @@ class Watch:
         )
         print(f"\r{line}\x1b[K" if self._live else f"{line}\n", end="", file=sys.stderr, flush=True)
 
-    def end(self, stopped: str | None, gone: bool, counters: dict[str, int]) -> End:
+    def end(self, stopped: str | None, gone: bool, replicas: list[ReplicaEnd]) -> End:
         self._clear()
-        if not self._timed:
-            return End(stopped, gone, counters)
-        speed = self._backlog.sustainable_speed if self._backlog else None
-        return End(stopped, gone, counters, self._longest_stall_s, self._cpu_share, speed, self.down_s)
+        known = [name for name in replicas[0].counters if all(name in one.counters for one in replicas)]
+        end = End(stopped, gone, {name: sum(one.counters[name] for one in replicas) for name in known})
+        if self._timed:
+            end.longest_stall_s, end.cpu_share, end.replicas = (
+                self._longest_stall_s,
+                self._cpu_share,
+                replicas,
+            )
+            end.sustainable_speed = min(
+                filter(None, (one.sustainable_speed for one in self._backlogs)), default=None
+            )
+        return end
 
-    def _say_once(self, key: str, text: str) -> None:
+    def say_once(self, key: str, text: str) -> None:
         if key not in self._said:
             self._said.add(key)
             self._clear()

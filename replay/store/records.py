@@ -5,6 +5,7 @@ A run has one part, and one more for each time that it is resumed.
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +26,7 @@ class Start(msgspec.Struct, tag="start"):
     started_at: str
     server: ServerFacts
     cache_known: bool  # the server held none of this run's prefixes
+    others: list[ServerFacts] = []  # the replicas after the first
 
 
 class Result(Outcome, tag="result", omit_defaults=True):
@@ -38,6 +40,7 @@ class Result(Outcome, tag="result", omit_defaults=True):
     last_s: float | None = None
     gaps_us: list[int] = msgspec.field(default_factory=list)
     timed: bool = True  # false in process, where the two times only order the requests
+    replica: int = 0
 
     @property
     def blames_server(self) -> bool:
@@ -50,7 +53,9 @@ class Result(Outcome, tag="result", omit_defaults=True):
         return self.fault in ("cut", "unreachable") or self.http_status == 502
 
     @classmethod
-    def of(cls, row: int, reply: Reply, origin: float, due: float | None, timed: bool) -> Self:
+    def of(
+        cls, row: int, reply: Reply, origin: float, due: float | None, timed: bool, replica: int = 0
+    ) -> Self:
         """`origin` and `due` are `perf_counter()` readings, as the reply's times are."""
         first, last = reply.first_token_at, reply.last_token_at
         return cls(
@@ -62,12 +67,19 @@ class Result(Outcome, tag="result", omit_defaults=True):
             None if last is None else last - origin,
             [int(gap * 1e6 + 0.5) for gap in reply.gaps_s],
             timed,
+            replica,
             **{name: getattr(reply, name) for name in Outcome.__struct_fields__},
         )
 
 
+class ReplicaEnd(msgspec.Struct):
+    gone: str | None = None  # how we know
+    counters: dict[str, int] = {}
+    down_s: list[float] = []
+
+
 class End(msgspec.Struct, tag="end"):
-    """Missing after kill -9."""
+    """Missing after kill -9. With several `replicas`, the counters are their sums."""
 
     stopped: str | None = None  # why the part ended early
     server_gone: bool = False
@@ -76,6 +88,7 @@ class End(msgspec.Struct, tag="end"):
     cpu_share: float = 0.0
     sustainable_speed: float | None = None  # set where the server fell behind
     down_s: list[float] = []  # when the server was found unable to serve
+    replicas: list[ReplicaEnd] = []
 
 
 Record = Start | Result | End
@@ -103,13 +116,31 @@ class Usage(msgspec.Struct):
             self.off_block += cached % (block_size or 1) > 0
 
 
-class Part(msgspec.Struct):
-    start: Start
-    end: End | None = None
-    duration_s: float = 0.0
+@dataclass(eq=False)
+class Share:
+    """What one replica did in one part."""
+
+    server: ServerFacts
+    cache_known: bool
+    end: ReplicaEnd = field(default_factory=ReplicaEnd)
     last_success_s: float = 0.0
-    usage: Usage = msgspec.field(default_factory=Usage)
+    usage: Usage = field(default_factory=Usage)
     lost: int = 0  # requests that failed as the server went away
+    suspects: list[tuple[int, float, Fault | None]] = field(default_factory=list)  # (row, end, fault)
+    cut_s: list[float] = field(default_factory=list)  # when it lost a connection
+
+
+class Part:
+    def __init__(self, start: Start) -> None:
+        self.start, self.duration_s = start, 0.0
+        self.shares = [Share(server, start.cache_known) for server in (start.server, *start.others)]
+        self.end: End | None = None
+
+    def finish(self, end: End) -> None:
+        self.end = end
+        alone = [ReplicaEnd(None, end.counters, end.down_s)]
+        for share, own in zip(self.shares, end.replicas or alone, strict=False):
+            share.end = own
 
 
 class History:
@@ -120,22 +151,23 @@ class History:
         self.parts: list[Part] = []
         self._offsets = np.zeros(rows, np.int64)
         self.part = np.full(rows, -1, np.int16)  # -1: no result
+        self.sent_s = np.zeros(rows)
+        self.failed = np.zeros(rows, np.bool_)
+        self.replica = np.zeros(rows, np.int16)
         self.first_s = np.full(rows, np.inf)  # the first token, or the end where that is not known
         self.settled = np.zeros(rows, np.bool_)  # has a result that a finished run can hold
         self.lost = np.zeros(
             rows, np.bool_
         )  # failed as the server went away, so a resumed run sends it again
         self.resent = np.zeros(rows, np.bool_)  # a later result replaced its failure
-        self._suspects: list[tuple[int, float, Fault | None]] = []  # of the latest part: (row, end, fault)
-        self._down_s: list[float] = []  # when that part lost a connection
         for offset, record in read_records(path, Record):
             if isinstance(record, Start):
                 self._reopen_victims()
                 self.parts.append(Part(record))
-            elif not self.parts or (isinstance(record, Result) and not 0 <= record.row < rows):
+            elif not self.parts or (isinstance(record, Result) and not self._fits(record)):
                 raise TraceError(f"{path}: damaged at byte {offset:,}. Start again in another folder.")
             elif isinstance(record, End):
-                self.parts[-1].end = record
+                self.parts[-1].finish(record)
             else:
                 self._add(offset, record)
         self._reopen_victims()
@@ -143,36 +175,40 @@ class History:
     def results(self, rows: NDArray[np.integer[Any]]) -> Iterator[Result | None]:
         return read_at(self._path, self._offsets[rows].tolist(), Record)
 
+    def _fits(self, result: Result) -> bool:
+        return 0 <= result.row < len(self.part) and 0 <= result.replica < len(self.parts[-1].shares)
+
     def _add(self, offset: int, result: Result) -> None:
         part, row = self.parts[-1], result.row
-        self.resent[row], self.lost[row] = self.part[row] >= 0, False
+        share = part.shares[result.replica]
+        self.resent[row], self.lost[row], self.replica[row] = self.part[row] >= 0, False, result.replica
         self._offsets[row], self.part[row], self.settled[row] = offset, len(self.parts) - 1, True
         part.duration_s = max(part.duration_s, result.end_s)
         self.first_s[row] = np.inf if result.first_s is None else result.first_s
+        self.sent_s[row], self.failed[row] = result.sent_s, result.error is not None
         if result.blames_server:
-            self._suspects.append((row, result.end_s, result.fault))
+            share.suspects.append((row, result.end_s, result.fault))
         if result.lost_connection:
-            self._down_s.append(result.end_s)
+            share.cut_s.append(result.end_s)
         if result.error is None:
             if result.prompt_tokens is not None:
-                part.usage.add(result.prompt_tokens, result.cached_tokens, part.start.server.block_size)
-            part.last_success_s = max(part.last_success_s, result.end_s)
+                share.usage.add(result.prompt_tokens, result.cached_tokens, share.server.block_size)
+            share.last_success_s = max(share.last_success_s, result.end_s)
             if result.first_s is None:
                 self.first_s[row] = result.end_s if result.timed else result.sent_s
 
     def _reopen_victims(self) -> None:
         """Failures say nothing of their requests where the server went away, for good or for a moment."""
-        suspects, down_s = self._suspects, self._down_s
-        self._suspects, self._down_s = [], []
-        if not suspects:
-            return
-        end, last_success_s = self.parts[-1].end, self.parts[-1].last_success_s
-        moments = [*sorted(down_s + (end.down_s if end else [])), np.inf]
-        for row, end_s, fault in suspects:
-            if fault != "timeout" and moments[bisect_left(moments, end_s - _DYING_S)] <= end_s + _DYING_S:
-                self.lost[row] = True
-                self.parts[-1].lost += 1
-        # The user may have stopped the run before it noticed.
-        unnoticed = (end is None or end.stopped) and suspects[-1][2] == "unreachable"
-        if (end and end.server_gone) or (unnoticed and suspects[-1][1] > last_success_s):
-            self.settled[[row for row, end_s, _ in suspects if end_s >= last_success_s - _DYING_S]] = False
+        for share in self.parts[-1].shares if self.parts else ():
+            if not (suspects := share.suspects):
+                continue
+            end, last_s = self.parts[-1].end, share.last_success_s
+            moments = [*sorted(share.cut_s + share.end.down_s), np.inf]
+            for row, end_s, fault in suspects:
+                if fault != "timeout" and moments[bisect_left(moments, end_s - _DYING_S)] <= end_s + _DYING_S:
+                    self.lost[row] = True
+                    share.lost += 1
+            # The user may have stopped the run before it noticed.
+            unnoticed = (end is None or end.stopped) and suspects[-1][2] == "unreachable"
+            if (end and end.server_gone) or (unnoticed and suspects[-1][1] > last_s):
+                self.settled[[row for row, end_s, _ in suspects if end_s >= last_s - _DYING_S]] = False

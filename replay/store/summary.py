@@ -193,6 +193,43 @@ class Simulation(Struct, kw_only=True):
     offload: Offload | None = None
 
 
+class ReplicaTotals(Struct, kw_only=True):
+    """Tokens, hit rates and times are of its successful requests."""
+
+    replica: int
+    url: str | None = None
+    num_blocks: int | None = None
+    gone: str | None = None  # why it dropped out of the run
+    requests: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    predicted_hit_rate: float | None = None
+    real_hit_rate: float | None = None
+    ttft_p50_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    latency_p50_ms: float | None = None
+    latency_p99_ms: float | None = None
+
+
+class TurnTotals(Struct):
+    """Of the successful requests from turn `first` to turn `last` of their sessions."""
+
+    first: int
+    last: int
+    requests: int
+    mean_input: float | None
+    hit_rate: float | None  # real, or predicted in a simulation
+    ttft_p50_ms: float | None
+    ttft_p99_ms: float | None
+
+
+class Sessions(Struct):
+    count: int
+    time_s: Spread  # first sending to last end, of those whose requests all succeeded in one part
+    turns: list[TurnTotals]
+
+
 class TimeError(Struct):
     """Shares by which simulated times miss the real ones. The last two are of single requests, unsigned."""
 
@@ -245,6 +282,8 @@ class Summary(Struct):
     simulation: Simulation | None = None
     queue_ms: Spread | None = None  # only a simulation sees it
     profile_errors: Errors | None = None  # with --profile
+    replicas: list[ReplicaTotals] = []  # where there are several
+    sessions: Sessions | None = None
     notes: list[str] = []
 
 

@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
@@ -14,7 +15,7 @@ from typing import Any, Self
 import msgspec
 
 from replay.wire.connection import Connection
-from replay.wire.endpoint import Address, request_headers
+from replay.wire.endpoint import Address, Headers, request_headers
 from replay.wire.reply import Api, Reply
 from replay.wire.stream import StreamParser, one_line
 from traceio.common.errors import TraceError
@@ -50,14 +51,21 @@ class Client:
 
     `timeout_s` bounds a request from its sending to its last byte.
     Redirects and proxy variables are not followed. Nothing is retried, except a request that crossed
-    the server's closing of an idle connection.
+    the server's closing of an idle connection. The process's open files are divided among `sharers` clients.
     """
 
-    def __init__(self, url: str, api_key: str | None = None, timeout_s: float = DEFAULT_TIMEOUT_S):
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        headers: Headers | None = None,
+        sharers: int = 1,
+    ):
         if not 0 < timeout_s < 1e9:
             raise TraceError(f"--timeout must be a number of seconds above 0, not {timeout_s}")
-        self._address = address = Address.parse(url)
-        self._api_key, self._timeout_s = api_key, timeout_s
+        self._address = address = Address.parse(url, headers)
+        self._api_key, self._timeout_s, self._sharers = api_key, timeout_s, sharers
         headers = request_headers(address, api_key) | {"Content-Type": "application/json"}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._heads = {
@@ -76,7 +84,7 @@ class Client:
         self._loop = asyncio.get_running_loop()
         self._file_limit = raise_open_file_limit()
         open_files = len(list(Path("/dev/fd").glob("*")))
-        self._max_connections = max(1, self._file_limit - open_files - _SPARE_FILES)
+        self._max_connections = max(1, (self._file_limit - open_files - _SPARE_FILES) // self._sharers)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -92,10 +100,18 @@ class Client:
                 connection.idle_since = perf_counter()
                 self._idle[connection] = None
 
-    async def send(self, api: Api, body: dict[str, Any] | bytes, keep_text: bool = False) -> Reply:
+    async def send(
+        self,
+        api: Api,
+        body: dict[str, Any] | bytes,
+        keep_text: bool = False,
+        header: bytes = b"",
+        on_first: Callable[[], object] | None = None,
+    ) -> Reply:
         """Send one request, whose body already holds the `STREAMING` fields, and wait for all of its reply.
 
         `sent_at` is when the request was written, so the wait for a connection is lag and not TTFT.
+        `header` is a whole line for this request alone, and `on_first` hears of its first token.
         """
         reply = Reply()
         try:
@@ -104,8 +120,8 @@ class Client:
             reply.sent_at = reply.ended_at = perf_counter()
             reply.fault, reply.error = "refused", one_line(f"the request cannot be written as JSON: {error}")
             return reply
-        request = b"%b%d\r\n\r\n%b" % (self._heads[api], len(encoded), encoded)
-        stream = StreamParser(reply, keep_text)
+        request = b"%b%d\r\n%b\r\n%b" % (self._heads[api], len(encoded), header, encoded)
+        stream = StreamParser(reply, keep_text, on_first)
         self._join_queue(stream)
         try:
             connection = self._take_idle()
@@ -116,8 +132,13 @@ class Client:
         finally:
             self._waiting.pop(stream, None)
         if reply.error is not None:
-            reply.error = one_line(reply.error, self._api_key)
+            reply.error = self._address.quoted(reply.error, self._api_key)
         return reply
+
+    def hang_up(self) -> None:
+        """End the requests in flight as cut."""
+        for connection in list(self._connections):
+            connection.transport.abort()
 
     def last_token_at(self) -> float:
         """When a request that is now in flight last got a token, or 0."""

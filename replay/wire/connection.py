@@ -87,6 +87,9 @@ class Connection(asyncio.Protocol):
                     pieces.clear()
             if self._streaming:
                 stream.feed(b"".join(pieces), now)
+                if stream.on_first and stream.begun:
+                    tell, stream.on_first = stream.on_first, None
+                    tell()
                 pieces.clear()
                 self.held = stream.held
         if stream.endless or (self.held > _LITTLE_BYTES and self._holds_too_much()):

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import threading
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +19,10 @@ from traceio.common.errors import TraceError
 
 KEY_VARIABLES = ("DATASYS_TRACE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
 
+Headers = Mapping[str, str]
+
 _TIMEOUT_S = 10.0
+_SHORTEST_SECRET = 8  # blanking shorter words would garble messages
 _CONFIG_PAGE = "/server_info?config_format=json"
 _CONFIG_TIMEOUT_S = 60.0  # for its first answer, vLLM surveys its machine and packages
 _NO_ANSWER = (OSError, http.client.HTTPException)
@@ -35,9 +39,10 @@ class Address(NamedTuple):
     port: int
     netloc: str
     prefix: str
+    headers: Headers  # the user's own, for every request
 
     @classmethod
-    def parse(cls, url: str) -> "Address":
+    def parse(cls, url: str, headers: Headers | None = None) -> "Address":
         """Take the root with or without a scheme, /v1 or an endpoint's path."""
         text = url.strip()
         if "@" in text or "?" in text:
@@ -57,7 +62,15 @@ class Address(NamedTuple):
         prefix = quote(prefix, safe="/%:")
         netloc = (f"[{host}]" if ":" in host else host) + ("" if port is None else f":{port}")
         port = (443 if tls else 80) if port is None else port
-        return cls(f"{parts.scheme}://{netloc}{prefix}", tls, host, port, netloc, prefix)
+        return cls(f"{parts.scheme}://{netloc}{prefix}", tls, host, port, netloc, prefix, headers or {})
+
+    def quoted(self, message: str, api_key: str | None) -> str:
+        """The server's words, fit to store: it may repeat the key or a header."""
+        for name, value in self.headers.items():
+            for secret in (value, *value.split()):
+                if len(secret) >= _SHORTEST_SECRET:
+                    message = message.replace(secret, f"[{name}]")
+        return one_line(message, api_key)
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,8 @@ class ServerInfo:
     vocab_size: int | None = None
     features: tuple[Feature, ...] = ()
     limits: BatchLimits = field(default_factory=BatchLimits)
+    models: tuple[str, ...] = ()  # every name that it serves
+    adapters: tuple[str, ...] = ()  # those of them whose cached blocks are their own
 
 
 class _Unserved(TraceError):
@@ -116,15 +131,20 @@ def request_headers(address: Address, api_key: str | None) -> dict[str, str]:
         if not (api_key.isascii() and api_key.isprintable()):
             raise TraceError("the API key holds a line break or a character outside ASCII; set it again")
         headers["Authorization"] = f"Bearer {api_key}"
-    return headers
+    replaced = {name.lower() for name in address.headers}
+    return {name: value for name, value in headers.items() if name.lower() not in replaced} | {
+        **address.headers
+    }
 
 
-def probe(url: str, api_key: str | None = None, model: str | None = None) -> ServerInfo:
+def probe(
+    url: str, api_key: str | None = None, model: str | None = None, headers: Headers | None = None
+) -> ServerInfo:
     """Read /v1/models, /version, /metrics and /server_info, of which only the first must exist.
 
     `model` picks one of the served models and must be among them; the default is the first.
     """
-    address = Address.parse(url)
+    address = Address.parse(url, headers)
     cards = _model_cards(address, api_key)
     if model is None and not cards:
         raise TraceError(f"{address.url}/v1/models lists no model; name one with --model")
@@ -150,12 +170,14 @@ def probe(url: str, api_key: str | None = None, model: str | None = None) -> Ser
         vocab_size=positive(meta.get("n_vocab")),
         features=metrics.features(context),
         limits=configured_limits(_object(config)),
+        models=tuple(cards),
+        adapters=tuple(name for name, one in cards.items() if one.get("parent")),
     )
 
 
-def read_counters(url: str, api_key: str | None = None) -> dict[str, int]:
+def read_counters(url: str, api_key: str | None = None, headers: Headers | None = None) -> dict[str, int]:
     """The totals in vLLM's or SGLang's /metrics."""
-    return _metrics(Address.parse(url), api_key).counters()
+    return _metrics(Address.parse(url, headers), api_key).counters()
 
 
 def is_ready(url: str) -> bool:
@@ -165,9 +187,9 @@ def is_ready(url: str) -> bool:
     return False
 
 
-def why_unhealthy(url: str, api_key: str | None = None) -> str | None:
+def why_unhealthy(url: str, api_key: str | None = None, headers: Headers | None = None) -> str | None:
     """Why the server cannot serve, or None if it seems able to."""
-    address = Address.parse(url)
+    address = Address.parse(url, headers)
     try:
         if not _is_vllm(_model_cards(address, api_key)):
             return None  # SGLang and LiteLLM answer /health by generating
@@ -195,7 +217,7 @@ def _model_cards(address: Address, api_key: str | None) -> dict[str, dict[str, A
         raise _Unserved(f"{address.url} {state} (HTTP {status})", f"set {' or '.join(KEY_VARIABLES)}")
     cards = _object(body).get("data")
     if status != 200 or not isinstance(cards, list):
-        words = one_line(error_message(body, status), api_key)[:120]
+        words = address.quoted(error_message(body, status), api_key)[:120]
         reason = f"{address.url}/v1/models gave no list of models (HTTP {status}: {words})"
         raise _Unserved(reason, "check --url")
     return {card["id"]: card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)}

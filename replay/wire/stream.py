@@ -1,6 +1,7 @@
 """Turn the body of an OpenAI-style response into a `Reply`. No I/O happens here."""
 
 import json
+from collections.abc import Callable
 from operator import sub
 from typing import Any
 
@@ -99,8 +100,11 @@ def _text_of(content: object) -> str | None:
 class StreamParser:
     """Fills `reply` from server-sent events. The result does not depend on where the bytes are cut."""
 
-    def __init__(self, reply: Reply, keep_text: bool = False) -> None:
+    def __init__(
+        self, reply: Reply, keep_text: bool = False, on_first: Callable[[], object] | None = None
+    ) -> None:
         self.reply = reply
+        self.on_first = on_first  # the connection calls it once the stream has `begun`
         self.done = False  # [DONE] has arrived
         self.held = 0  # about how many bytes of an unfinished event are kept
         self._ended = False  # a finish reason or the closing usage has arrived

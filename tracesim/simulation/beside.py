@@ -14,6 +14,7 @@ from replay.planning.settings import Settings
 from replay.results.errors import doubts, errors_of, paired
 from replay.store.folder import SIMULATED, Run, load, save_summary, summary_of
 from replay.store.summary import ServerFacts
+from replay.wire.published import Feature
 from replay.writing import write_report
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
@@ -28,14 +29,14 @@ _SAME = ("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "prefix_c
 class Beside:
     """It is made before anything is sent, so that a bad profile wastes no run."""
 
-    def __init__(self, profile: Profile | str | os.PathLike[str]) -> None:
-        self._deployment = Deployment(profile=profile)
+    def __init__(self, profile: Profile | str | os.PathLike[str], replicas: int = 1) -> None:
+        self._deployment = Deployment(profile=profile, replicas=replicas)
 
-    def check(self, server: ServerFacts) -> Deployment:
+    def check(self, server: ServerFacts, *others: ServerFacts) -> Deployment:
         """The profile with the limits that the server is known to have."""
-        if server.features:
+        if features := sorted({feature for one in (server, *others) for feature in one.features}):
             raise TraceError(
-                f"The server has {' and '.join(server.features)}, which the simulator does not model. "
+                f"The server has {' and '.join(features)}, which the simulator does not model. "
                 "Leave --profile out."
             )
         size = self._deployment.limits.block_size
@@ -47,7 +48,16 @@ class Beside:
 
     def add_to(self, run: Run, trace: Trace, settings: Settings, engine: Engine) -> Run:
         summary, place = summary_of(run), run.path / SIMULATED
-        deployment = self.check(msgspec.structs.replace(summary.server, max_model_len=summary.plan.context))
+        if len(summary.replicas or [None]) != self._deployment.replicas:
+            raise TraceError(f"{run.path} was made on another number of replicas. Leave --profile out.")
+        # In a fleet of ours, `several replicas` is the fleet itself, which is simulated.
+        features = [
+            one for one in summary.server.features if not (summary.replicas and one is Feature.REPLICAS)
+        ]
+        server = msgspec.structs.replace(
+            summary.server, max_model_len=summary.plan.context, features=features
+        )
+        deployment = self.check(server)
         if place.exists() and summary_of(load(place)).simulated:  # from before the run was resumed
             shutil.rmtree(place)
         forced = replace(settings, free_output=False, constraint=None)

@@ -161,4 +161,4 @@ def test_prompts_that_come_in_waves_give_their_true_steady_rate(tmp_path, monkey
 
 def test_several_models_sent_to_one_are_said(play, loopback):
     run = play(trace_of({"model": "base"}, {"model": "adapter"}), loopback())
-    assert "of 2 models, and all went to loopback" in notes(run)
+    assert "of 2 models, and all go to loopback" in notes(run)

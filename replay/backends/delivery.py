@@ -1,0 +1,68 @@
+"""How requests reach their servers: how many are started, and with which headers and model names."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from traceio.common.display import mask_model
+from traceio.common.errors import TraceError
+from traceio.common.scalars import make_plain
+
+MOST_REPLICAS = 256
+_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+# These frame the request, so another value would break it.
+_OURS = ("accept-encoding", "connection", "content-length", "content-type", "transfer-encoding")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    """No message or stored file holds a header's value, since any of them may be a secret."""
+
+    replicas: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    session_header: str | None = None
+    model_map: Mapping[str, str] = field(default_factory=dict)  # from the trace's names to served ones
+
+    def __post_init__(self) -> None:
+        make_plain(self)
+        if self.replicas is not None and not (
+            type(self.replicas) is int and 0 < self.replicas <= MOST_REPLICAS
+        ):
+            raise TraceError(
+                f"--replicas must be a whole number from 1 to {MOST_REPLICAS}, not {self.replicas!r}."
+            )
+        for name in ("headers", "model_map"):
+            pairs = getattr(self, name)
+            if not isinstance(pairs, Mapping) or not all(
+                isinstance(x, str) for x in (*pairs, *pairs.values())
+            ):
+                raise TraceError(f"{name} must be a mapping from text to text.")
+        names = [*self.headers, *([] if self.session_header is None else [self.session_header])]
+        for name in names:
+            if not (isinstance(name, str) and _NAME.fullmatch(name)):
+                raise TraceError(
+                    "A header's name must be one word, such as X-Tenant. Write --header NAME=VALUE."
+                )
+            if name.lower() in _OURS:
+                raise TraceError(f"The header {name} frames the request, so it cannot be set.")
+            if sum(name.lower() == str(other).lower() for other in names) > 1:
+                raise TraceError(f"The header {name} is given twice.")
+        for name, value in self.headers.items():
+            if not (value.isascii() and value.isprintable()):
+                raise TraceError(
+                    f"The value of the header {name} holds a line break or a character outside ASCII."
+                )
+
+    def describe(self) -> Iterator[str]:
+        if self.headers:
+            yield f"with the headers {', '.join(self.headers)}, whose values are not stored"
+        if self.session_header:
+            yield f"with each request's session, if it has one, in {self.session_header}"
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "headers": sorted(self.headers) or None,
+            "session_header": self.session_header,
+            "model_map": sorted(f"{mask_model(name)}={to}" for name, to in self.model_map.items()) or None,
+        }
