@@ -62,6 +62,9 @@ def simulate(
 @click.option("--url", help="An idle server to probe. With no RUN either, vLLM is started for you.")
 @click.option("--out", "-o", required=True, metavar="FILE", help="The profile to write, such as card.json.")
 @click.option("--hardware", metavar="LABEL", help="What the server runs on. It is stored in the profile.")
+@click.option(
+    "--gpus-per-replica", type=int, metavar="N", help="The cards of a server that we did not start."
+)
 @click.option("--kv-blocks", type=int, metavar="N", help="The cache's size, where it is not published.")
 @click.option("--async-scheduling/--no-async-scheduling", default=None, help="Default: from the timings.")
 @click.option("--probe-seconds", type=float, metavar="S", help="About how long the probe takes (default 90).")

@@ -14,6 +14,7 @@ from traceio.common.errors import TraceError
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("profiles")
 MOST = {"max_num_seqs": 2**16, "max_num_batched_tokens": 2**20, "kv_blocks": 2**31, "max_model_len": 2**24}
+MOST_GPUS = 1024
 
 _LARGEST_FILE = 2**20
 Cost = Annotated[float, Meta(ge=0, le=1e9)]
@@ -92,6 +93,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format_version: int = FORMAT_VERSION
     model: str
     hardware: str | None = None
+    gpus: Annotated[int, Meta(ge=1, le=MOST_GPUS)] | None = None  # of one replica, where known
     vllm_version: str | None = None
     dummy_weights: bool = False
     limits: ServerLimits
@@ -119,6 +121,11 @@ def check_limit(name: str, value: object) -> None:
         raise TraceError(
             f"{flag_of(name)} must be a whole number from {least} to {MOST[name]:,}, not {value!r}."
         )
+
+
+def check_gpus(value: object) -> None:
+    if value is not None and (type(value) is not int or not 1 <= value <= MOST_GPUS):
+        raise TraceError(f"--gpus-per-replica must be a whole number from 1 to {MOST_GPUS:,}, not {value!r}.")
 
 
 def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:

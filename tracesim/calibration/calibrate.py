@@ -18,7 +18,7 @@ from tracesim.calibration.fit import ROUNDS, solve
 from tracesim.calibration.probing import send_probe
 from tracesim.calibration.runs import gather
 from tracesim.calibration.verdict import profile_of
-from tracesim.profile import MOST, Profile, check_limit
+from tracesim.profile import MOST, Profile, check_gpus, check_limit
 
 PROBE_SECONDS = 90
 _LONGEST_PROBE_S = 3600
@@ -30,6 +30,7 @@ def calibrate(
     out: str | os.PathLike[str] | None = None,
     engine: Engine | None = None,
     hardware: str | None = None,
+    gpus_per_replica: int | None = None,
     max_num_seqs: int | None = None,
     max_num_batched_tokens: int | None = None,
     kv_blocks: int | None = None,
@@ -54,6 +55,7 @@ def calibrate(
     given = {name: value for name, value in stated.items() if value is not None}
     for name in given.keys() & MOST.keys():
         check_limit(name, given[name])
+    check_gpus(gpus_per_replica)
     if probe_seconds is not None and not 1 <= probe_seconds <= _LONGEST_PROBE_S:
         raise TraceError(f"--probe-seconds must be from 1 to {_LONGEST_PROBE_S:,}, not {probe_seconds!r}.")
     engine = replace(engine, max_num_seqs=None, max_num_batched_tokens=None)
@@ -76,7 +78,9 @@ def calibrate(
             folders += send_probe(engine, url, given, hardware, probe_seconds or PROBE_SECONDS, folder)
         evidence = gather(folders, given)
     with progress("Fitting", ROUNDS, "rounds") as advance:
-        profile = profile_of(evidence, solve(evidence.recordings, evidence.unknown, advance), hardware)
+        profile = profile_of(
+            evidence, solve(evidence.recordings, evidence.unknown, advance), hardware, gpus_per_replica
+        )
     if out is not None:
         profile.save(out)
     return profile

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from replay.backends.arguments import read_arguments
 from tracesim.calibration.fit import Solution
 from tracesim.calibration.observed import TIMES, most_at_once
 from tracesim.calibration.runs import Evidence
@@ -19,7 +20,9 @@ _POOR = FitError(mean_ttft=0.15, mean_tpot=0.08, request_latency=0.08)
 _FEWEST_FREE_TOKENS = 80
 
 
-def profile_of(evidence: Evidence, solution: Solution, hardware: str | None) -> Profile:
+def profile_of(
+    evidence: Evidence, solution: Solution, hardware: str | None, gpus: int | None = None
+) -> Profile:
     terms, servers, recordings = _rounded(solution.terms), evidence.servers, solution.recordings
     reach = np.concatenate([recording.simulate(terms).reach[:1] for recording in recordings])
     errors = np.array([_errors(recording.against(terms)) for recording in recordings])
@@ -31,6 +34,7 @@ def profile_of(evidence: Evidence, solution: Solution, hardware: str | None) -> 
     profile = Profile(
         model=servers[0].model,
         hardware=hardware or next(filter(None, (server.hardware for server in servers)), None),
+        gpus=gpus or _gpus(servers[0].flags),
         vllm_version=next(filter(None, (server.version for server in servers)), None),
         dummy_weights=any(server.dummy_weights for server in servers),
         limits=recordings[0].limits,
@@ -43,6 +47,14 @@ def profile_of(evidence: Evidence, solution: Solution, hardware: str | None) -> 
     worst = recordings[int(np.nanmax(errors / msgspec.structs.astuple(_POOR), axis=1).argmax())].name
     warnings = [*_doubts(profile, worst), *_guesses(profile, solution), *evidence.warnings]
     return msgspec.structs.replace(profile, warnings=warnings)
+
+
+def _gpus(flags: list[str] | None) -> int | None:
+    """Only a server that we started says how many cards it spans."""
+    options = read_arguments(flags or [])
+    if flags is None or options.value("config"):
+        return None
+    return math.prod(options.value(name) or 1 for name in ("-tp", "-pp", "-pcp"))
 
 
 def _rounded(terms: StepTime) -> StepTime:

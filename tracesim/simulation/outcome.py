@@ -49,7 +49,7 @@ class Finished:
         done = 0
         for batch in self.plan.read_again("block_ids", "body"):
             sent = batch["skip"].is_null()
-            times = _columns(self.requests[done : done + int(sent.sum())])
+            times = columns_of(self.requests[done : done + int(sent.sum())])
             places = pl.select(pl.when(sent).then(sent.cum_sum() - 1)).to_series()
             rows = planned_columns(batch).drop("requested_output")
             yield rows.with_columns(pl.col("status").replace("pending", "ok")).hstack(times[places])
@@ -123,7 +123,7 @@ class Finished:
         return backlogs(*(self.requests[name] for name in ("replica", "sent_s", "ready_s", "queue_s")))
 
 
-def _columns(done: Array) -> pl.DataFrame:
+def columns_of(done: Array) -> pl.DataFrame:
     first_s, last_s, sent_s, outputs = (
         done["first_s"],
         done["last_s"],

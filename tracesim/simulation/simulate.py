@@ -105,12 +105,9 @@ class Simulator:
         path = folder.claim_new(out)
         refuse_source(self.trace.files, *(path / name for name in folder.FILES))
         started_at, deployment = datetime.now(UTC).isoformat(timespec="seconds"), self.deployment
-        name = self.tokenizer or deployment.measured.model
-        prompts = Prompts(self.settings, self.trace.block_size or 1, name, self.trust_remote_code)
-        if self.tokenizer and prompts.tokenizer.problem and outputs is None:
-            raise TraceError(f"No tokenizer could be loaded for {name!r}. Give a Hub name or a folder.")
-        plan, notes = self._plan(prompts, outputs)
-        finished = Finished.of(plan, deployment, self._fleet(plan, prompts, outputs))
+        plan, traffic, notes = self.prepare(outputs)
+        finished = Finished.of(plan, deployment, run_deployment(traffic, deployment, plan.facts.concurrency))
+        del traffic
         facts = RunFacts(
             trace=trace_facts(self.trace),
             plan=plan.facts,
@@ -124,6 +121,15 @@ class Simulator:
             notes=[*finished.notes(), *notes],
         )
         return write_run(path, finished.batches(), facts)
+
+    def prepare(self, outputs: pl.Series | None = None) -> tuple[Plan, Traffic, list[str]]:
+        """What is sent, and notes on it. It suits any fleet with the same model, context and block size."""
+        name = self.tokenizer or self.deployment.measured.model
+        prompts = Prompts(self.settings, self.trace.block_size or 1, name, self.trust_remote_code)
+        if self.tokenizer and prompts.tokenizer.problem and outputs is None:
+            raise TraceError(f"No tokenizer could be loaded for {name!r}. Give a Hub name or a folder.")
+        plan, notes = self._plan(prompts, outputs)
+        return plan, traffic_of(plan, prompts, self.deployment.limits.block_size, outputs), notes
 
     def _plan(self, prompts: Prompts, outputs: pl.Series | None) -> tuple[Plan, list[str]]:
         trace, settings = self.trace, self.settings
@@ -140,12 +146,10 @@ class Simulator:
         self.show(plan_text(trace, plan.facts, settings, list(self.deployment.describe()), None))
         return plan, notes
 
-    def _fleet(self, plan: Plan, prompts: Prompts, outputs: pl.Series | None) -> Fleet:
-        traffic = traffic_of(plan, prompts, self.deployment.limits.block_size, outputs)
-        return run_deployment(traffic, self.deployment, plan.facts.concurrency)
 
-
-def run_deployment(traffic: Traffic, deployment: Deployment, concurrency: int | None) -> Fleet:
+def run_deployment(
+    traffic: Traffic, deployment: Deployment, concurrency: int | None, quiet: bool = False
+) -> Fleet:
     profile, limits, seen = deployment.measured, deployment.limits, 0
     rules = rules_of(limits, concurrency)._replace(
         offload_blocks=deployment.offload_blocks, load_block_s=deployment.load_block_s
@@ -160,4 +164,12 @@ def run_deployment(traffic: Traffic, deployment: Deployment, concurrency: int | 
             seen = min(done, len(fleet.requests))
 
         costs, covered = costs_of(profile.step_time, limits), (seqs, tokens, context, length)
-        return run_fleet(traffic, rules, costs, limits.block_size, deployment.replicas, covered, watch=watch)
+        return run_fleet(
+            traffic,
+            rules,
+            costs,
+            limits.block_size,
+            deployment.replicas,
+            covered,
+            watch=None if quiet else watch,
+        )
