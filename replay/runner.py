@@ -19,6 +19,7 @@ from replay.planning.bodies import Prompts
 from replay.planning.choose import choose
 from replay.planning.models import mapping_notes
 from replay.planning.plan import Plan, concurrency_for, make_plan
+from replay.planning.sessions import without_waits
 from replay.planning.settings import JUDGING, Settings
 from replay.planning.workload import Workload
 from replay.prompts.constraints import Constraint
@@ -70,9 +71,9 @@ def run(
     `hardware` is a label that is stored with the run.
     With a `profile`, the run is simulated too, and its summary and report have the errors.
     `settings` are the command's options: `all`, `limit`,
-    `speed`, `concurrency`, `max_gap`, `max_output`, `free_output`, `over_context`, `api`, `thinking`,
-    `constraint` (such as `{"regex": "[0-9]+"}`), `timeout`, `warmup`, `shared_cache`, `goodput` (such as
-    `{"ttft_ms": 500}`) and `strict`.
+    `speed`, `concurrency`, `turns`, `session_rate`, `max_gap`, `max_output`, `free_output`, `over_context`,
+    `api`, `thinking`, `constraint` (such as `{"regex": "[0-9]+"}`), `timeout`, `warmup`, `shared_cache`,
+    `goodput` (such as `{"ttft_ms": 500}`) and `strict`.
 
     Failed requests are rows. A server that is gone, or an unexplained count with `strict`, raises
     TraceError after the folder is written.
@@ -118,6 +119,8 @@ class Replay:
             raise TraceError(f"--hardware must be a label such as '1 x H100', not {hardware!r}.")
         if profile is not None and engine.kind == "offline":
             raise TraceError("--profile predicts a server's times, and --engine offline measures none.")
+        if engine.kind == "offline":
+            settings = without_waits(trace, settings)
         self._hardware, self._delivery = hardware, delivery or Delivery()
         self._urls = [url] if isinstance(url, str) else list(url or ())
         self._replicas = len(self._urls) or self._delivery.replicas or 1

@@ -1,10 +1,15 @@
-"""Which requests the ids in `after` stand for."""
+"""Which requests the ids in `after` stand for, and which requests make one session."""
 
 from __future__ import annotations
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
+
+from traceio.scopes import SCOPE
 
 UNIQUE_ID_BYTES = 20  # shorter ids may be counters, which start anew in each file
+LINKED = (pl.col("after").list.len() > 0).fill_null(False)
 
 
 def waits(requests: pl.LazyFrame) -> pl.DataFrame:
@@ -27,3 +32,27 @@ def waits(requests: pl.LazyFrame) -> pl.DataFrame:
         .sort("source_row", "after_row")
         .collect()
     )
+
+
+def wait_places(requests: pl.LazyFrame) -> NDArray[np.int64]:
+    """`waits` as two arrays of places among the requests: those that wait, and those that they wait for."""
+    rows = requests.select("source_row").collect().to_series().to_numpy()
+    order = np.argsort(rows)
+    return order[np.searchsorted(rows, waits(requests).to_numpy().T, sorter=order)]
+
+
+def session_numbers(requests: pl.LazyFrame, places: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+    """Each request's session, from 0 in order of appearance. A request with no label is one of its own.
+
+    A short label holds within its id scope, as a short id does. Sessions that `wait_places` link are one.
+    """
+    label = pl.col("session")
+    scope = pl.when(label.str.len_bytes() < UNIQUE_ID_BYTES).then(SCOPE)
+    first = pl.when(label.is_null()).then("place").otherwise(pl.min("place").over(label, scope))
+    heads = requests.with_row_index("place").select(first).collect().to_series().to_numpy().astype(np.int64)
+    while places is not None and (places := places[:, heads[places[0]] != heads[places[1]]]).size:
+        ends = heads[places]
+        np.minimum.at(heads, ends.max(axis=0), ends.min(axis=0))
+        while (heads != (further := heads[heads])).any():
+            heads = further
+    return (np.cumsum(heads == np.arange(len(heads))) - 1)[heads]

@@ -121,6 +121,7 @@ class Trace:
     _stored: pl.LazyFrame | None = None  # the same rows with their raw parameters, and any duplicates
     selected_by: frozenset[Condition] = frozenset()  # the kinds of condition in `selection`
     files: tuple[Path, ...] = ()  # what was read, which no writer may replace
+    _unselected: pl.LazyFrame | None = None  # the requests before any `select`
     kept: tuple[str, ...] = ()  # further columns of `requests`, as text: see `keep_columns`
 
     def __post_init__(self) -> None:
@@ -195,6 +196,7 @@ class Trace:
             selected_by=self.selected_by | {kind},
             fingerprint=cache.digest(self.fingerprint, key),
             _stored=None if self._stored is None else self._stored.filter(keep),
+            _unselected=self.requests if self._unselected is None else self._unselected,
         )
 
     def _instant(self, name: str, value: object) -> int | None:
@@ -241,6 +243,7 @@ class Trace:
             self,
             requests=self._stored.select(*ROW_COLUMNS, *self.kept),
             quality=replace(self.quality, used=self.quality.used + self.quality.duplicates, duplicates=0),
+            _unselected=None,
             fingerprint=cache.digest(self.fingerprint, "duplicates"),
         )
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from replay.planning.sessions import Sessions, common_clock, turns_wait
 from replay.planning.settings import Settings
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
@@ -34,10 +35,41 @@ UNUSABLE = (
 class Choice(NamedTuple):
     keys: pl.DataFrame  # `arrival` and `source_row`, in the trace's order
     rule: str  # how they were chosen, in words
+    sessions: Sessions | None = None
 
 
 def choose(trace: Trace, settings: Settings) -> Choice:
     """`--limit` and the default cut count usable rows only; otherwise unusable rows stay, as skipped."""
+    if not turns_wait(trace, settings):
+        arrived = _by_arrival(trace, settings)
+        return arrived._replace(sessions=Sessions.labelled(trace, arrived.keys["source_row"]))
+    sessions = Sessions.linked(trace)
+    if settings.limit is None:
+        by_session = not (settings.all or trace.selection)
+    else:
+        by_session = settings.session_rate is not None or not common_clock(trace)
+    choice = _by_session(trace, sessions, settings.limit) if by_session else None
+    choice = choice or _by_arrival(trace, settings)
+    return choice._replace(sessions=sessions.around(trace, choice.keys["source_row"]))
+
+
+def _by_session(trace: Trace, sessions: Sessions, limit: int | None) -> Choice | None:
+    """The first sessions' usable rows. None where that would leave no row out."""
+    usable = trace.requests.filter(UNUSABLE.is_null()).select(_KEYS).collect(engine="streaming")
+    if len(usable) <= (most := limit or DEFAULT_ROWS):
+        return None
+    numbers = sessions.rows["number"].to_numpy()[sessions.places(usable["source_row"])]
+    order = np.argsort(numbers, kind="stable")
+    taken = order[:most]
+    if limit:
+        return Choice(usable[np.sort(taken)], f"the first {limit:,} usable, session by session")
+    if len(whole := taken[numbers[taken] < numbers[order[most]]]):
+        taken = whole
+    rule = f"cut from {len(usable):,} usable to the first {len(taken):,}, session by session"
+    return Choice(usable[np.sort(taken)], rule + "; --all replays every row")
+
+
+def _by_arrival(trace: Trace, settings: Settings) -> Choice:
     numbered = trace.requests.with_row_index("position").filter(UNUSABLE.is_null())
     first = (
         numbered.head(settings.limit or DEFAULT_ROWS + 1)

@@ -26,7 +26,18 @@ def load_options(rows: str, max_gap: str) -> Callable[[Callable[..., Any]], Call
         click.option("--all", is_flag=True, help=f"Take every row. {rows}"),
         click.option("--limit", type=int, metavar="N", help="Take the first N usable rows."),
         click.option("--speed", type=float, metavar="X", help="Run the trace's clock X times as fast."),
-        click.option("--concurrency", type=int, metavar="N", help="Ignore the clock and keep N in flight."),
+        click.option(
+            "--concurrency",
+            type=int,
+            metavar="N",
+            help="Ignore the clock; keep N requests or sessions going.",
+        ),
+        click.option(
+            "--turns",
+            type=click.Choice(["wait", "clock"]),
+            help="Wait for earlier turns (the default with links), or follow the clock alone.",
+        ),
+        click.option("--session-rate", type=float, metavar="R", help="Start R sessions a second, at random."),
         click.option(
             "--max-gap", type=float, metavar="S", help=f"Cap idle gaps; inf keeps them (default {max_gap})."
         ),

@@ -9,7 +9,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from replay.planning.choose import OVER_CONTEXT, Skip
+from replay.planning.sessions import common_clock, turns_wait
 from replay.planning.settings import Settings
+from replay.planning.turns import Turns, plan_turns
 from replay.planning.workload import ACCEPTED, Workload
 from replay.store.summary import PlanFacts
 from traceio.common.errors import TraceError
@@ -49,6 +51,7 @@ class Plan:
     workload: Workload
     columns: pl.DataFrame  # a row for each chosen row
     facts: PlanFacts
+    turns: Turns | None = None  # where they wait; `planned_s` is then no send time, and in no order
 
     def trace_offset(self) -> int:
         """The commonest difference between the trace's own two input counts."""
@@ -81,7 +84,13 @@ def rows_of(batch: pl.DataFrame) -> Iterator[Row]:
 
 
 def concurrency_for(trace: Trace, settings: Settings) -> int | None:
-    """How many requests to keep in flight, or None to follow the trace's clock."""
+    """How many requests to keep in flight, or sessions where turns wait. None to follow a clock."""
+    if turns_wait(trace, settings):
+        if settings.session_rate is not None or common_clock(trace):
+            return settings.concurrency
+        return settings.concurrency or UNTIMED_CONCURRENCY
+    if settings.speed is not None and settings.concurrency is not None:
+        raise TraceError("Give --speed (the trace's clock) or --concurrency (no clock), not both.")
     if trace.timed:
         return settings.concurrency
     if settings.speed is not None:
@@ -101,6 +110,12 @@ def make_plan(
     sized = _sized(workload.lengths, settings, context, overhead).with_columns(
         planned_s=pl.when(_SENT).then(planned_s)
     )
+    sessions, turns, session_facts = workload.sessions, None, None
+    if sessions and sized["skip"].null_count():
+        turns, session_facts = plan_turns(sessions, sized, settings, concurrency)
+    if turns and settings.session_rate:
+        sent, times = sized["skip"].is_null().arg_true(), turns.start_s[turns.session] + turns.traced_s
+        sized = sized.with_columns(sized["planned_s"].clone().scatter(sent, pl.Series(times)))
     sent_input = pl.col("length") + _template(overhead)
     totals = sized.select(
         requests=_SENT.sum(),
@@ -114,7 +129,7 @@ def make_plan(
         without_block_ids=(_SENT & ~pl.col("own_prompt") & ~pl.col("has_ids")).sum(),
         traced_s=(sent_arrival.max() - sent_arrival.min()) / 1e9,
         duration_s=pl.col("planned_s").max(),
-        capped_gaps=(gap_ns > cap_ns).sum() if speed else pl.lit(0),
+        capped_gaps=(gap_ns > cap_ns).sum() if speed and not settings.session_rate else pl.lit(0),
     ).row(0, named=True)
     dropped = sized.select((_SENT & pl.col(f"drop_{name}")).sum().alias(name) for name in ACCEPTED)
     facts = PlanFacts(
@@ -126,19 +141,22 @@ def make_plan(
         context=context,
         speed=speed,
         concurrency=concurrency,
+        sessions=session_facts,
     )
     if not facts.requests:
         raise TraceError(
             f"Every usable row that was chosen is past the context length of {context or LARGEST_CONTEXT:,} "
             "tokens. Use --over-context clip, --max-output, or a server with a longer context."
         )
-    if speed and (facts.duration_s or 0) > LONGEST_RUN_S:
-        raise TraceError(
-            f"At --speed {speed:g} the replay would last over 30 years. Raise it, or lower --max-gap."
-        )
+    if max(facts.duration_s or 0, turns.longest_s if turns else 0) > LONGEST_RUN_S:
+        pace = f"--speed {settings.speed or 1:g}"
+        pace += f" and --session-rate {settings.session_rate:g}" if settings.session_rate else ""
+        raise TraceError(f"At {pace} the replay would last over 30 years. Raise it, or lower --max-gap.")
     kept = ("planned_s", "length", "requested_output", "forced", "skip", "own_prompt", "capped")
     columns = sized.select(*kept, "traced_input", "output_tokens")
-    return Plan(workload, columns.with_row_index("number"), facts)
+    if sessions:
+        columns = columns.hstack(sessions.columns())
+    return Plan(workload, columns.with_row_index("number"), facts, turns)
 
 
 def _template(overhead: int) -> pl.Expr:

@@ -36,21 +36,26 @@ class Settings:
     shared_cache: bool = False
     goodput: dict[str, float] | None = None
     strict: bool = False
+    turns: Literal["wait", "clock"] | None = None
+    session_rate: float | None = None
 
     def __post_init__(self) -> None:
         make_plain(self)
         if self.all and self.limit is not None:
             raise TraceError("Give --all or --limit, not both.")
-        if self.speed is not None and self.concurrency is not None:
-            raise TraceError("Give --speed (the trace's clock) or --concurrency (no clock), not both.")
+        if self.turns not in (None, "wait", "clock"):
+            raise _bad("turns", "wait or clock", self.turns)
+        if self.session_rate is not None and (self.concurrency is not None or self.turns == "clock"):
+            raise TraceError("--session-rate goes with neither --concurrency nor --turns clock.")
         for name, least in (("limit", 1), ("concurrency", 1), ("max_output", 1), ("warmup", 0)):
             value = getattr(self, name)
             if (value is not None or name == "warmup") and not (
                 type(value) is int and least <= value < 2**31
             ):
                 raise _bad(name, f"a whole number from {least} to {2**31 - 1:,}", value)
-        if self.speed is not None and not _is_positive(self.speed):
-            raise _bad("speed", "a finite number above 0", self.speed)
+        for name in ("speed", "session_rate"):
+            if (value := getattr(self, name)) is not None and not _is_positive(value):
+                raise _bad(name, "a finite number above 0", value)
         if not (_is_positive(self.timeout) and self.timeout < 1e9):
             raise _bad("timeout", "a finite number above 0 and below 1e9", self.timeout)
         if self.max_gap != math.inf and not _is_positive(self.max_gap):

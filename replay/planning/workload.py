@@ -54,6 +54,7 @@ class Workload:
         self, trace: Trace, choice: Choice, inspect: Callable[[str], tuple[int | None, bool]], keep: bool
     ) -> None:
         self.trace, self.rule, self._choice = trace, choice.rule, choice
+        self.sessions = choice.sessions
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it has no name, so even kill -9 leaves nothing
         self._starts, self._ends = [0], [0]  # of the stored batches, in rows and in bytes
         parts, self._namespace = [], scopes.namespace(trace.requests)

@@ -38,6 +38,19 @@ class ServerFacts(Struct, kw_only=True):
     features: list[Feature] = []  # what it publishes, and in a summary also what its responses showed
 
 
+class SessionPlan(Struct, kw_only=True):
+    sessions: int
+    wait: bool  # turns wait for replies, and a concurrency counts sessions
+    linked: int  # requests to send that waited for another in the trace
+    cut_sessions: int = 0  # those of which only some rows were chosen
+    cut_rows: int = 0  # and their other rows
+    speed: float | None = None  # of the times within a session
+    rate: float | None = None
+    no_think_time: int = 0
+    capped_think_times: int = 0
+    after_unsent: int = 0  # requests that waited for one that is skipped or was not chosen
+
+
 class PlanFacts(Struct, kw_only=True):
     rows: int
     rule: str
@@ -58,6 +71,7 @@ class PlanFacts(Struct, kw_only=True):
     context: int | None = None
     speed: float | None = None
     concurrency: int | None = None
+    sessions: SessionPlan | None = None
 
 
 class Statuses(Struct):

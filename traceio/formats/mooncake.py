@@ -135,5 +135,6 @@ BAILIAN = Format(
     time_unit="s",
     doubt_time_unit=_like_milliseconds,
     block_size=16,
+    turns_wait=False,
     refine=_refine_bailian,
 )

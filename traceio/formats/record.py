@@ -113,6 +113,8 @@ class Format:
     models_by_file: Mapping[str, str] = field(default_factory=dict)  # the start of a file's name -> its model
     fails_without_output: bool = False  # with no status column, 0 output tokens mark a failure
     rows_are_prompts: bool = False
+    common_clock: bool = True  # false where each session counts from its own start
+    turns_wait: bool = True  # whether a replay follows the links unless it is told otherwise
     with_prompts: Format | None = None  # what a file is instead where it turns out to hold prompts
     derived: Mapping[str, Derived] = field(default_factory=dict)  # by role
     skips: tuple[Skip, ...] = ()  # a row counts under the first that it meets

@@ -93,6 +93,7 @@ WEKA = Format(
         "block_ids": "hash_ids",
     },
     block_size=64,
+    common_clock=False,
     refine=_refine,
     unfold=each(_requests),
 )

@@ -40,6 +40,8 @@ OF_REPLAY = (
     "limit",
     "speed",
     "concurrency",
+    "turns",
+    "session_rate",
     "max_gap",
     "max_output",
     "over_context",

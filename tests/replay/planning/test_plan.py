@@ -132,7 +132,9 @@ def test_ids_of_other_models_or_files_share_no_prefix(play, loopback):
         {"limit": 2.5},
         {"limit": 3, "all": True},
         {"concurrency": 0},
-        {"concurrency": 2, "speed": 2},
+        {"session_rate": 2, "concurrency": 2},
+        {"session_rate": 0},
+        {"turns": "later"},
         {"max_gap": 0},
         {"max_gap": math.nan},
         {"max_output": -1},
@@ -143,6 +145,11 @@ def test_ids_of_other_models_or_files_share_no_prefix(play, loopback):
 def test_bad_settings_are_refused_by_name(settings):
     with pytest.raises(TraceError, match="--" + next(iter(settings)).replace("_", "-")):
         Settings(**settings)
+
+
+def test_speed_and_concurrency_exclude_each_other_where_nothing_waits():
+    with pytest.raises(TraceError, match="not both"):
+        plan_of(trace_of({}, {}), speed=2, concurrency=2)
 
 
 def test_a_trace_with_no_times_runs_closed_loop():
