@@ -8,7 +8,7 @@ import click
 
 _GROUPS = {
     "traceio.cli.commands": ["download", "check", "convert", "bucketize", "export", "publish", "synth"],
-    "analysis.cli.commands": ["summary", "latency", "tokens", "arrivals", "reuse", "report"],
+    "analysis.cli.commands": ["summary", "latency", "tokens", "arrivals", "sessions", "reuse", "report"],
     "tracesim.cli": ["calibrate", "simulate"],
 }
 _COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.command"}

@@ -1,4 +1,4 @@
-"""Table in, tables and figures out: latency, tokens, arrivals and reuse. Figures are in `analysis.plots`."""
+"""Table in, tables and figures out: latency, tokens, arrivals, sessions and reuse. Figures are in `plots`."""
 
 from __future__ import annotations
 
@@ -13,9 +13,21 @@ if TYPE_CHECKING:
     from analysis.tables.arrivals import arrivals
     from analysis.tables.latency import latency
     from analysis.tables.overview import summary
+    from analysis.tables.sessions import sessions
     from analysis.tables.tokens import tokens
 
-__all__ = ["EngineCache", "Reuse", "Table", "arrivals", "latency", "report", "reuse", "summary", "tokens"]
+__all__ = [
+    "EngineCache",
+    "Reuse",
+    "Table",
+    "arrivals",
+    "latency",
+    "report",
+    "reuse",
+    "sessions",
+    "summary",
+    "tokens",
+]
 
 # Names load on first use, so that a command pays only for what it runs.
 _HOMES = {
@@ -26,6 +38,7 @@ _HOMES = {
     "latency": "tables.latency",
     "report": "pages.report",
     "reuse": "cache.study",
+    "sessions": "tables.sessions",
     "summary": "tables.overview",
     "tokens": "tables.tokens",
 }

@@ -14,8 +14,10 @@ from analysis.cache.blocks import Array, Blocks, flatten
 from analysis.cache.curve import Curve
 from analysis.cache.engine_cache import MOST_BLOCK_TOKENS
 from analysis.cache.tree import Tree, build_tree, number_blocks
-from analysis.core.rows import By, Kept, Needs, Rows, whole_number
+from analysis.core import labels
+from analysis.core.rows import By, Kept, Needs, Rows, keys_of, whole_number
 from analysis.core.table import Table
+from analysis.tables.tokens import reuse_without_ids
 from traceio import scopes
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
@@ -155,10 +157,23 @@ class Demand:
         return Condition.SAMPLE in self.trace.selected_by
 
     @cached_property
+    def scoped_by_session(self) -> bool:
+        """Whether there are several scopes, and each holds one session."""
+        if (count := self.rows.select(scopes.SCOPE.n_unique()).item()) < 2:
+            return False
+        pairs = self.rows.select(scopes.SCOPE).hstack(self.columns("session")).unique()
+        return pairs.height == pairs["session"].drop_nulls().n_unique() == count
+
+    @cached_property
     def counting_note(self) -> str:
         """What bears on every figure: how ids were matched and tokens counted."""
         notes = []
-        if (files := self.rows.select(scopes.SCOPE.n_unique()).item()) > 1:
+        if self.scoped_by_session:
+            notes.append(
+                "Ids match only within a session, so reuse across sessions, as of a system prompt, is "
+                "unknown and left out. The true ceiling may be higher."
+            )
+        elif (files := self.rows.select(scopes.SCOPE.n_unique()).item()) > 1:
             parts = "files" if files == self.rows["source_file"].n_unique() else "scopes"
             notes.append(
                 f"Ids match only within each of the {files:,} {parts}. "
@@ -199,14 +214,20 @@ class Demand:
 
     def grouped(self, values: pl.DataFrame | None = None, by: By = None, *needs: Needs) -> Kept:
         """The scored requests that meet the needs, with `values` beside them, ready to aggregate."""
-        frame = (self.rows if values is None else self.rows.hstack(values))[self.warmup :]
-        kept = Rows.of(replace(self.trace, requests=frame.lazy()), by).keep(*needs)
+        frame = self.rows if values is None else self.rows.hstack(values)
+        if wanted := [labels.keyed(name) for name in keys_of(by) if name in labels.names(self.trace)]:
+            frame = frame.with_columns(self.columns(*wanted))
+        kept = Rows.of(replace(self.trace, requests=frame[self.warmup :].lazy()), by).keep(*needs)
         unscored = {"no block ids": self.without_ids, "warm-up": self.warmup}
         return replace(kept, left_out={**unscored, **kept.left_out})
 
     @cached_property
     def _scored(self) -> Kept:
         return self.grouped()
+
+    def columns(self, *names: str | pl.Expr) -> pl.DataFrame:
+        """Further columns of the trace, for these requests."""
+        return self.trace.requests.select(names).collect()[self.rows["position"]]
 
     def labels(self, requests: Array | None = None) -> pl.DataFrame:
         """`id`, `source_row`, `arrival` and `model`. Ids are long, so they are read only when asked for."""
@@ -222,9 +243,6 @@ def share(counts: pl.Series, whole: int) -> pl.Series:
 
 def _no_ids(trace: Trace) -> NoBlockIds:
     where = f"The selected rows of {trace.name} have" if trace.selection else f"{trace.name} has"
-    remedy = "Use a trace that lists them, such as qwen3-32b-buckets, Mooncake or Bailian."
-    if len(trace.requests.select("body").drop_nulls().head(1).collect(engine="streaming")):
-        remedy = (
-            "`datasys-trace bucketize LOG --tokenizer MODEL -o trace.parquet` makes them from its prompts."
-        )
-    return NoBlockIds(f"{where} no block ids, so reuse cannot be measured. {remedy}")
+    return NoBlockIds(
+        " ".join([f"{where} no block ids, so reuse cannot be measured.", *reuse_without_ids(trace)])
+    )

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from analysis.cache import capacity, sharing, sizes, timing
+from analysis.cache import capacity, recorded, sharing, sizes, timing
 from analysis.cache.demand import Demand
 from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.rows import By, listed, whole_number
@@ -17,19 +17,21 @@ from traceio.trace import Trace
 
 # The tables that need no argument.
 _TABLES = "curve needed policies time_to_reuse ttl working_set popularity prefixes duplicates published"
+_GROUPED = ("totals", "traced", "sessions")
 
 
 def reuse(trace: Trace, by: By = None, *, table: str = "totals", **settings: Any) -> Table:
     """One table on reuse. The default is bucket reuse and prefix reuse, by blocks and by tokens.
 
-    by: "request", or "model", "status", a period ("second" to "month"), or several of those.
+    by: "request", or any keys of `analysis.latency`, such as "model", "session" or "day".
     table: a method of `Reuse`, such as "curve", run with its defaults. `settings` go to `Reuse`, which is
         the way to choose sizes and to get several tables from one pass.
     """
-    if table == "totals":
-        return Reuse(trace, **settings).totals(by)
+    if table in _GROUPED:
+        return getattr(Reuse(trace, **settings), table)(by)
     if table not in _TABLES.split():
-        raise TraceError(f"Choose a table from totals, {_TABLES.replace(' ', ', ')}, or use analysis.Reuse.")
+        names = ", ".join([*_GROUPED, *_TABLES.split()])
+        raise TraceError(f"Choose a table from {names}, or use analysis.Reuse.")
     if by and table != "working_set":
         raise TraceError(
             f"The table {table!r} cannot be grouped. Select rows, as in trace.select(model=...)."
@@ -80,6 +82,14 @@ class Reuse:
     def totals(self, by: By = None) -> Table:
         """Bucket reuse, prefix reuse and whole-prompt repeats, with no eviction. `by` is as in `reuse`."""
         return sharing.totals(self._demand, by)
+
+    def traced(self, by: By = None) -> Table:
+        """The traced server's `cached_tokens` beside the ceiling, over successful requests that have both."""
+        return recorded.traced(self._demand, by)
+
+    def sessions(self, by: By = None) -> Table:
+        """Prefix reuse in tokens, split into that within a session and what other requests add."""
+        return recorded.sessions(self._demand, by)
 
     def curve(self, capacities: Sizes | None = None) -> Table:
         """Exact LRU hits at these sizes, or at round sizes up to the one that gives every possible hit."""

@@ -21,11 +21,13 @@ if TYPE_CHECKING:
 
 # The first is the default. A test holds these lists to the analyses, which are too slow to import here.
 TABLE_NAMES = {
-    "latency": "percentiles cdf over_time by_input by_output per_token fit concurrency within",
+    "latency": "percentiles cdf over_time by_input by_output per_token fit concurrency within "
+    "ttft ttft_cdf ttft_over_time ttft_by_input tpot",
     "tokens": "percentiles input_cdf output_cdf joint totals output_share offset max_tokens "
-    "unknown parameters",
+    "unknown parameters cached",
     "arrivals": "rates over_time gaps gap_cdf burstiness peaks published_peaks heatmap "
     "in_flight errors idle busiest",
+    "sessions": "percentiles each turns_cdf think_cdf by_turn",
 }
 
 
@@ -77,7 +79,7 @@ def summary_command(trace: Trace, by: str | None, groups: dict[str, list[str]], 
     "--within", "within_s", metavar="SECONDS", callback=parse_seconds, help="Limits, such as 1,10,60."
 )
 def latency_command(table: str | None, **options: Any) -> None:
-    """Latency: its distribution, and what it depends on."""
+    """Latency and the traced TTFT: their distributions, and what they depend on."""
     if options["within_s"]:
         table = only_for("--within", table, "within")
     _run("latency", table=table, **options)
@@ -103,6 +105,12 @@ def arrivals_command(table: str | None, **options: Any) -> None:
     _run("arrivals", table=table, **options)
 
 
+@_table_command("sessions")
+def sessions_command(**options: Any) -> None:
+    """Turns, think time and context growth."""
+    _run("sessions", **options)
+
+
 @main.command("report")
 @out_option(("html", "htm"), multiple=False, default="report.html", help="The page (default report.html).")
 @click.option("--figures", type=click.Path(file_okay=False), help="Also save every figure in this folder.")
@@ -123,7 +131,7 @@ def _run(
     given = {key: value for key, value in options.items() if value is not None}
     table = getattr(analysis, name)(trace, by, **given)
     terminal.save_table(table, out)
-    if name == "arrivals" and (as_json or not out):  # the other tables grow with the requests alone
+    if (as_json or not out) and (name == "arrivals" or (as_json and name == "sessions")):
         terminal.limit_printing(table)
     if as_json:
         print_json({**table.to_json(), "synthetic": trace.synthetic})

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 TABLE_NAMES = (
     "totals curve needed policies tiers engine time_to_reuse ttl working_set popularity prefixes duplicates "
-    "published"
+    "published traced sessions"
 )
-_GROUPED = ("totals", "engine", "working_set")
+_GROUPED = ("totals", "engine", "working_set", "traced", "sessions")
 _MOST_DIFFERENCES = 20
 
 
@@ -151,12 +151,14 @@ def _table(study: Reuse, name: str, by: str | None, capacities: Any, options: di
 
 def _overview_json(study: Reuse, capacities: Any, groups: Table | None) -> dict[str, Any]:
     from analysis.core.table import records
-    from analysis.pages.reuse_section import check_published
+    from analysis.pages.reuse_section import check_published, recorded
 
     facts = study.totals().to_json()
     facts.update(facts.pop("data")[0], table="reuse")
     curve = study.curve(capacities)
     facts.update(note=curve.note, curve=records(curve), needed=records(study.needed()))
+    for table in recorded(study):
+        facts[table.name.removeprefix("reuse.")] = records(table)[0]
     if groups is not None:
         facts["groups"] = records(groups)
     if (published := check_published(study)) is not None:
@@ -166,10 +168,10 @@ def _overview_json(study: Reuse, capacities: Any, groups: Table | None) -> dict[
 
 
 def _print_overview(study: Reuse, capacities: Any, groups: Table | None) -> None:
-    from analysis.pages.reuse_section import check_published, headlines, overview
+    from analysis.pages.reuse_section import check_published, headlines, overview, recorded, remarks
 
     totals = study.totals()
-    sentences = headlines(study, totals)
+    sentences = [*headlines(study, totals), *remarks(recorded(study))]
     print_table(overview(totals), f"{totals.title}, {totals.used:,} requests")
     if groups is not None:
         terminal.show_table(groups)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 FIGURE_FORMATS = ("png", "svg", "pdf")
 _MOST_PRINTED = 1_000_000
+_MOST_LABELLED = 200  # lines, where there may be some for each session or user
 _TABLE_FORMATS = ("csv", "parquet", *FIGURE_FORMATS)
 
 
@@ -60,8 +61,8 @@ by_option = click.option(
     multiple=True,
     metavar="KEY",
     callback=lambda context, parameter, keys: ",".join(keys) or None,
-    help="Group by model, status, second, minute, hour, day, week, month, or period for one that suits. "
-    "Combine as model,day.",
+    help="Group by model, status, session, user, a --keep-column, second, minute, hour, day, week, month, "
+    "or period for one that suits. Combine as model,day.",
 )
 group_option = click.option(
     "--group",
@@ -104,9 +105,13 @@ def limit_printing(table: Table) -> None:
 def show_table(table: Table) -> None:
     import polars as pl
 
-    times = [pl.Series(s.name, [words.cell(value) for value in s]) for s in table if s.dtype.is_temporal()]
+    labelled = table.name == "sessions.each" or {*table._series} - {"model", "status", "group"}
+    shown = table.head(_MOST_LABELLED) if labelled else table
+    times = [pl.Series(s.name, [words.cell(value) for value in s]) for s in shown if s.dtype.is_temporal()]
     if table.is_empty():
         print(table.title)
     else:
-        print_table(table.with_columns(times), table.title)
+        print_table(shown.with_columns(times), table.title)
+    if shown.height < table.height:
+        print(f"These are the first {shown.height} of {table.height:,} lines. --json and -o give all.")
     print(printable(table.account))

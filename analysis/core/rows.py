@@ -10,6 +10,7 @@ from typing import Any
 
 import polars as pl
 
+from analysis.core import labels
 from analysis.core.measures import ARRIVAL, NS, aggregate, count, partition
 from analysis.core.table import Table
 from traceio.common.display import mask_model
@@ -41,6 +42,12 @@ ENDED: Needs = {"no end time": pl.col("latency_s").is_not_null()}
 INPUT: Needs = {"no input count": pl.col("input_tokens").is_not_null()}
 OUTPUT: Needs = {"no output count": pl.col("output_tokens").is_not_null()}
 COUNTED: Needs = {"no token counts": pl.coalesce("input_tokens", "output_tokens").is_not_null()}
+SESSION: Needs = {"no session": pl.col("session").is_not_null()}
+CACHED: Needs = {
+    "no cached count": pl.col("cached_tokens").is_not_null(),
+    **INPUT,
+    "more cached than input": pl.col("cached_tokens") <= pl.col("input_tokens"),
+}
 
 
 def if_trace(holds: bool) -> pl.Expr:
@@ -50,7 +57,7 @@ def if_trace(holds: bool) -> pl.Expr:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A trace with its grouping. The key columns are `model`, `status`, `group` and `period`."""
+    """A trace with its grouping. The key columns are `model`, `status`, `group`, `period` and labels."""
 
     trace: Trace
     frame: pl.LazyFrame
@@ -62,18 +69,25 @@ class Rows:
     def of(cls, trace: Trace, by: By = None, groups: Groups | None = None) -> Rows:
         if not isinstance(trace, Trace):
             raise TraceError(f"Expected a Trace, got {type(trace).__name__}. Use traceio.read(source) first.")
-        names = by.split(",") if isinstance(by, str) else listed(by or ())
-        names = list(dict.fromkeys(str(name).strip() for name in names))
+        names, known = keys_of(by), dict.fromkeys((*BY_NAMES, *labels.names(trace)))
         for name in names:
-            if name not in BY_NAMES:
-                raise TraceError(f"Cannot group by {name!r}. Choose from {', '.join(BY_NAMES)}.")
-        series = tuple(name for name in names if name in ("model", "status"))
-        periods = [name for name in names if name not in series]
+            if name not in known:
+                raise TraceError(
+                    f"Cannot group by {name!r}. Choose from {', '.join(known)}. "
+                    "For another column of the source, read it with --keep-column NAME."
+                )
+        labelled = [name for name in names if name in labels.names(trace)]
+        periods = [name for name in names if name not in ("model", "status", *labelled)]
+        series = tuple(labels.key_of(n) if n in labelled else n for n in names if n not in periods)
         if len(periods) > 1:
             raise TraceError(f"Cannot group by both {periods[0]} and {periods[1]}. Choose one period.")
         status = pl.when("ok").then(pl.lit("ok")).otherwise(pl.lit("failed"))
-        frame = trace.requests.with_columns(status=status) if "status" in series else trace.requests
-        rows = cls(trace, frame, series)
+        frame, notes = trace.requests, []
+        for name in labelled:
+            frame, note = labels.bounded(frame, name)
+            notes.append(note)
+        frame = frame.with_columns(status=status) if "status" in series else frame
+        rows = cls(trace, frame, series, note=" ".join(filter(None, notes)))
         if groups:
             rows = rows._in_groups(groups)
         return rows._in_periods(periods[0]) if periods else rows
@@ -121,7 +135,8 @@ class Rows:
         passed = (passing & if_trace(True)).sum().alias("_used")
         counts = aggregate(self.frame, self.series, count("_all"), passed, *tallies).collect()
         left_out = {reason: int(counts[reason].sum()) for reason in merged}
-        order = counts.sort(-pl.col("_used").cast(pl.Int64), -pl.col("_all"), *self.series)
+        last = (pl.col(key).eq_missing(labels.OTHERS) for key in self.series if labels.is_label(key))
+        order = counts.sort(*last, -pl.col("_used").cast(pl.Int64), -pl.col("_all"), *self.series)
         used = int(counts["_used"].sum())
         return Kept(self, self.frame.filter(passing), used, left_out, order.select(self.series))
 
@@ -151,8 +166,21 @@ class Rows:
             self,
             frame=self.frame.with_columns(group=group if member else pl.lit("rest")),
             series=("group", *self.series),
-            note=" ".join(f"{what} {', '.join(names)}." for what, names in notes.items() if names),
+            note=" ".join(
+                [self.note, *(f"{what} {', '.join(some)}." for what, some in notes.items() if some)]
+            ).strip(),
         )
+
+
+def held(trace: Trace, *columns: str) -> list[str]:
+    """Those of the columns that have a value."""
+    counts = trace.requests.select(pl.col(columns).count()).collect(engine="streaming")
+    return [name for name in columns if counts[name][0]]
+
+
+def keys_of(by: By) -> list[str]:
+    names = by.split(",") if isinstance(by, str) else listed(by or ())
+    return list(dict.fromkeys(str(name).strip() for name in names))
 
 
 def listed(value: Any) -> list[Any]:
@@ -205,7 +233,7 @@ class Kept:
             yield key, [column.to_numpy() for column in part.drop(keys)]
 
     def table(self, result: pl.LazyFrame | pl.DataFrame, name: str, title: str, note: str = "") -> Table:
-        """`result` with the busiest series first, key-like model names masked, and the account attached."""
+        """`result` with the busiest series first, key-like names masked, and the account attached."""
         rows, frame = self.rows, result.lazy().collect()
         if rows.period and "period" in frame.columns:
             frame, title = frame.sort("period", maintain_order=True), f"{title}, per {rows.period}"
@@ -214,22 +242,20 @@ class Kept:
             ranks = self.order.with_row_index("_rank")
             frame = frame.join(ranks, on=rows.series, how="left", nulls_equal=True, maintain_order="left")
             frame = frame.sort("_rank", maintain_order=True).drop("_rank")
-        if "model" in frame.columns:
-            model = pl.col("model").cast(pl.String)
-            names = frame.select(model.unique().drop_nulls()).to_series()
-            frame = frame.with_columns(model.replace({name: mask_model(name) for name in names}))
         if not self.used:
             frame, note = frame.clear(), self._why_none()
         keys = [key for key in rows.keys if key in frame.columns]
+        frame, renamed = labels.shown(frame.select(*keys, pl.exclude(keys)))
         table = Table.of(
-            frame.select(*keys, pl.exclude(keys)),
+            frame,
             name,
             title,
             used=self.used,
             left_out=self.left_out,
             note=" ".join(filter(None, (note.strip(), rows.note, self._selection()))),
         )
-        table._series, table._period, table._synthetic = rows.series, rows.period, rows.trace.synthetic
+        table._series = tuple(renamed.get(key, key) for key in rows.series)
+        table._period, table._synthetic = rows.period, rows.trace.synthetic
         return table
 
     def _selection(self) -> str:

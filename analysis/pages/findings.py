@@ -39,6 +39,16 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator
             f"Half of the successful requests end within {number(latency['p50'])} s, "
             f"90% within {number(latency['p90'])} s and 99% within {number(latency['p99'])} s."
         )
+    if ttft := facts.get("ttft_s", {}).get("p50"):
+        yield f"The median traced TTFT is {number(ttft)} s (p99: {number(facts['ttft_s']['p99'])} s)."
+    if sessions := {line["measure"]: line for line in lines("sessions.percentiles")}:
+        turns, think, growth = (sessions[name] for name in ("turns", "think_s", "growth_tokens"))
+        yield (
+            f"The median of {plural(turns['count'], 'session')} has {number(turns['p50'])} turns "
+            f"(p99: {number(turns['p99'])})."
+            + (f" The median think time is {number(think['p50'])} s." if think["count"] else "")
+            + (f" The median turn adds {number(growth['p50'])} input tokens." if growth["count"] else "")
+        )
     if inputs["count"] and outputs["count"]:
         yield (
             f"The median input is {number(inputs['p50'])} tokens and the median output "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from analysis.core.rows import Groups, Rows
+from analysis.core.rows import Groups, Rows, held
 from analysis.core.table import Table
 from analysis.pages import findings
 from analysis.pages.page import Element, Figure, Section, write_page
@@ -19,7 +20,8 @@ from analysis.plots.tables import draw
 from analysis.tables.arrivals import arrivals
 from analysis.tables.latency import latency
 from analysis.tables.overview import overview, row_sentences, summary
-from analysis.tables.tokens import tokens
+from analysis.tables.sessions import sessions, with_turns
+from analysis.tables.tokens import reuse_without_ids, tokens
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
@@ -64,8 +66,11 @@ class _Tables:
 
     def __init__(self, trace: Trace, advance: Callable[[float], None]) -> None:
         # Most tables need only these columns. They are read once, with each model's name held once.
-        hot = trace.requests.select(_HOT_COLUMNS).with_columns(pl.col("model").cast(pl.Categorical)).collect()
-        self.whole, self.hot = trace, replace(trace, requests=hot.lazy())
+        self.held = held(trace, "ttft_s", "cached_tokens", "session")
+        columns = [*_HOT_COLUMNS, *(name for name in self.held if name != "session")]
+        hot = trace.requests.select(columns).with_columns(pl.col("model").cast(pl.Categorical)).collect()
+        self.whole, self.hot = trace, replace(trace, requests=hot.lazy(), kept=())
+        self.turns = with_turns(trace) if "session" in self.held else trace
         self.by_model = "model" if hot["model"].n_unique() > 1 else None
         self.made: dict[str, Table] = {}
         self.advance = advance
@@ -74,7 +79,7 @@ class _Tables:
         self, analyse: Callable[..., Table], name: str, by: str | None = None, **options: Any
     ) -> Table:
         trace = self.whole if name in ("offset", "max_tokens", "parameters") else self.hot
-        table = analyse(trace, by, table=name, **options)
+        table = analyse(self.turns if analyse is sessions else trace, by, table=name, **options)
         self.made[f"{table.name}.{by}" if by else table.name] = table
         self.advance(1)
         return table
@@ -88,13 +93,17 @@ def _sections(trace: Trace, groups: Groups | None, advance: Callable[[float], No
     body = [
         Section("Data quality", [[accounting, *findings.quality(trace)], make(tokens, "unknown", "status")]),
         Section("Latency", _latency(make)),
+        *_first_tokens(make),
         *_side_by_side(make, groups),
         Section("Tokens", _tokens(make)),
         Section("Arrivals", _arrivals(make, facts["duration_s"] or 0)),
+        *_sessions(make),
+        *_callers(trace),
     ]
     headlines = [what, *findings.headlines(facts, make.made)]
+    without_ids: list[Element] = ["Left out: the trace has no block ids.", *_cached(make)]
     del make  # its columns make room for the block ids
-    reuse = reuse_section(trace) or Section("Reuse", ["Left out: the trace has no block ids."])
+    reuse = reuse_section(trace) or Section("Reuse", without_ids)
     if isinstance(sentences := reuse.blocks[0], list):
         headlines.append(sentences[0])
     return [Section("Findings", [headlines, statistics]), *body, reuse]
@@ -103,7 +112,7 @@ def _sections(trace: Trace, groups: Groups | None, advance: Callable[[float], No
 def _figures(*tables: Table) -> list[Element]:
     """The figures of the tables that have lines, then a sentence for each that has none."""
     figures: list[Element] = [
-        Figure(draw(t, style.blank()), "-".join([t.name.replace(".", "-"), *t._series]), t.account)
+        Figure(draw(t, style.blank()), re.sub(r"\W", "-", "-".join([t.name, *t._series])), t.account)
         for t in tables
         if t.height
     ]
@@ -121,6 +130,45 @@ def _latency(make: _Tables) -> list[Element]:
     if by:
         shapes += [make(latency, "cdf", by), percentiles, per_token]
     return [*_figures(*shapes), percentiles, make(latency, "within"), per_token, make(latency, "fit", by)]
+
+
+def _first_tokens(make: _Tables) -> list[Section]:
+    if "ttft_s" not in make.held:
+        return []
+    shapes = [
+        make(latency, "ttft_cdf", make.by_model),
+        make(latency, "ttft_over_time"),
+        make(latency, "ttft_by_input"),
+    ]
+    tables = [make(latency, name, make.by_model) for name in ("ttft", "tpot")]
+    return [Section("Time to first token", [*_figures(*shapes), *tables])]
+
+
+def _sessions(make: _Tables) -> list[Section]:
+    if "session" not in make.held:
+        return []
+    shapes = [make(sessions, name) for name in ("turns_cdf", "think_cdf", "by_turn")]
+    return [Section("Sessions", [*_figures(*shapes), make(sessions, "percentiles"), make(sessions, "each")])]
+
+
+def _callers(trace: Trace) -> list[Section]:
+    """A section for the user, and for each kept column."""
+    sections = []
+    for name in held(trace, "user", *trace.kept):
+        totals = tokens(trace, [name], table="totals")
+        tables = [totals, latency(trace, [name]), tokens(trace, [name], table="cached")]
+        sections.append(Section(f"By {name}", [*_figures(totals), *(t for t in tables if t.used)]))
+    return sections
+
+
+def _cached(make: _Tables) -> list[Element]:
+    """All that a trace with no block ids says on reuse."""
+    if make.whole.block_size or not held(make.whole, "cached_tokens", "body"):
+        return []
+    sentences: list[Element] = [*reuse_without_ids(make.whole)]
+    if "cached_tokens" not in make.held:
+        return sentences
+    return [*sentences, *_figures(make(tokens, "cached", "period")), make(tokens, "cached", make.by_model)]
 
 
 def _side_by_side(make: _Tables, groups: Groups | None) -> list[Section]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import polars as pl
 
+from analysis.core.rows import held
 from analysis.core.table import Table
 from analysis.pages.page import Element, Figure, Section
 from traceio.common import words
@@ -38,12 +40,22 @@ def reuse_section(trace: Trace) -> Section | None:
     except NoBlockIds:
         return None
     totals, models = study.totals(), study.totals("model")
-    sentences = headlines(study, totals)
-    tables = [overview(totals), study.needed(), study.curve(), study.time_to_reuse(), study.prefixes()]
+    beside = recorded(study)
+    sentences = [*headlines(study, totals), *remarks(beside)]
+    tables = [
+        overview(totals),
+        *beside,
+        study.needed(),
+        study.curve(),
+        study.time_to_reuse(),
+        study.prefixes(),
+    ]
     figures = dict(_FIGURES)
     if not trace.timed:
         tables = [table for table in tables if table.used]
         figures = {name: figures[name] for name in ("curve", "requests", "popularity")}
+    for name in (made.name.removeprefix("reuse.") for made in beside):
+        figures[name] = (name, "period" if trace.timed else None, "Shares of the prompt tokens.")
     if models.height > 1:
         tables.insert(1, models)
         figures["models"] = ("totals", "model", "Ids of different models never match.")
@@ -62,6 +74,31 @@ def reuse_section(trace: Trace) -> Section | None:
         ax = reuse_plots.reuse(study, by, table=table, ax=style.blank())
         blocks.append(Figure(ax, f"reuse-{name}", caption))
     return Section("Reuse", [*blocks, *tables])
+
+
+def recorded(study: Reuse) -> list[Table]:
+    """The tables on the traced hits and on sessions, where the trace has those."""
+    makers = {"cached_tokens": study.traced, "session": study.sessions}
+    tables = (makers[column]() for column in held(study.trace, *makers))
+    return [table for table in tables if table.used and table["tokens"][0]]
+
+
+def remarks(tables: list[Table]) -> Iterator[str]:
+    """A sentence on each table of `recorded`."""
+    for row in (table.row(0, named=True) for table in tables):
+        requests = words.plural(row["requests"], "request")
+        if row.get("traced_rate") is not None:
+            above = row["requests_above_ceiling"]
+            yield (
+                f"The traced server had {row['traced_rate']:.1%} of the prompt tokens cached, beside a "
+                f"ceiling of {row['ceiling_rate']:.1%} for the same {requests}."
+            ) + (f" In {above:,} it hit more than earlier prompts' blocks explain." if above else "")
+        elif "within_rate" in row:
+            across = "an unknown share" if row["across_rate"] is None else f"{row['across_rate']:.1%}"
+            yield (
+                f"In the {requests} with a session, {row['within_rate']:.1%} of the prompt tokens are reused "
+                f"within the session, and {across} more across sessions."
+            )
 
 
 def check_published(study: Reuse) -> Table | None:

@@ -2,6 +2,6 @@
 
 from analysis.plots.reuse_plots import reuse
 from analysis.plots.style import save
-from analysis.plots.tables import arrivals, draw, latency, tokens
+from analysis.plots.tables import arrivals, draw, latency, sessions, tokens
 
-__all__ = ["arrivals", "draw", "latency", "reuse", "save", "tokens"]
+__all__ = ["arrivals", "draw", "latency", "reuse", "save", "sessions", "tokens"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,20 +25,35 @@ _POINTS = 300
 _MOST_BARS = 12
 _NO_REUSE = "No prefix is reused."
 _KINDS = {"bucket_rate": "Bucket reuse", "prefix_rate": "Prefix reuse"}
+# For the tables that can be grouped: what the rates are of, the rates, and the one that tells groups apart.
+_RATES = {
+    "reuse.totals": ("Blocks reused", _KINDS, "prefix_rate"),
+    "reuse.traced": (
+        "Prompt tokens",
+        {"traced_rate": "Traced hits", "ceiling_rate": "Ceiling"},
+        "traced_rate",
+    ),
+    "reuse.sessions": (
+        "Prompt tokens reused",
+        {"within_rate": "Within the session", "across_rate": "Across sessions"},
+        "within_rate",
+    ),
+}
 
 
 def reuse(source: Trace | Reuse, by: By = None, *, table: str | None = None, ax: Axes | None = None) -> Axes:
     """One figure on reuse. Pass an `analysis.Reuse` to choose settings, or to draw several from one pass.
 
-    table: "curve" (the default), "policies", "ttl", "popularity", "working_set" (by a period), or "totals"
-        (the default with `by`: "request", "model", a period, or model and a period).
+    table: "curve" (the default), "policies", "ttl", "popularity", "working_set" (by a period), "totals"
+        (the default with `by`: "request", a key such as "model", a period, or both), "traced" or "sessions".
     """
     from analysis.cache.study import Reuse
 
     table = table or ("totals" if by else "curve")
-    if table not in _FIGURES and table not in ("totals", "working_set"):
+    if table not in _FIGURES and table not in ("totals", "working_set", "traced", "sessions"):
         raise TraceError(
-            f"The table {table!r} has no figure. Choose totals, working_set, {', '.join(_FIGURES)}."
+            f"The table {table!r} has no figure. Choose totals, working_set, traced, sessions, "
+            f"{', '.join(_FIGURES)}."
         )
     if by and table in _FIGURES:
         raise TraceError(f"The figure {table!r} is of one cache and cannot be grouped. Select rows instead.")
@@ -48,6 +64,11 @@ def reuse(source: Trace | Reuse, by: By = None, *, table: str | None = None, ax:
         totals = study.totals(by or "period")
         draw = _requests if "id" in totals.columns else _over_time if "period" in totals.columns else _groups
         ax = draw(totals, ax)
+    elif table in ("traced", "sessions"):
+        rates = getattr(study, table)(by)
+        if "id" in rates.columns:
+            raise TraceError(f"The table {table!r} has no figure by request. Save it as .csv or .parquet.")
+        ax = (_over_time if rates._period else _groups)(rates, ax)
     else:
         ax = _FIGURES[table](study, ax)
     if study.trace.synthetic:
@@ -127,19 +148,30 @@ def _ttl(study: Reuse, ax: Axes | None) -> Axes:
     return _finish_rates(ax)
 
 
-def _series(table: Table) -> list[tuple[str, pl.DataFrame]]:
+def _series(table: pl.DataFrame, keys: Sequence[str]) -> list[tuple[str, pl.DataFrame]]:
     """Each group's name and lines, busiest first."""
-    return [(shapes.key_name(key), part) for key, part in partition(table, table._series).items() if key]
+    return [(shapes.key_name(key), part) for key, part in partition(table, keys).items() if key]
+
+
+def _rates(table: Table) -> tuple[str, dict[str, str], str]:
+    """A rate that is unknown throughout is not drawn, as it would read as 0."""
+    unit, kinds, main = _RATES[table.name]
+    return (
+        unit,
+        {column: label for column, label in kinds.items() if column == main or table[column].count()},
+        main,
+    )
 
 
 def _over_time(table: Table, ax: Axes | None) -> Axes:
     if table.is_empty():
         return style.empty(style.axes(ax, title=table.title), table.note)
-    series = _series(table)
-    lines = [(name, part, "prefix_rate") for name, part in series[: len(style.COLOURS)]]
-    y = "Prefix reuse" + (f", the {len(lines)} busiest" if len(lines) < len(series) else "")
-    ax = style.axes(ax, title=table.title, y=y if series else "Blocks reused")
-    shapes.time_series(ax, table, lines or [(label, table, column) for column, label in _KINDS.items()])
+    series = _series(table, table._series)
+    unit, kinds, main = _rates(table)
+    lines = [(name, part, main) for name, part in series[: len(style.COLOURS)]]
+    y = kinds.get(main, unit) + (f", the {len(lines)} busiest" if len(lines) < len(series) else "")
+    ax = style.axes(ax, title=table.title, y=y if series else unit)
+    shapes.time_series(ax, table, lines or [(label, table, column) for column, label in kinds.items()])
     return _finish_rates(ax)
 
 
@@ -156,11 +188,14 @@ def _working_set(study: Reuse, period: By, ax: Axes | None) -> Axes:
 
 
 def _groups(table: Table, ax: Axes | None) -> Axes:
-    series = _series(table)[:_MOST_BARS]
+    if table.is_empty():
+        return style.empty(style.axes(ax, title=table.title), table.note)
+    series = _series(table.head(_MOST_BARS), table._series) or [("all", table)]
+    unit, kinds, _ = _rates(table)
     title = table.title + (f", the {len(series)} busiest" if len(series) < table.height else "")
-    ax = style.axes(ax, title=title, x="Blocks reused")
+    ax = style.axes(ax, title=title, x=unit)
     places = np.arange(len(series))
-    for index, (column, label) in enumerate(_KINDS.items()):
+    for index, (column, label) in enumerate(kinds.items()):
         rates = [part[column][0] or 0 for _, part in series]
         ax.barh(places + 0.4 * index - 0.2, rates, 0.38, color=style.COLOURS[index], label=label)
     ax.set_yticks(places, [name for name, _ in series])

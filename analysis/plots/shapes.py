@@ -90,8 +90,8 @@ def cdf_line(ax: Axes, index: int, label: str, points: pl.DataFrame, column: str
     ax.step(np.r_[x[0], x], np.r_[0, y], where="post", label=label, **style.line(index))
 
 
-def cdf(table: Table, ax: Axes, column: str, label: str, scale: str = "log") -> None:
-    ax.set(xlabel=label, ylabel="Share of requests (CDF)", ylim=(0, 1.02))
+def cdf(table: Table, ax: Axes, column: str, label: str, scale: str = "log", of: str = "requests") -> None:
+    ax.set(xlabel=label, ylabel=f"Share of {of} (CDF)", ylim=(0, 1.02))
     for index, (name, part, _) in enumerate(_series(ax, table, keys(table), {"share": ""})):
         cdf_line(ax, index, name, part, column)
     _scale(ax, "x", scale)

@@ -14,11 +14,13 @@ from analysis.plots import shapes, style
 from analysis.plots.shapes import bars, cdf, curves, dots, over_time
 from analysis.tables.arrivals import arrivals as arrivals_table
 from analysis.tables.latency import latency as latency_table
+from analysis.tables.sessions import sessions as sessions_table
 from analysis.tables.tokens import tokens as tokens_table
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 _LATENCY = "Latency (s)"
+_TTFT = "Time to first token (s)"
 _SECONDS = {"p50_s": "median", "p90_s": "p90", "p99_s": "p99"}
 _PLAIN = {"p50": "median", "p90": "p90", "p99": "p99"}
 _TOKENS = {"input_tokens": "input", "output_tokens": "output"}
@@ -54,6 +56,21 @@ _FIGURES: dict[str, Callable[[Table, Axes], None]] = {
     "latency.within": partial(
         curves, x="limit_s", columns={"share": ""}, labels=("Limit (s)", "Share of requests"), scale="share"
     ),
+    "latency.ttft": partial(dots, columns=_SECONDS, label=_TTFT),
+    "latency.ttft_cdf": partial(cdf, column="ttft_s", label=_TTFT),
+    "latency.ttft_over_time": partial(over_time, columns=_SECONDS, label=_TTFT),
+    "latency.ttft_by_input": partial(
+        curves, x="input_from", columns=_SECONDS, labels=("Input length (tokens)", _TTFT)
+    ),
+    "latency.tpot": partial(dots, columns=_SECONDS, label="Time per output token (s)"),
+    "sessions.percentiles": partial(dots, columns=_PLAIN, label="Turns, seconds or tokens", also=["measure"]),
+    "sessions.each": partial(bars, column="turns", label="Turns", also=["session"]),
+    "sessions.turns_cdf": partial(cdf, column="turns", label="Turns", scale="count", of="sessions"),
+    "sessions.think_cdf": partial(cdf, column="think_s", label="Think time (s)", of="turns"),
+    "sessions.by_turn": partial(
+        curves, x="turn_from", columns=_PLAIN, labels=("Turn", "Input length (tokens)")
+    ),
+    "tokens.cached": partial(bars, column="traced_rate", label="Prompt tokens cached", scale="share"),
     "tokens.percentiles": partial(dots, columns=_PLAIN, label="Length (tokens)", also=["measure"]),
     "tokens.input_cdf": partial(cdf, column="input_tokens", label="Input length (tokens)", scale="count"),
     "tokens.output_cdf": partial(cdf, column="output_tokens", label="Output length (tokens)", scale="count"),
@@ -90,13 +107,13 @@ _FIGURES: dict[str, Callable[[Table, Axes], None]] = {
 
 
 def draw(table: Table, ax: Axes | None = None) -> Axes:
-    """The figure of a table from `summary`, `latency`, `tokens` or `arrivals`.
+    """The figure of a table from `summary`, `latency`, `tokens`, `arrivals` or `sessions`.
 
     It shows the 6 busiest groups as lines, or the 20 busiest as bars, and its title says when there are more.
     """
     if getattr(table, "name", None) not in _FIGURES:
         raise TraceError(
-            "draw takes a table just as summary, latency, tokens or arrivals gave it. "
+            "draw takes a table just as summary, latency, tokens, arrivals or sessions gave it. "
             "To draw fewer rows, select them from the trace first."
         )
     ax = style.axes(ax, title=table.title)
@@ -127,3 +144,10 @@ def arrivals(
 ) -> Axes:
     """The figure of `analysis.arrivals` with the same arguments."""
     return draw(arrivals_table(trace, by, table=table, **options), ax)
+
+
+def sessions(
+    trace: Trace, by: By = None, *, table: str = "by_turn", ax: Axes | None = None, **options: Any
+) -> Axes:
+    """The figure of `analysis.sessions` with the same arguments."""
+    return draw(sessions_table(trace, by, table=table, **options), ax)

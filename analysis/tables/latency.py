@@ -1,4 +1,4 @@
-"""End-to-end latency: its distribution, and what it depends on."""
+"""Latency, and the traced time to the first token: their distributions, and what they depend on."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import polars as pl
 
 from analysis.core.distribution import cdf, log_bins
 from analysis.core.measures import ARRIVAL, count, percentiles, ratio
-from analysis.core.rows import ENDED, INPUT, OUTPUT, By, Groups, Rows, Tables, choose, refuse_stray
+from analysis.core.rows import ENDED, INPUT, OUTPUT, By, Groups, Needs, Rows, Tables, choose, refuse_stray
 from analysis.core.table import Table
 from analysis.core.timeline import END, in_flight, partial_load
 from traceio.common.errors import TraceError
@@ -20,6 +20,12 @@ from traceio.trace import Trace
 
 LIMITS_S = (1, 2, 5, 10, 30, 60, 120, 300)
 _LATENCY = pl.col("latency_s")
+_FIRST_TOKEN: Needs = {"no TTFT": pl.col("ttft_s").is_not_null()}
+# A column -> what a row needs, how its tables' names start, and its name in a title.
+_TIMES = {
+    "latency_s": (ENDED, "latency.", "Latency"),
+    "ttft_s": (_FIRST_TOKEN, "latency.ttft_", "Traced TTFT"),
+}
 _FIT_COLUMNS = (
     "base_s",
     "s_per_input_token",
@@ -41,9 +47,11 @@ def latency(
 ) -> Table:
     """One table on latency, which is end minus arrival, over successful requests.
 
-    by: "model", "status", a period ("second" to "month", or "period" for one that suits), or several.
+    by: "model", "status", "session", "user", a kept column, a period ("second" to "month", or "period"
+        for one that suits), or several.
     table: "percentiles", "cdf", "over_time", "by_input", "by_output", "per_token", "fit",
-        "concurrency" or "within".
+        "concurrency" or "within"; where the trace has first tokens, "ttft", "ttft_cdf", "ttft_over_time",
+        "ttft_by_input" or "tpot".
     groups: names for sets of models, such as {"reasoning": ["*Thinking*"]}. Other models are "rest".
     within_s: the limits of the table "within".
     """
@@ -52,20 +60,32 @@ def latency(
     return choose(tables, table)(Rows.of(trace, by, groups))
 
 
-def _percentiles(rows: Rows, name: str = "percentiles") -> Table:
-    kept = rows.keep(rows.succeeded, ENDED)
-    return kept.table(kept.aggregate(*percentiles(_LATENCY, "_s")), f"latency.{name}", "Latency")
+def _percentiles(rows: Rows, name: str = "percentiles", column: str = "latency_s") -> Table:
+    known, _, title = _TIMES[column]
+    kept = rows.keep(rows.succeeded, known)
+    return kept.table(kept.aggregate(*percentiles(pl.col(column), "_s")), f"latency.{name}", title)
 
 
-def _cdf(rows: Rows) -> Table:
-    kept = rows.keep(rows.succeeded, ENDED)
-    return kept.table(cdf(kept.frame, "latency_s", rows.keys), "latency.cdf", "Latency distribution")
+def _cdf(rows: Rows, column: str = "latency_s") -> Table:
+    known, stem, title = _TIMES[column]
+    kept = rows.keep(rows.succeeded, known)
+    return kept.table(cdf(kept.frame, column, rows.keys), f"{stem}cdf", f"{title} distribution")
 
 
-def _by_length(rows: Rows, side: str) -> Table:
-    kept = rows.keep(rows.succeeded, ENDED, INPUT if side == "input" else OUTPUT)
-    result = kept.aggregate(*percentiles(_LATENCY, "_s"), also=log_bins(pl.col(f"{side}_tokens"), side))
-    return kept.table(result.sort(f"{side}_from"), f"latency.by_{side}", f"Latency against {side} length")
+def _by_length(rows: Rows, side: str, column: str = "latency_s") -> Table:
+    known, stem, title = _TIMES[column]
+    kept = rows.keep(rows.succeeded, known, INPUT if side == "input" else OUTPUT)
+    result = kept.aggregate(*percentiles(pl.col(column), "_s"), also=log_bins(pl.col(f"{side}_tokens"), side))
+    return kept.table(result.sort(f"{side}_from"), f"{stem}by_{side}", f"{title} against {side} length")
+
+
+def _tpot(rows: Rows) -> Table:
+    later, decoding = pl.col("output_tokens") - 1, _LATENCY - pl.col("ttft_s")
+    # A gateway stamps the first token of a reply that was not streamed at its end.
+    streamed = {"under two output tokens": later > 0, "first token at the end": decoding > 0}
+    kept = rows.keep(rows.succeeded, _FIRST_TOKEN, ENDED, OUTPUT, streamed)
+    result = kept.aggregate(*percentiles(decoding / later, "_s"))
+    return kept.table(result, "latency.tpot", "Traced time per output token after the first")
 
 
 def _per_token(rows: Rows) -> Table:
@@ -166,4 +186,9 @@ TABLES: Tables = {
     "fit": _fit,
     "concurrency": _concurrency,
     "within": _within,
+    "ttft": partial(_percentiles, name="ttft", column="ttft_s"),
+    "ttft_cdf": partial(_cdf, column="ttft_s"),
+    "ttft_over_time": lambda rows: _percentiles(rows.over_time(), "ttft_over_time", "ttft_s"),
+    "ttft_by_input": partial(_by_length, side="input", column="ttft_s"),
+    "tpot": _tpot,
 }

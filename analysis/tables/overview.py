@@ -1,4 +1,4 @@
-"""The first look at a trace. It reads five columns and imports nothing heavy."""
+"""The first look at a trace. It reads a few columns and imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from analysis.core.measures import ARRIVAL, NS, aggregate, count, percentiles
-from analysis.core.rows import By, Groups, Rows
+from analysis.core.rows import By, Groups, Rows, held
 from analysis.core.table import FORMAT_VERSION, Table, records
 from traceio.common import words
 from traceio.trace import Trace
@@ -16,8 +16,14 @@ _MEASURES = ("latency_s", "input_tokens", "output_tokens")
 
 
 def summary(trace: Trace, by: By = None, *, groups: Groups | None = None) -> Table:
-    """Count, sum, mean and percentiles of latency and of both token counts, over successful requests."""
-    return describe(Rows.of(trace, by, groups), _MEASURES, "summary", "Latency and tokens")
+    """Count, sum, mean and percentiles of latency and of both token counts, over successful requests.
+
+    The traced TTFT and cached tokens follow, where the trace has them.
+    """
+    rows = Rows.of(trace, by, groups)
+    return describe(
+        rows, (*_MEASURES, *held(trace, "ttft_s", "cached_tokens")), "summary", "Latency and tokens"
+    )
 
 
 def describe(rows: Rows, measures: tuple[str, ...], name: str, title: str) -> Table:
@@ -61,10 +67,10 @@ def overview(trace: Trace, statistics: Table) -> dict[str, Any]:
         "duration_s": (last - first) / NS if selected and trace.timed else None,
     }
     lines = {line.pop("measure"): line for line in records(statistics)}
-    for measure in _MEASURES:
+    for measure in dict.fromkeys([*_MEASURES, *lines]):
         nothing = {**dict.fromkeys(statistics.columns[1:]), "count": 0, "unknown": 0}
         line = facts[measure] = lines.get(measure, nothing)
-        if measure != "latency_s":
+        if measure.endswith("_tokens"):
             line.update({key: int(line[key]) for key in ("sum", "max") if line[key] is not None})
     return facts
 

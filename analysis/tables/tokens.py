@@ -8,11 +8,15 @@ import polars as pl
 
 from analysis.core.distribution import cdf, log_bins
 from analysis.core.measures import aggregate, count, over, ratio, total
-from analysis.core.rows import COUNTED, INPUT, OUTPUT, By, Groups, Rows, Tables, choose
+from analysis.core.rows import CACHED, COUNTED, INPUT, OUTPUT, By, Groups, Rows, Tables, choose, held
 from analysis.core.table import Table
 from analysis.tables.overview import describe
 from traceio.trace import Trace
 
+_COUNTS_ALONE = (
+    "Cached counts show what that one server saved. Without block ids, nobody can tell the ceiling, the hit "
+    "rate at another cache size or with another router, or which requests share a prefix."
+)
 _INPUT, _OUTPUT = pl.col("input_tokens"), pl.col("output_tokens")
 _SHARE = pl.col("requests") / pl.col("requests").sum()
 _LENGTHS = ("input_tokens", "output_tokens")
@@ -24,7 +28,7 @@ def tokens(trace: Trace, by: By = None, *, table: str = "percentiles", groups: G
 
     by, groups: as for `latency`.
     table: "percentiles", "input_cdf", "output_cdf", "joint", "totals", "output_share", "offset",
-        "max_tokens", "unknown" or "parameters".
+        "max_tokens", "unknown", "parameters" or "cached".
     """
     return choose(TABLES, table)(Rows.of(trace, by, groups))
 
@@ -57,6 +61,31 @@ def _output_share(rows: Rows) -> Table:
         output_share=ratio(_OUTPUT, _INPUT.cast(pl.Float64) + _OUTPUT)
     )
     return kept.table(result, "tokens.output_share", "Output share of tokens")
+
+
+def _cached(rows: Rows) -> Table:
+    kept, cached = rows.keep(rows.succeeded, CACHED), pl.col("cached_tokens")
+    hit = (cached > 0).sum().cast(pl.Int64).alias("requests_hit")
+    sums = kept.aggregate(count(), hit, total(_INPUT), total(cached))
+    result = sums.with_columns(traced_rate=ratio(cached, _INPUT))
+    note = "" if rows.trace.block_size else _COUNTS_ALONE
+    return kept.table(result, "tokens.cached", "Prompt tokens that the traced server had cached", note)
+
+
+def reuse_without_ids(trace: Trace) -> list[str]:
+    """What a trace with no block ids says about reuse, and how to get more."""
+    sentences = []
+    for rate in _cached(Rows.of(trace))["traced_rate"].drop_nulls():
+        sentences.append(
+            f"The traced server had {rate:.1%} of the prompt tokens cached (`tokens --table cached`). "
+            f"{_COUNTS_ALONE}"
+        )
+    if held(trace, "body"):
+        sentences.append(
+            "Its prompts can become block ids: "
+            "`datasys-trace bucketize LOG --tokenizer MODEL -o trace.parquet`."
+        )
+    return sentences or ["Use a trace that lists them, such as qwen3-32b-buckets, Mooncake or Bailian."]
 
 
 def _offset(rows: Rows) -> Table:
@@ -123,4 +152,5 @@ TABLES: Tables = {
     "max_tokens": _max_tokens,
     "unknown": _unknown,
     "parameters": _parameters,
+    "cached": _cached,
 }

@@ -9,6 +9,7 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
+from analysis.core import labels
 from analysis.core.measures import ARRIVAL, NS, over, seconds
 from analysis.core.rows import PERIODS, Rows, whole_number
 from analysis.core.table import Table
@@ -87,6 +88,8 @@ def _fullest(times: Ints, width: int, top: int) -> list[tuple[int, int]]:
 def _options(
     rows: Rows, window: pl.DataFrame, since: int, until: int, by_model: bool, by_status: bool
 ) -> str | None:
+    if any(map(labels.is_label, rows.series)):  # no option selects a session or a user
+        return None
     words = ["--since", _time(since, rows), "--until", _time(until, rows)]
     if by_model:
         models = window["model"].unique().to_list()

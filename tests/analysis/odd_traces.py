@@ -1,6 +1,6 @@
 """Traces with odd shapes and odd text."""
 
-from tests.analysis.traffic import NS, START, random_rows, trace_of
+from tests.analysis.traffic import NS, START, in_sessions, random_rows, trace_of
 
 FULL = {"at": START, "model": "m", "latency_s": 2.0, "input_tokens": 9, "output_tokens": 4, "max_tokens": 4}
 KEY = "sk-" + "a1B2c3D4" * 4
@@ -15,7 +15,7 @@ MARKUP = [
     KEY,
 ]
 TRACES = {
-    "ordinary": trace_of(random_rows(3, 200)),
+    "ordinary": trace_of(in_sessions(random_rows(3, 200))),
     "empty": trace_of([]),
     "one row": trace_of([FULL]),
     "all failed": trace_of([{"at": START + i * NS, "ok": False, "latency_s": 0.0} for i in range(20)]),

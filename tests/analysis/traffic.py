@@ -1,5 +1,6 @@
 """Small seeded traces, as plain Python rows for the oracles and as a Trace for the code under test."""
 
+import random
 from collections import defaultdict
 from datetime import UTC, datetime
 
@@ -88,3 +89,21 @@ def paired(table, groups, by):
     assert groups and lines.keys() == groups.keys()
     assert table.used == sum(map(len, groups.values()))
     return [(lines[key], groups[key]) for key in groups]
+
+
+def in_sessions(rows, seed=0):
+    """The rows with sessions, users, first tokens and cached counts. Some sessions have links."""
+    rng = random.Random(seed)
+    for at, row in enumerate(rows):
+        session = rng.choice([None, *(f"s{at // 30 + n}" for n in range(4))])
+        linked = session is not None and int(session[1:]) % 2
+        earlier = range(max(at - 9, 0), at)
+        row |= {
+            "session": session,
+            "user": rng.choice(["ann", "bob", None]),
+            "after": [str(n) for n in rng.sample(earlier, min(at, rng.randrange(3)))] if linked else None,
+            "think_s": rng.choice([None, None, None, rng.random()]),
+            "ttft_s": row["latency_s"] and row["latency_s"] * rng.choice([0.1, 0.3, 1]),
+            "cached_tokens": rng.choice([None, 0, rng.randrange(200)]),
+        }
+    return rows

@@ -8,7 +8,7 @@ import analysis
 from analysis import plots
 from analysis.cli.commands import TABLE_NAMES
 from analysis.plots import style
-from analysis.tables import arrivals, latency, tokens
+from analysis.tables import arrivals, latency, sessions, tokens
 from tests.analysis.odd_traces import FULL, TRACES
 from tests.analysis.traffic import trace_of
 from traceio.common.errors import TraceError
@@ -17,12 +17,12 @@ TABLES = [(kind, name) for kind, names in TABLE_NAMES.items() for name in names.
 
 
 def test_the_command_offers_every_table():
-    modules = {"latency": latency, "tokens": tokens, "arrivals": arrivals}
+    modules = {"latency": latency, "tokens": tokens, "arrivals": arrivals, "sessions": sessions}
     assert [(kind, name) for kind, module in modules.items() for name in module.TABLES] == TABLES
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("by", [None, "model,status", "model,day"])
+@pytest.mark.parametrize("by", [None, "model,status", "model,day", "session,user"])
 @pytest.mark.parametrize("shape", TRACES)
 def test_every_row_is_accounted_for_and_every_table_is_drawn(shape, by):
     trace = TRACES[shape]
