@@ -178,6 +178,7 @@ def mooncake(trace: Trace, out: Path) -> None:
 @click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
 @click.option("--name", required=True, help="The data set's title.")
 @click.option("--license", required=True, metavar="ID", help="A licence id of the Hub, such as cc-by-4.0.")
+@click.option("--tokenizer", metavar="NAME_OR_PATH", help="Turn prompts into block ids first, as bucketize.")
 @click.option("--shift-times", is_flag=True, help="Move the first arrival to 0, so that no date leaves.")
 @click.option(
     "--round-times",

@@ -20,6 +20,7 @@ from traceio.trace import Trace
 
 # Shorter strings turn up by chance: 2024 is a row's number, and a part of many a model's name.
 _SHORTEST_NAME, _SHORTEST_NUMBER, _SHORTEST_TEXT = 4, 9, 16
+_BATCH_ROWS = 4000  # a prompt may have a megabyte
 _JSON_STRING = r'"(?:[^"\\]|\\.)*"'
 _JSON_COLUMNS = ("body", "model_parameters")
 
@@ -93,7 +94,7 @@ def _strings(trace: Trace) -> Iterator[tuple[str, pl.Series]]:
     columns = _text_columns(rows.collect_schema())
     del columns["model"]
     with progress("Searching the output", trace.num_requests) as advance:
-        for batch in rows.select(list(columns)).collect_batches(chunk_size=20_000):
+        for batch in rows.select(list(columns)).collect_batches(chunk_size=_BATCH_ROWS):
             for name, values in columns.items():
                 strings = batch.select(values.drop_nulls()).to_series()
                 if name in _JSON_COLUMNS:

@@ -7,7 +7,9 @@ import math
 import os
 import re
 import secrets
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from pathlib import Path
 
@@ -37,6 +39,7 @@ def publish(
     *,
     name: str,
     license: str,
+    tokenizer: str | os.PathLike[str] | None = None,
     shift_times: bool = False,
     round_times_s: float | None = None,
     min_model_requests: int = 20,
@@ -49,6 +52,7 @@ def publish(
         out: A new or empty folder.
         name: The data set's title.
         license: One of the Hub's licence ids, such as "cc-by-4.0".
+        tokenizer: Turn the prompts into block ids first, as `bucketize` does with its defaults.
         shift_times: Move the first arrival to 0, so that no date or time of day leaves.
         round_times_s: Round arrivals and think times down to a multiple of this many seconds.
         min_model_requests: A model with fewer successful requests loses its name.
@@ -63,8 +67,8 @@ def publish(
     if not trace.timed and (shift_times or round_times_s):
         raise TraceError(f"{trace.name} has no times to shift or round. Leave that option out.")
     source, out = trace, Path(out)
-    with staged(out) as folder:
-        held = _held(source)
+    with staged(out) as folder, _bucketed(source, tokenizer) as trace:
+        held = _held(trace)
         models = anonymous.model_names(trace, min_model_requests, _texts(mask_models))
         columns = [column for column in anonymous.COLUMNS if column in held]
         tag = f"{cache.digest(name, trace.num_requests)[:8]}-"
@@ -73,7 +77,7 @@ def publish(
         mark = secrets.token_hex(16)
         rows, pattern = write_split(tables, folder / CONFIG, mark)
         masked = [model for model, shown in models.items() if shown != model]
-        origins = frozenset({_provenance(trace)})
+        origins = frozenset({_provenance(source)})
         config = Exported(CONFIG, "trace", rows, pattern, origins, bool(trace.selection), "id_scope" in held)
         release = Release(
             name, license.lower(), config, columns, trace, len(masked), shift_times, round_times_s
@@ -95,6 +99,18 @@ def _check(name: object, licence: object, step_s: object, least: object) -> None
         raise TraceError(f"Cannot round times to {step_s!r} s. Give a microsecond to a year.")
     if not isinstance(least, Integral) or int(least) < 0:
         raise TraceError(f"min_model_requests must be a whole number, 0 or more, not {least!r}.")
+
+
+@contextmanager
+def _bucketed(trace: Trace, tokenizer: str | os.PathLike[str] | None) -> Iterator[Trace]:
+    if tokenizer is None:
+        yield trace
+        return
+    from traceio.text.bucketing import bucketize
+
+    # The file still has the source's names, so not even a killed run may leave it in the output.
+    with cache.scratch(Path(tempfile.gettempdir())) as folder:
+        yield bucketize(trace, folder / "bucketed.parquet", tokenizer=tokenizer)
 
 
 def _texts(value: str | Iterable[str]) -> list[str]:

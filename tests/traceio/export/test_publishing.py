@@ -11,6 +11,7 @@ from huggingface_hub import DatasetCard
 
 import analysis
 import traceio
+from tests.replay.text_support import small_tokenizer
 from traceio import links
 from traceio.cli.commandline import run_command
 from traceio.cli.commands import main
@@ -207,6 +208,21 @@ def test_a_log_with_text_publishes_lengths_only_and_says_so(tmp_path, capsys):
     assert all(words in told for words in ("left out: seed, body", "lengths only", "--tokenizer"))
     columns = ["id", "arrival", "model", "ok", "input_tokens", "output_tokens", "source_format"]
     assert pl.read_parquet(tmp_path / "out/trace").columns == columns
+
+
+def test_a_tokenizer_gives_the_reuse_of_the_text_and_the_text_is_still_searched_for(tmp_path):
+    prompts = [f"{SECRET} {'the quick brown fox ' * 7}{end}" for end in ("jumps", "sleeps", "jumps")]
+    source = traceio.read(
+        log(tmp_path / "a.jsonl", *({"prompt": text, "session": "one"} for text in prompts))
+    )
+    (tmp_path / "tokenizer").mkdir()
+    options = {"license": "mit", "tokenizer": small_tokenizer(tmp_path / "tokenizer")}
+    out = traceio.publish(source, tmp_path / "out", name="A trace", **options)
+    direct = analysis.reuse(traceio.bucketize(source, tmp_path / "b.parquet", tokenizer=options["tokenizer"]))
+    assert analysis.reuse(traceio.read(out)).equals(direct) and direct["prefix_hits"].item() > 0
+    assert sorted(path.name for path in out.iterdir()) == ["README.md", "trace"]
+    with pytest.raises(traceio.TraceError, match="in body"):
+        traceio.publish(source, tmp_path / "other", name=prompts[0], **options)
 
 
 def test_a_trace_with_no_times_stays_one(tmp_path):
