@@ -20,10 +20,12 @@ OVER_CONTEXT = "context limit"
 Skip = pl.Enum(["failed in the trace", "no input length", "no output length", OVER_CONTEXT])
 
 TRACED_INPUT = pl.coalesce("token_count", "input_tokens")
+# What `bucketize` leaves of a prompt with no answer. As with its text, the server finds the output's length.
+_OPEN_ENDED = (pl.col("token_count") > 0) & (pl.col("input_tokens") > 0) & pl.col("output_tokens").is_null()
 UNUSABLE = (
     pl.when(~pl.col("ok").fill_null(True))
     .then(pl.lit("failed in the trace", Skip))
-    .when(pl.col("body").is_not_null())
+    .when(pl.col("body").is_not_null() | _OPEN_ENDED)
     .then(pl.lit(None, Skip))
     .when(TRACED_INPUT.fill_null(0) <= 0)
     .then(pl.lit("no input length", Skip))

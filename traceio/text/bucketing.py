@@ -207,8 +207,8 @@ class _Bucketing:
             )
         if lacking := self._trace.num_requests - self._known["output_tokens"]:
             notes.append(
-                f"The log has no output length for {plural(lacking, 'request')}, which replay and simulate "
-                "will skip. --column output_tokens=NAME maps a column."
+                f"The log has no output length for {plural(lacking, 'request')}. replay lets those run free, "
+                "and simulate needs their max_tokens or --max-output. --column output_tokens=NAME maps one."
             )
         return notes
 

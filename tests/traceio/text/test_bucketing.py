@@ -150,6 +150,26 @@ def test_a_recorded_answer_gives_the_output_length_that_the_log_lacks(bucketed, 
     assert "no output length for 1 request" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("options", [{}, {"max_output": 5}])
+def test_rows_with_no_output_length_run_as_they_do_with_their_text(
+    bucketed, folder, tmp_path, loopback, options
+):
+    rows = [ask(CORPUS, max_tokens=7), ask(CORPUS, max_tokens=9, prompt_tokens=30), ask("fox")]
+    sources = bucketed(rows), traceio.read(tmp_path / "log.jsonl")
+    options, url = options | {"tokenizer": folder}, loopback().url
+    for name, run, target in (
+        ("sim", tracesim.simulate, {"profile": PROFILE}),
+        ("real", replay.run, {"url": url}),
+    ):
+        ids, text = (
+            run(trace, out=tmp_path / f"{name}{n}", **target, **options) for n, trace in enumerate(sources)
+        )
+        same = ["status", "sent_input", "requested_output"]
+        assert ids.requests[same].equals(text.requests[same])
+        assert ids.requests["status"].to_list()[:2] == ["ok", "ok"]
+        assert ids.summary["plan"]["forced"] == text.summary["plan"]["forced"] == 0
+
+
 def test_extra_body_counts_as_a_part_of_the_request(bucketed):
     off = {"chat_template_kwargs": {"enable_thinking": False}}
     plain, direct, extra = column(
