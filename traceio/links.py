@@ -10,6 +10,11 @@ from traceio.scopes import SCOPE
 
 UNIQUE_ID_BYTES = 20  # shorter ids may be counters, which start anew in each file
 LINKED = (pl.col("after").list.len() > 0).fill_null(False)
+IN_SESSION = pl.col("session").is_not_null() | LINKED
+
+
+def any_row(requests: pl.LazyFrame, condition: pl.Expr) -> bool:
+    return requests.select(condition.any()).collect(engine="streaming").item()
 
 
 def waits(requests: pl.LazyFrame) -> pl.DataFrame:

@@ -2,8 +2,8 @@
 
 Sampling single requests would part the turns of a conversation, and so understate reuse. Sampling by the
 first block would take all or nothing where everyone has the same system prompt. So a request's group is its
-shortest prefix that is not common, and whole groups are drawn. All hashing is the fixed arithmetic below, so
-a seed gives the same rows under any version of any library.
+shortest prefix that is not common, and whole groups are drawn. A session goes with its first request. All
+hashing is the fixed arithmetic below, so a seed gives the same rows under any version of any library.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from traceio import links
 from traceio.common.errors import TraceError
+from traceio.formats.known import FORMATS
 
 Hashes = NDArray[np.uint64]
 IdLists = Callable[[], Iterator[pl.Series]]  # each call goes through all requests' block ids, in parts
@@ -25,8 +27,21 @@ _WITNESSES = 64  # a prefix that is just common shows in at least this many of t
 _MAX_SURVEYED_IDS = 16_000_000
 
 
+def sessions_of(requests: pl.LazyFrame, format: str) -> NDArray[np.int64] | None:
+    """Each request's session, where a sample has some to keep whole."""
+    if format in FORMATS and not FORMATS[format].turns_wait:
+        return None  # its samples stay as they were released
+    if not links.any_row(requests, links.IN_SESSION):
+        return None
+    return links.session_numbers(requests, links.wait_places(requests))
+
+
 def sampled_rows(
-    rows: NDArray[np.int64], id_lists: IdLists | None, sample: float, seed: int
+    rows: NDArray[np.int64],
+    id_lists: IdLists | None,
+    sample: float,
+    seed: int,
+    sessions: NDArray[np.int64] | None = None,
 ) -> NDArray[np.int64]:
     """About that share or number of `rows`, which are the requests' `source_row`."""
     if not isinstance(sample, numbers.Real) or not 0 < sample < math.inf or (sample > 1 and sample % 1):
@@ -41,6 +56,8 @@ def sampled_rows(
     groups = _mix(~rows.view(np.uint64))
     if id_lists:
         _group_by_prefix(id_lists, groups, largest=max(wanted / 20, min(32, wanted / 2), 1))
+    if sessions is not None:
+        groups = groups[np.unique(sessions, return_index=True)[1]][sessions]
     draws = _mix(groups ^ _mix(np.array([int(seed) % 2**64], np.uint64)))
     order, sizes = np.unique(draws, return_counts=True)
     taken = max(1, int(np.count_nonzero(np.cumsum(sizes) - sizes / 2 <= wanted)))

@@ -38,7 +38,7 @@ _GROUP_ROWS = 32_768  # whoever wants one row decodes its whole group
 
 def describe(trace: Trace) -> dict[str, Any]:
     """All of a trace but its rows."""
-    unstored = ("requests", "_stored", "files")
+    unstored = ("requests", "_stored", "files", "_selected_from")
     names = (field.name for field in dataclasses.fields(trace) if field.name not in unstored)
     facts = {name: getattr(trace, name) for name in names}
     return facts | {"selected_by": sorted(trace.selected_by), "quality": dataclasses.asdict(trace.quality)}

@@ -121,7 +121,7 @@ class Trace:
     _stored: pl.LazyFrame | None = None  # the same rows with their raw parameters, and any duplicates
     selected_by: frozenset[Condition] = frozenset()  # the kinds of condition in `selection`
     files: tuple[Path, ...] = ()  # what was read, which no writer may replace
-    _unselected: pl.LazyFrame | None = None  # the requests before any `select`
+    _selected_from: tuple[pl.LazyFrame, pl.LazyFrame] | None = None  # what `select` gave, and from what
     kept: tuple[str, ...] = ()  # further columns of `requests`, as text: see `keep_columns`
 
     def __post_init__(self) -> None:
@@ -149,6 +149,12 @@ class Trace:
         """How many of the source's used rows the selection left out."""
         return self.quality.used - self.num_requests
 
+    @property
+    def _unselected(self) -> pl.LazyFrame:
+        """The requests before any `select`, unless they have been replaced since."""
+        selected, source = self._selected_from or (self.requests, self.requests)
+        return source if selected is self.requests else self.requests
+
     def select(
         self,
         *,
@@ -166,7 +172,8 @@ class Trace:
             status: "ok" or "failed".
             since: The first instant kept: an ISO time, or seconds where the clock is relative.
             until: The first instant left out.
-            sample: A share up to 1, or a number of requests, drawn last. Shared prefixes stay together.
+            sample: A share up to 1, or a number of requests, drawn last. Sessions stay whole, and
+                shared prefixes together.
             seed: Decides the sample.
         """
         trace, arrival = self, pl.col("arrival")
@@ -189,14 +196,15 @@ class Trace:
 
     def _narrowed(self, kind: Condition, shown: object, key: object, keep: pl.Expr) -> Trace:
         """`key` goes into the fingerprint, by which a stored run knows its trace."""
+        requests = self.requests.filter(keep)
         return replace(
             self,
-            requests=self.requests.filter(keep),
+            requests=requests,
             selection=(*self.selection, f"{kind} {shown}"),
             selected_by=self.selected_by | {kind},
             fingerprint=cache.digest(self.fingerprint, key),
             _stored=None if self._stored is None else self._stored.filter(keep),
-            _unselected=self.requests if self._unselected is None else self._unselected,
+            _selected_from=(requests, self._unselected),
         )
 
     def _instant(self, name: str, value: object) -> int | None:
@@ -219,14 +227,16 @@ class Trace:
         return ns
 
     def _sampled(self, sample: float, seed: int) -> Trace:
-        from traceio.sampling import sampled_rows
+        from traceio.sampling import sampled_rows, sessions_of
 
         def id_lists() -> Iterator[pl.Series]:
             return (batch["block_ids"] for batch in self.batches(["block_ids"]))
 
         rows = self.requests.select("source_row").collect()["source_row"].to_numpy()
-        drawn = pl.Series(sampled_rows(rows, id_lists if self.block_size else None, sample, seed)).implode()
+        sessions, lists = sessions_of(self.requests, self.format), id_lists if self.block_size else None
+        drawn = pl.Series(sampled_rows(rows, lists, sample, seed, sessions)).implode()
         shown, key = f"{sample:.12g} with seed {seed}", (float(sample), int(seed))
+        shown += "" if sessions is None else ", in whole sessions"
         trace = self._narrowed(Condition.SAMPLE, shown, key, pl.col("source_row").is_in(drawn))
         if self._stored is None or "copy_of" not in self._stored.collect_schema():
             return trace
@@ -243,7 +253,6 @@ class Trace:
             self,
             requests=self._stored.select(*ROW_COLUMNS, *self.kept),
             quality=replace(self.quality, used=self.quality.used + self.quality.duplicates, duplicates=0),
-            _unselected=None,
             fingerprint=cache.digest(self.fingerprint, "duplicates"),
         )
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from replay.planning.sessions import Sessions, common_clock, turns_wait
+from replay.planning.sessions import SessionRows, common_clock, turns_wait
 from replay.planning.settings import Settings
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
@@ -37,15 +37,15 @@ UNUSABLE = (
 class Choice(NamedTuple):
     keys: pl.DataFrame  # `arrival` and `source_row`, in the trace's order
     rule: str  # how they were chosen, in words
-    sessions: Sessions | None = None
+    sessions: SessionRows | None = None
 
 
 def choose(trace: Trace, settings: Settings) -> Choice:
     """`--limit` and the default cut count usable rows only; otherwise unusable rows stay, as skipped."""
     if not turns_wait(trace, settings):
         arrived = _by_arrival(trace, settings)
-        return arrived._replace(sessions=Sessions.labelled(trace, arrived.keys["source_row"]))
-    sessions = Sessions.linked(trace)
+        return arrived._replace(sessions=SessionRows.labelled(trace, arrived.keys["source_row"]))
+    sessions = SessionRows.linked(trace)
     if settings.limit is None:
         by_session = not (settings.all or trace.selection)
     else:
@@ -55,7 +55,7 @@ def choose(trace: Trace, settings: Settings) -> Choice:
     return choice._replace(sessions=sessions.around(trace, choice.keys["source_row"]))
 
 
-def _by_session(trace: Trace, sessions: Sessions, limit: int | None) -> Choice | None:
+def _by_session(trace: Trace, sessions: SessionRows, limit: int | None) -> Choice | None:
     """The first sessions' usable rows. None where that would leave no row out."""
     usable = trace.requests.filter(UNUSABLE.is_null()).select(_KEYS).collect(engine="streaming")
     if len(usable) <= (most := limit or DEFAULT_ROWS):

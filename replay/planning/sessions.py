@@ -24,7 +24,7 @@ def turns_wait(trace: Trace, settings: Settings) -> bool:
     if settings.turns is not None or settings.session_rate is not None:
         return settings.turns != "clock"
     format = FORMATS.get(trace.format)
-    return (format is None or format.turns_wait) and _any(trace.requests, links.LINKED)
+    return (format is None or format.turns_wait) and links.any_row(trace.requests, links.LINKED)
 
 
 def common_clock(trace: Trace) -> bool:
@@ -40,7 +40,7 @@ def without_waits(trace: Trace, settings: Settings) -> Settings:
 
 
 @dataclass(frozen=True, eq=False)
-class Sessions:
+class SessionRows:
     """A place is an index into `rows`, which are in the trace's order."""
 
     rows: pl.DataFrame  # source_row, number (of the session), think_s and links (how many ids it names)
@@ -50,17 +50,17 @@ class Sessions:
     @classmethod
     def linked(cls, trace: Trace) -> Self:
         """All of the source, with nothing chosen yet."""
-        source = _source(trace)
+        source = trace._unselected
         return cls._of(source, links.wait_places(source))
 
     @classmethod
     def labelled(cls, trace: Trace, chosen: pl.Series) -> Self | None:
         """By their labels alone. None where the chosen rows have neither labels nor links."""
         label, is_chosen = pl.col("session"), pl.col("source_row").is_in(chosen.implode())
-        if not _any(trace.requests, label.is_not_null() | links.LINKED):
+        if not links.any_row(trace.requests, links.IN_SESSION):
             return None
         labels = trace.requests.filter(is_chosen).select(label.drop_nulls().unique()).collect().to_series()
-        sessions = cls._of(_source(trace).filter(is_chosen | label.is_in(labels.implode())), None)
+        sessions = cls._of(trace._unselected.filter(is_chosen | label.is_in(labels.implode())), None)
         return sessions.around(trace, chosen)
 
     @classmethod
@@ -95,21 +95,13 @@ class Sessions:
         )[self.chosen]
 
 
-def _any(requests: pl.LazyFrame, condition: pl.Expr) -> bool:
-    return requests.select(condition.any()).collect(engine="streaming").item()
-
-
-def _source(trace: Trace) -> pl.LazyFrame:
-    return trace.requests if trace._unselected is None else trace._unselected
-
-
 def _ids(trace: Trace, source_rows: pl.Series) -> dict[int, str]:
-    rows = _source(trace).filter(pl.col("source_row").is_in(source_rows.implode()))
+    rows = trace._unselected.filter(pl.col("source_row").is_in(source_rows.implode()))
     return dict(rows.select("source_row", "id").collect().rows())
 
 
-def _refuse_unknown(trace: Trace, sessions: Sessions, waits: Places) -> None:
-    rows, source = sessions.rows, _source(trace)
+def _refuse_unknown(trace: Trace, sessions: SessionRows, waits: Places) -> None:
+    rows, source = sessions.rows, trace._unselected
     found = np.bincount(waits[0], minlength=len(rows))
     lacking = sessions.chosen[(found < rows["links"].to_numpy())[sessions.chosen]]
     if not len(lacking):

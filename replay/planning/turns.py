@@ -1,5 +1,6 @@
 """When dependent turns are due. The replayer and the simulator both follow this one plan."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,9 +8,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from replay.planning.sessions import Places, Sessions
+from replay.planning.sessions import Places, SessionRows
 from replay.planning.settings import Settings
-from replay.store.summary import SessionPlan
+from replay.store.summary import PlanFacts, SessionPlan
+from traceio.common.words import plural
 
 Times = NDArray[np.float64]
 Marks = NDArray[np.bool_]
@@ -47,6 +49,14 @@ class Turns:
         """Two arrays of nodes: who waits, and for whom."""
         return np.stack([self.followers, np.repeat(np.arange(len(self.waits)), np.diff(self.first_follower))])
 
+    def following(self, marked: Marks) -> Marks:
+        """The requests that wait for a marked one, directly or through junctions."""
+        requests, edges = len(self.session), self.edges()
+        sources = np.pad(marked, (0, len(self.waits) - requests))
+        waiter, awaited = edges[:, edges[0] >= requests]
+        sources |= _reached(awaited, waiter, sources)
+        return np.bincount(edges[0, sources[edges[1]]], minlength=requests)[:requests] > 0
+
     def left(self, wanted: Marks) -> Self:
         """The rest of a run. Sessions that had begun go on at once, with think times counted anew."""
         if wanted.all():
@@ -61,7 +71,7 @@ class Turns:
         sent = np.pad(wanted, (0, len(self.waits) - len(wanted)))
         return type(self)(
             np.argsort(order)[numbers].astype(np.int32),
-            np.maximum(self.earliest_s[wanted] - resumed_s[numbers], 0),
+            np.maximum(self.earliest_s[wanted] - resumed_s[numbers], self.think_s[wanted]),
             self.think_s[wanted],
             self.traced_s[wanted] - resumed_s[numbers],
             *_graph(self.edges(), sent),
@@ -71,7 +81,7 @@ class Turns:
 
 
 def plan_turns(
-    sessions: Sessions, sized: pl.DataFrame, settings: Settings, concurrency: int | None
+    sessions: SessionRows, sized: pl.DataFrame, settings: Settings, concurrency: int | None
 ) -> tuple[Turns | None, SessionPlan]:
     """`sized` has `skip`, `arrival` and `planned_s` for each chosen row. No `Turns` where nothing waits."""
     is_sent = sized["skip"].is_null()
@@ -104,6 +114,31 @@ def plan_turns(
     think_s = np.where(thinks, np.minimum(think_s, settings.max_gap) / speed, 0)
     graph = waits, first_follower, followers
     return Turns(session, earliest_s, think_s, traced_s, *graph, start_s, concurrency), facts
+
+
+def session_notes(plan: PlanFacts) -> Iterator[str]:
+    """Where the sessions differ from the trace's. The plan and the results both say so."""
+    if (facts := plan.sessions) is None:
+        return
+    if facts.cut_sessions:
+        yield (
+            f"The chosen rows cut {plural(facts.cut_sessions, 'session')} short, by "
+            f"{plural(facts.cut_rows, 'row')} in all. Session times and hits are of the rest."
+        )
+    if facts.linked and not facts.wait:
+        yield (
+            f"The trace's links are ignored: {plural(facts.linked, 'turn')} can leave before the reply that "
+            "came first in the trace. --turns wait follows them."
+        )
+    if facts.wait and not facts.linked:
+        yield "No request names one that it waited for, so none waits: a session's label orders nothing."
+    if facts.after_unsent:
+        yield (
+            f"{plural(facts.after_unsent, 'turn')} followed one that is skipped or left out. Each waits for "
+            "what that one waited for, and for its own traced time."
+        )
+    if facts.capped_think_times:
+        yield f"--max-gap shortens {plural(facts.capped_think_times, 'think time')}."
 
 
 def _starts(

@@ -94,12 +94,16 @@ class Workload:
             try:
                 self._file.write(data)
             except OSError as error:
-                raise TraceError(
-                    f"The chosen rows do not fit in {tempfile.gettempdir()} ({error.strerror}). "
-                    "Set TMPDIR to a larger folder."
-                ) from None
+                raise no_room(error) from None
             self._ends.append(self._ends[-1] + len(data))
             self._starts.append(self._starts[-1] + len(batch))
+
+
+def no_room(error: OSError) -> TraceError:
+    return TraceError(
+        f"The chosen rows do not fit in {tempfile.gettempdir()} ({error.strerror}). "
+        "Set TMPDIR to a larger folder."
+    )
 
 
 def _rows_at(trace: Trace, choice: Choice, *columns: str | pl.Expr) -> Iterator[pl.DataFrame]:

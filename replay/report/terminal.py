@@ -10,9 +10,10 @@ from msgspec.structs import asdict, astuple
 
 from replay.planning.choose import OVER_CONTEXT
 from replay.planning.settings import Settings
+from replay.planning.turns import session_notes
 from replay.results.errors import TIMES
 from replay.store.folder import REPORT, Run, summary_of
-from replay.store.summary import CacheTotals, Errors, PlanFacts, Sessions, Simulation, Summary
+from replay.store.summary import CacheTotals, Errors, PlanFacts, SessionPlan, Sessions, Simulation, Summary
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural
 from traceio.trace import Trace
@@ -69,6 +70,9 @@ def _tokens(facts: PlanFacts, settings: Settings) -> str:
 
 
 def _load(facts: PlanFacts) -> Iterator[tuple[str, str]]:
+    if facts.sessions and facts.sessions.wait:
+        yield from _turns(facts, facts.sessions)
+        return
     if facts.concurrency:
         yield "Load", f"{facts.concurrency:,} at a time (--concurrency), with no clock"
         return
@@ -83,6 +87,24 @@ def _load(facts: PlanFacts) -> Iterator[tuple[str, str]]:
         yield "Load", _each_second(facts.requests / seconds, facts.input_tokens / seconds, forced)
     else:
         yield "Load", "every request at once"
+
+
+def _turns(facts: PlanFacts, turns: SessionPlan) -> Iterator[tuple[str, str]]:
+    text = (
+        f"{facts.requests - turns.linked:,} wait for nothing and {turns.linked:,} for replies (--turns wait)"
+    )
+    if turns.no_think_time:
+        text += f"; with no think time, {turns.no_think_time:,} also wait for their traced time"
+    yield "Turns", text
+    if facts.concurrency:
+        start = f"{facts.concurrency:,} at a time (--concurrency)"
+    elif turns.rate:
+        start = f"{turns.rate:g} starting each second, at random (--session-rate)"
+    else:
+        start = "starting on the trace's clock"
+    yield "Load", f"{plural(turns.sessions, 'session')}, {start}; times within them at speed {turns.speed:g}"
+    if facts.duration_s:
+        yield "Duration", f"{duration(facts.duration_s)} by the traced times; the replies decide the real one"
 
 
 def _each_second(requests: float | None, tokens_in: float | None, tokens_out: float | None) -> str:
@@ -109,6 +131,7 @@ def _plan_notes(facts: PlanFacts, settings: Settings) -> Iterator[str]:
             f"Clipped to the context length: {plural(facts.clipped, 'row')}. The output is cut first, "
             "and the prompt's end where it leaves no room."
         )
+    yield from session_notes(facts)
     if facts.uncounted:
         yield f"We cannot count the prompt of {plural(facts.uncounted, 'row')}; only the server does."
     if facts.dropped_parameters:

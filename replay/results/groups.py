@@ -38,8 +38,8 @@ def session_times(rows: pl.LazyFrame) -> pl.LazyFrame:
     sent_s = pl.col("sent_s")
     span_s = (sent_s + pl.col("latency_ms") / 1000).max() - sent_s.min()
     whole = _OK.all() & pl.col("part").min().eq_missing(pl.col("part").max())
-    planned = rows.filter(pl.col("session").is_not_null(), pl.col("status") != "skipped")
-    return planned.group_by("session").agg(time_s=pl.when(whole).then(span_s))
+    planned = rows.filter(pl.col("status") != "skipped")
+    return planned.group_by("session_number").agg(time_s=pl.when(whole).then(span_s))
 
 
 def by_turn(rows: pl.LazyFrame, simulated: bool) -> list[TurnTotals]:

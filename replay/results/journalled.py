@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 from msgspec.structs import asdict, replace
+from numpy.typing import NDArray
 
 from replay.planning.bodies import Prompts
 from replay.planning.plan import Plan, Row, rows_of
+from replay.planning.rowfile import row_file
+from replay.planning.workload import BATCH_ROWS
 from replay.prompts.text import Count
 from replay.results.evidence import features_of, omits_misses, restarted
 from replay.results.facts import ReplicaFacts
@@ -19,6 +22,7 @@ from replay.results.table import COLUMNS, planned_columns
 from replay.store.records import History, Result
 from replay.store.summary import ServerFacts
 from replay.wire.published import Feature
+from traceio.common.display import progress
 from traceio.common.words import plural
 
 _BATCHES_A_GROUP = 16
@@ -29,7 +33,10 @@ class Journalled:
     def __init__(self, plan: Plan, prompts: Prompts, history: History) -> None:
         self._plan, self._prompts, self._history = plan, prompts, history
         shares = prompts.as_chat or plan.facts.without_block_ids < plan.facts.requests
-        self.predictor = Predictor(history, shares, plan.facts.input_tokens + plan.facts.output_tokens)
+        self._order = _send_order(plan, history) if plan.turns and shares else None
+        tokens = plan.facts.input_tokens + plan.facts.output_tokens
+        self.predictor = Predictor(history, shares, tokens, self._order)
+        self._predicted: NDArray[np.int32] | None = None  # by row, where they left in another order
         self._part_starts = [0.0, *accumulate(part.duration_s for part in history.parts)]
         self._omits_misses = [list(map(omits_misses, part.shares)) for part in history.parts]
         self._shares = [share for part in history.parts for share in part.shares]
@@ -77,9 +84,32 @@ class Journalled:
             )
 
     def batches(self) -> Iterator[pl.DataFrame]:
-        batches = self._plan.batches()
+        batches, after_failed = self._plan.batches(), self._after_failed()
+        if self._order is not None:
+            self._predicted = self._predict_in(self._order)
         while group := list(islice(batches, _BATCHES_A_GROUP)):
-            yield self._joined(pl.concat(group, rechunk=True))
+            planned = pl.concat(group, rechunk=True)
+            rows = self._joined(planned)
+            yield rows if after_failed is None else rows.with_columns(after_failed.gather(planned["number"]))
+
+    def _after_failed(self) -> pl.Series | None:
+        if not self._plan.turns:
+            return None
+        marks = self._plan.to_send()
+        marks[marks] = self._plan.turns.following(self._history.failed[marks])
+        return pl.Series("after_failed", marks & (self._history.part >= 0))
+
+    def _predict_in(self, order: NDArray[np.intp]) -> NDArray[np.int32]:
+        """-1 where there is no prediction."""
+        to_send = self._plan.to_send()
+        predicted, places = np.full(len(to_send), -1, np.int32), np.cumsum(to_send) - 1
+        with row_file(self._plan.rows(to_send)) as row_at, progress("Predicting", len(order)) as advance:
+            for numbers in np.array_split(order, -(-len(order) // BATCH_ROWS)):
+                for number, result in zip(numbers, self._history.results(numbers), strict=True):
+                    cached = self._predict(row_at(places[number]), result, Count())
+                    predicted[number] = -1 if cached is None else cached
+                advance(len(numbers))
+        return predicted
 
     def _joined(self, planned: pl.DataFrame) -> pl.DataFrame:
         measured, gaps_us, sizes = [], array("q"), []
@@ -99,12 +129,17 @@ class Journalled:
             gaps_ms=_lists(np.asarray(gaps_us, np.int64) / 1000, sizes),
         )
 
+    def _predict(self, row: Row, result: Result | None, count: Count) -> int | None:
+        if self._predicted is not None:
+            return None if (cached := self._predicted.item(row.number)) < 0 else cached
+        return self.predictor.predict(
+            row.number, result, lambda: self._prompts.as_cached(row, count.ids or None)
+        )
+
     def _measure(self, row: Row, result: Result | None) -> dict[str, Any]:
         written = result is not None and self._prompts.as_chat and row.body is None
         count = self._prompts.count(row) if written else Count()
-        predicted = self.predictor.predict(
-            row.number, result, lambda: self._prompts.as_cached(row, count.ids or None)
-        )
+        predicted = self._predict(row, result, count)
         if result is None:
             return {}
         part = int(self._history.part[row.number])
@@ -134,6 +169,13 @@ class Journalled:
         if result.error is None and (constraint := self._prompts.constraint(row)):
             values |= constraint.check(result.text, result.finish_reason)._asdict()
         return values
+
+
+def _send_order(plan: Plan, history: History) -> NDArray[np.intp]:
+    """Nothing says when a request that was cut off had left, so those of later parts, or of none, lead."""
+    rows = np.flatnonzero(plan.to_send())
+    part = np.where(history.part[rows] < 0, len(history.parts), history.part[rows])
+    return rows[np.lexsort((history.sent_s[rows], -part))]
 
 
 def _timings_ms(result: Result) -> dict[str, float]:

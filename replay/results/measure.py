@@ -32,7 +32,11 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
     requests = records.Statuses(**_one(rows, selected=pl.len(), **statuses))
     failures = rows.filter(status == "failed").group_by("fault").len().sort("fault")
     real = _one(ok, **{name: _known_sum(f"real_{name}") for name in ("input", "output", "cached")})
-    load = {"speed": facts.plan.speed, "concurrency": facts.plan.concurrency, "cache_salt": facts.cache_salt}
+    load = {
+        "speed": facts.plan.speed or facts.settings.speed,
+        "concurrency": facts.plan.concurrency,
+        "cache_salt": facts.cache_salt,
+    }
     return records.Summary(
         format_version=FORMAT_VERSION,
         finished=facts.stopped is None,
@@ -99,7 +103,12 @@ def _sessions(rows: pl.LazyFrame, simulated: bool) -> records.Sessions | None:
     if "turn" not in rows.collect_schema() or (_one(rows, most=pl.col("turn").max())["most"] or 0) < 2:
         return None
     times = session_times(rows).collect(engine="streaming")
-    return records.Sessions(len(times), _spread(times.lazy(), "time_s"), by_turn(rows, simulated))
+    after_failed = (
+        _one(rows, count=pl.sum("after_failed"))["count"] if "after_failed" in rows.collect_schema() else 0
+    )
+    return records.Sessions(
+        len(times), _spread(times.lazy(), "time_s"), by_turn(rows, simulated), after_failed
+    )
 
 
 def _gaps(seen: pl.DataFrame) -> records.Spread:

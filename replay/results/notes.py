@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from replay.planning.choose import OVER_CONTEXT
+from replay.planning.turns import session_notes
 from replay.results.audit import NO_USAGE, STOPPED_EARLY, unexplained
 from replay.results.facts import Prediction, RunFacts
 from replay.sending.watch import STALL_S
@@ -76,6 +77,12 @@ def _workload(summary: Summary, max_output: int | None) -> Iterator[str]:
             f"--max-gap shortened {plural(plan.capped_gaps, 'idle gap')}, so the rates are over a "
             "shorter time than the trace took."
         )
+    yield from session_notes(plan)
+    if summary.sessions and (count := summary.sessions.after_failed):
+        yield (
+            f"{plural(count, 'turn')} followed a failed one. Each counted its think time from the failure, "
+            "and may have missed the cache."
+        )
     if summary.requests.failed and summary.latency_ms.count:
         slowest = " Those that timed out were the slowest." if "timeout" in summary.failures else ""
         yield f"The timings leave out {plural(summary.requests.failed, 'failed request')}.{slowest}"
@@ -85,7 +92,7 @@ def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
     if speeds := [end.sustainable_speed for end in ends if end.sustainable_speed]:
         yield (
             "The server fell behind the trace, so TTFT and latency include its queue. "
-            f"Try --speed {min(speeds):g}."
+            f"Try {summary.plan.pace[0]} {min(speeds):g}."
         )
     lag, signs = summary.lag_ms, []
     if lag.p99 is not None and lag.max is not None and (lag.p99 > _LATE_MS or lag.max > STALL_S * 1000):

@@ -38,6 +38,7 @@ def planned_columns(batch: pl.DataFrame) -> pl.DataFrame:
     masks = {name: mask_model(name) for name in batch["model"].drop_nulls().unique()}
     return batch.select(
         *("id", "source_row", "planned_s", "requested_output", *SIZING),
+        *(("session", "session_number", "turn") if "turn" in batch.columns else ()),
         model=pl.col("model").replace(masks) if masks else "model",
         status=pl.when(pl.col("skip").is_null()).then(pl.lit("pending")).otherwise(pl.lit("skipped")),
         cause=pl.col("skip").cast(pl.String),

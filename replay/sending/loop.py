@@ -43,17 +43,19 @@ def run_sync(coroutine: Coroutine[Any, Any, Value]) -> Value:
             thread.submit(runner.close)
 
 
-async def dispatch(source: JobSource[Job], handle: Callable[[Job, float | None], Awaitable[None]]) -> None:
+async def dispatch(
+    source: JobSource[Job], handle: Callable[[Job, float | None], Awaitable[float | None]]
+) -> None:
     """Run `handle(job, due)` for each job. None starts early.
 
     `due` is the `perf_counter()` reading at which it should have started, or None where it had no time.
+    A handler may return the reading at which its job ended.
     A handler that raises ends the whole loop with its exception, and the jobs in flight are cancelled.
     """
 
     async def work(job: Job | None, due: float | None) -> None:
         while job is not None:
-            await handle(job, due)
-            job, due = source.ended(job), None
+            job, due = source.ended(job, await handle(job, due)), None
 
     ready = source.ready
     thresholds = gc.get_threshold()
@@ -66,12 +68,12 @@ async def dispatch(source: JobSource[Job], handle: Callable[[Job, float | None],
             while ready or source.build() or await source.more():
                 now, due_s = perf_counter(), ready[0][0]
                 if due_s is None:
-                    tasks.create_task(work(ready.popleft()[1], None))
+                    tasks.create_task(work(source.take(), None))
                     pause_s = 0.0
                 elif now - turn > TURN_S:
                     pause_s = 0.0
                 elif now >= start + due_s:
-                    tasks.create_task(work(ready.popleft()[1], start + due_s))
+                    tasks.create_task(work(source.take(), start + due_s))
                     if not ready or (slack_s := start + (ready[0][0] or 0) - now) <= 0:
                         continue
                     # Send before building more. A new connection takes several turns of the loop.

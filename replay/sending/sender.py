@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from replay.backends.backend import Backend, Gone, HttpBackend
 from replay.planning.bodies import Prompts, Request
 from replay.planning.plan import Plan, Row
+from replay.planning.rowfile import row_file
 from replay.planning.settings import Settings
 from replay.sending.loop import dispatch, run_sync
 from replay.sending.replica import Replica
 from replay.sending.routing import Routing
 from replay.sending.sources import Clock, ClosedLoop, JobSource
+from replay.sending.turns import Dependent
 from replay.sending.watch import Watch
 from replay.store.journal import Journal
 from replay.store.records import ReplicaEnd, Result
@@ -57,7 +59,8 @@ class Sender:
 
     def __post_init__(self) -> None:
         self._timed, count = not self.backends[0].in_process, len(self.backends)
-        self._watch = Watch(int(self.wanted.sum()), self.plan.facts.speed, self._timed, count)
+        option, pace = self.plan.facts.pace
+        self._watch = Watch(int(self.wanted.sum()), pace, self._timed, count, option)
         self._replicas = [
             Replica(number, backend, self._lose) for number, backend in enumerate(self.backends)
         ]
@@ -88,6 +91,10 @@ class Sender:
     def _source(self, stack: ExitStack) -> JobSource[Built]:
         concurrency = self.plan.facts.concurrency
         rows = self.plan.rows(self.wanted)
+        if self.plan.turns:
+            row_at = stack.enter_context(row_file(rows))
+            turns = self.plan.turns.left(self.wanted[self.plan.to_send()])
+            return Dependent(turns, lambda node: self._build(row_at(node)))
         if concurrency:
             return ClosedLoop(map(self._build, rows), concurrency)
         first_s = self.plan.columns["planned_s"][
@@ -126,7 +133,7 @@ class Sender:
             header = f"{self.session_header}: {quote(row.session, safe=':/@=+')}\r\n"
         return Built(row.number, request.api, body, request.constraint is not None, None, header.encode())
 
-    async def _send(self, job: Built, due: float | None) -> None:
+    async def _send(self, job: Built, due: float | None) -> float | None:
         if self._origin is None:
             self._origin = due or perf_counter()
         self._watch.started += 1
@@ -141,6 +148,8 @@ class Sender:
         self._watch.add(result, number, reply.queue_age_s)
         if replica.must_check(result):
             await replica.checked()
+            return None  # the wait for the check is not the next turn's lag
+        return reply.ended_at
 
     def _all_gone(self) -> bool:
         return all(replica.gone for replica in self._replicas)

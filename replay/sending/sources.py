@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Job = TypeVar("Job")
 
@@ -13,16 +13,19 @@ BUILT_AHEAD = 32  # jobs kept ready, so that a burst does not wait for its own p
 
 class JobSource(ABC, Generic[Job]):
     def __init__(self) -> None:
-        # The built jobs in order, each with its seconds from the start, or with None to leave at once.
-        self.ready: deque[tuple[float | None, Job]] = deque()
+        # What `take` will give, in order: each with its seconds from the start, or None to leave at once.
+        self.ready: deque[tuple[Any, Any]] = deque()
         self.start = 0.0  # the `perf_counter()` reading at which the loop began
 
     @abstractmethod
     def build(self) -> bool:
         """Add a job to `ready`, if one is left and it is worth building yet."""
 
-    def ended(self, job: Job) -> Job | None:
-        """Hear of a completion, and give the job that leaves in its place, if any."""
+    def take(self) -> Job:
+        return self.ready.popleft()[1]
+
+    def ended(self, job: Job, at: float | None = None) -> Job | None:
+        """Hear of a completion, now or `at` a clock reading. Give any job that leaves in its place."""
         return None
 
     async def more(self) -> bool:
@@ -65,5 +68,5 @@ class ClosedLoop(JobSource[Job]):
         self.ready.append((None, job))
         return True
 
-    def ended(self, job: Job) -> Job | None:
+    def ended(self, job: Job, at: float | None = None) -> Job | None:
         return next(self._jobs, None)

@@ -64,7 +64,10 @@ class Backlog:
 class Watch:
     """`speed` is None where there is no clock to fall behind. Unless `timed`, an engine has our thread."""
 
-    def __init__(self, total: int, speed: float | None, timed: bool, replicas: int = 1) -> None:
+    def __init__(
+        self, total: int, speed: float | None, timed: bool, replicas: int = 1, option: str = "--speed"
+    ) -> None:
+        self._option = option  # the one that `speed` is the value of
         self.started = self.done = self.failed = 0
         self._total, self._timed = total, timed
         self._backlogs = [Backlog(speed) for _ in range(replicas)] if speed else []
@@ -90,7 +93,7 @@ class Watch:
                 self.say_once(
                     "behind",
                     f"The server is falling behind: requests are queueing for their first token, with "
-                    f"{self.started - self.done:,} in flight. Try --speed {speed:g}.",
+                    f"{self.started - self.done:,} in flight. Try {self._option} {speed:g}.",
                 )
 
     async def keep(self) -> None:

@@ -73,6 +73,12 @@ class PlanFacts(Struct, kw_only=True):
     concurrency: int | None = None
     sessions: SessionPlan | None = None
 
+    @property
+    def pace(self) -> tuple[str, float | None]:
+        """The option that sets how fast work arrives, and its value."""
+        rate = self.sessions.rate if self.sessions else None
+        return ("--session-rate", rate) if rate else ("--speed", self.speed)
+
 
 class Statuses(Struct):
     selected: int
@@ -242,6 +248,7 @@ class Sessions(Struct):
     count: int
     time_s: Spread  # first sending to last end, of those whose requests all succeeded in one part
     turns: list[TurnTotals]
+    after_failed: int = 0  # requests that waited for one that failed
 
 
 class TimeError(Struct):

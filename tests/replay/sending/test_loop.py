@@ -44,7 +44,7 @@ def test_jobs_are_built_shortly_before_they_start(gap_s):
 
 def test_a_source_hears_of_each_completion_and_may_answer_with_a_job():
     class Turns(Clock):
-        def ended(self, job):
+        def ended(self, job, at=None):
             events.append(f"heard {job}")
             return "reply" if job == "question" else None
 
