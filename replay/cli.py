@@ -6,6 +6,7 @@ from typing import Any
 import click
 import msgspec
 
+from analysis.routing.rules import ROUTERS
 from replay.backends.delivery import Delivery
 from replay.backends.engine import Engine
 from replay.backends.engine_options import EngineCommand, engine_options
@@ -42,6 +43,12 @@ def _pairs(context: click.Context, parameter: click.Parameter, values: tuple[str
     help="A running server; repeat it for replicas. Without it, vLLM is started for you.",
 )
 @click.option("--replicas", type=int, metavar="N", help="Start N servers, each on its own cards.")
+@click.option(
+    "--router",
+    type=click.Choice(ROUTERS),
+    default=ROUTERS[0],
+    help="Chooses the replica (default round-robin).",
+)
 @click.option(
     "--header",
     "headers",

@@ -17,7 +17,7 @@ from replay.backends.engine import Engine, stored_engine
 from replay.backends.fleet import Targets
 from replay.planning.bodies import Prompts
 from replay.planning.choose import choose
-from replay.planning.models import mapping_notes
+from replay.planning.fleet_notes import mapping_notes, routing_notes
 from replay.planning.plan import Plan, concurrency_for, make_plan
 from replay.planning.sessions import without_waits
 from replay.planning.settings import JUDGING, Settings
@@ -27,6 +27,7 @@ from replay.report.terminal import plan_text
 from replay.results.audit import unexplained
 from replay.results.facts import RunFacts, trace_facts
 from replay.results.journalled import Journalled
+from replay.sending.routing import routing_of
 from replay.sending.sender import INTERRUPTED, Sender
 from replay.store import folder
 from replay.store.folder import Run, summary_of
@@ -59,6 +60,7 @@ def run(
     profile: Any = None,
     shared_ids: bool = False,
     replicas: int | None = None,
+    router: str = "round-robin",
     headers: Mapping[str, str] | None = None,
     session_header: str | None = None,
     model_map: Mapping[str, str] | None = None,
@@ -67,7 +69,7 @@ def run(
     """Replay a `Trace`, or anything that `traceio.read` takes, and give the stored run.
 
     `url` is one server or a list of replicas. With none, vLLM is started as `engine` says, `replicas` times.
-    `model_map` leads from the trace's model names to served ones.
+    `router` chooses among several. `model_map` leads from the trace's model names to served ones.
     `hardware` is a label that is stored with the run.
     With a `profile`, the run is simulated too, and its summary and report have the errors.
     `settings` are the command's options: `all`, `limit`,
@@ -87,7 +89,11 @@ def run(
     engine = replace(engine, model=model or engine.model, tokenizer=name)
     checked = Settings(**settings)
     delivery = Delivery(
-        replicas=replicas, headers=headers or {}, session_header=session_header, model_map=model_map or {}
+        replicas=replicas,
+        router=router,
+        headers=headers or {},
+        session_header=session_header,
+        model_map=model_map or {},
     )
     replay = Replay(
         read(trace, shared_ids=shared_ids), checked, engine, url, note, hardware, profile, delivery
@@ -124,7 +130,9 @@ class Replay:
         self._hardware, self._delivery = hardware, delivery or Delivery()
         self._urls = [url] if isinstance(url, str) else list(url or ())
         self._replicas = len(self._urls) or self._delivery.replicas or 1
-        self._beside = None if profile is None else import_module(_SIMULATOR).Beside(profile, self._replicas)
+        self._beside = None
+        if profile is not None:
+            self._beside = import_module(_SIMULATOR).Beside(profile, self._replicas, self._delivery)
         self._trace, self._settings, self._engine, self._show = trace, settings, engine, show
         if engine.kind != "offline":
             self._concurrency = concurrency_for(trace, settings)
@@ -162,7 +170,7 @@ class Replay:
         fixed: dict[str, Any] = {"trace": self._trace.fingerprint}
         fixed |= {key: value for key, value in self._settings.stored().items() if key not in JUDGING}
         fixed |= {f"engine.{key}": value for key, value in stored_engine(engine).items()}
-        fixed["model_map"] = self._delivery.stored()["model_map"]
+        fixed |= self._delivery.fixed()
         if header is not None:
             check_settings(header, header["settings"] | fixed, path / folder.JOURNAL)
             if finished := self._finished(path):
@@ -241,8 +249,11 @@ class Replay:
     def _plan(self, fleet: Targets, workload: Workload, prompts: Prompts) -> Plan:
         overhead = 0 if workload.lengths["own_prompt"].all() else prompts.overhead
         plan = make_plan(workload, self._settings, self._concurrency, fleet.context, overhead)
-        self._mapping = list(mapping_notes(self._trace, plan, self._delivery.model_map, fleet.first.model))
-        model = [*fleet.describe("round-robin"), *self._mapping, *self._delivery.describe()]
+        self._fleet_notes = [
+            *mapping_notes(self._trace, plan, self._delivery.model_map, fleet.first.model),
+            *routing_notes(self._trace, plan, self._delivery, self._replicas),
+        ]
+        model = [*fleet.describe(), *self._delivery.describe(), *self._fleet_notes]
         key, in_process = fleet.describe_key(), fleet.first.in_process
         self._show(plan_text(self._trace, plan.facts, self._settings, model, in_process, key))
         return plan
@@ -266,9 +277,9 @@ class Replay:
         first.hardware = self._hardware or first.hardware
         journal.append(Start(datetime.now(UTC).isoformat(timespec="seconds"), first, known, others))
         common = ({"cache_salt": salt} if salt else {}) | STREAMING
-        Sender(
-            plan, wanted, prompts, self._settings, common, journal, backends, self._delivery.session_header
-        ).run()
+        header, infos = self._delivery.session_header, [backend.info for backend in backends]
+        with routing_of(self._delivery.router, infos, plan, prompts, wanted) as routing:
+            Sender(plan, wanted, prompts, self._settings, common, journal, backends, header, routing).run()
 
     def _store(self, plan: Plan, prompts: Prompts, journal: Journal, page: bool) -> Run:
         history = History(journal.path, len(plan.columns))
@@ -293,6 +304,6 @@ class Replay:
             ends=ends,
             resendable=int(history.lost.sum()),
             prediction=rows.predictor.prediction,
-            notes=chain(rows.notes(), self._mapping, filter(None, [prompts.tokenizer.problem])),
+            notes=chain(rows.notes(), self._fleet_notes, filter(None, [prompts.tokenizer.problem])),
         )
         return write_run(journal.path.parent, rows.batches(), facts, page)

@@ -1,10 +1,11 @@
-"""How requests reach their servers: how many are started, and with which headers and model names."""
+"""How requests reach their servers: how many are started, the router, headers and model names."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from analysis.routing.rules import ROUTERS, rule_of
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
@@ -20,12 +21,14 @@ class Delivery:
     """No message or stored file holds a header's value, since any of them may be a secret."""
 
     replicas: int | None = None
+    router: str = ROUTERS[0]
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     session_header: str | None = None
     model_map: Mapping[str, str] = field(default_factory=dict)  # from the trace's names to served ones
 
     def __post_init__(self) -> None:
         make_plain(self)
+        rule_of(self.router)
         if self.replicas is not None and not (
             type(self.replicas) is int and 0 < self.replicas <= MOST_REPLICAS
         ):
@@ -59,6 +62,11 @@ class Delivery:
             yield f"with the headers {', '.join(self.headers)}, whose values are not stored"
         if self.session_header:
             yield f"with each request's session, if it has one, in {self.session_header}"
+
+    def fixed(self) -> dict[str, Any]:
+        """What a resumed run must keep. Defaults are None, as in a journal from before these options."""
+        router = None if self.router == ROUTERS[0] else self.router
+        return {"router": router, "model_map": self.stored()["model_map"]}
 
     def stored(self) -> dict[str, Any]:
         return {

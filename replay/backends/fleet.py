@@ -76,7 +76,8 @@ class Targets:
                     target.backend(ours, count) for target, ours in zip(self.targets, servers, strict=True)
                 ]
 
-    def describe(self, router: str) -> list[str]:
+    def describe(self) -> list[str]:
+        router = self._delivery.router
         if len(self.targets) == 1:
             return self.first.describe()
         if self.first.url is None:

@@ -57,6 +57,9 @@ def doubts(real: Run, simulated: Run, pairs: pl.DataFrame) -> Iterator[str]:
             yield f"The real run has another {what} in {plural(count, 'request')}."
     differing = {name: (getattr(ours.server, name), getattr(theirs.server, name)) for name in _LIMITS}
     differing["concurrency"] = ours.plan.concurrency or "none", theirs.plan.concurrency or "none"
+    assert ours.simulation
+    differing["replicas"] = ours.simulation.replicas, len(theirs.replicas) or 1
+    differing["router"] = ours.simulation.router, theirs.settings.get("router") if ours.replicas else None
     for name, (one, other) in differing.items():
         if other is not None and one != other:
             yield f"It was simulated with {name} {one}, and the real run had {other}."

@@ -53,9 +53,9 @@ class Journalled:
         return replace(parts[-1].start.server, features=[f for f in Feature if f in found], hardware=hardware)
 
     def replicas(self) -> list[ReplicaFacts]:
-        """As they were in the last part. A lone server is not listed."""
-        shares = self._history.parts[-1].shares
-        found = [ReplicaFacts(one.server.url, one.server.num_blocks, one.end.gone) for one in shares]
+        """Each as it was in the last part that had one of its number. A lone server is not listed."""
+        last = {number: one for part in self._history.parts for number, one in enumerate(part.shares)}
+        found = [ReplicaFacts(one.server.url, one.server.num_blocks, one.end.gone) for one in last.values()]
         return found if len(found) > 1 else []
 
     def notes(self) -> Iterator[str]:
@@ -70,6 +70,7 @@ class Journalled:
                 f"In {plural(self._bundled, 'response')} the chunks held several tokens each, and the server "
                 "did not say how many were in the first. TPOT takes one, and is too low if there were more."
             )
+        yield from self._losses()
         unlike = {(one.server.version, one.server.block_size) for one in self._history.parts[-1].shares}
         if len(unlike) > 1:
             yield "The replicas differ in version or block size, and the server's facts are the first's."
@@ -82,6 +83,20 @@ class Journalled:
                 "The server dropped connections and its /metrics totals are below ours: it restarted, "
                 "unless several replicas share the address."
             )
+
+    def _losses(self) -> Iterator[str]:
+        """Where the figures are not those of one whole fleet. These outlast a resume."""
+        parts = self._history.parts
+        for part in parts:
+            gone = [(number, one) for number, one in enumerate(part.shares) if one.end.gone]
+            for number, one in gone if len(gone) < len(part.shares) else ():
+                yield (
+                    f"Replica {number} at {one.server.url} went away: {one.end.gone}. The others took its "
+                    "share from then on, so these figures are partly those of a smaller fleet."
+                )
+        if len({len(part.shares) for part in parts}) > 1:
+            counts = " and then ".join(str(len(part.shares)) for part in parts)
+            yield f"The parts of the run had {counts} replicas. Totals by replica go by place in the list."
 
     def batches(self) -> Iterator[pl.DataFrame]:
         batches, after_failed = self._plan.batches(), self._after_failed()

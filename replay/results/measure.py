@@ -47,6 +47,7 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
             **facts.settings.stored(),
             **load,
             **facts.delivery.stored(),
+            **({"replicas": len(facts.replicas), "router": facts.delivery.router} if facts.replicas else {}),
             "engine": stored_engine(facts.engine),
         },
         server=facts.server,

@@ -46,12 +46,6 @@ def _origin(summary: Summary, parts: int) -> Iterator[str]:
             f"{plural(summary.resendable, 'request')} failed as the server or the connection went away. "
             "Add --resume to the same command, with this folder as --out, to send them again."
         )
-    for one in summary.replicas if summary.finished else ():
-        if one.gone:
-            yield (
-                f"Replica {one.replica} at {one.url} went away: {one.gone}. The others took its share from "
-                "then on, so these figures are partly those of a smaller fleet."
-            )
     if parts > 1:
         yield (
             f"The run was made in {parts} parts, so its rates and timings are not those of an "

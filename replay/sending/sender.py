@@ -13,6 +13,7 @@ from urllib.parse import quote
 import numpy as np
 from numpy.typing import NDArray
 
+from analysis.routing.router import Routable
 from replay.backends.backend import Backend, Gone, HttpBackend
 from replay.planning.bodies import Prompts, Request
 from replay.planning.plan import Plan, Row
@@ -42,6 +43,7 @@ class Built(NamedTuple):
     keep_text: bool = False
     error: str | None = None  # why it cannot be sent
     header: bytes = b""
+    routable: Routable = Routable(0)
 
 
 @dataclass(eq=False)
@@ -56,6 +58,7 @@ class Sender:
     journal: Journal
     backends: Sequence[Backend]
     session_header: str | None = None
+    routing: Routing | None = None  # for several backends
 
     def __post_init__(self) -> None:
         self._timed, count = not self.backends[0].in_process, len(self.backends)
@@ -64,7 +67,7 @@ class Sender:
         self._replicas = [
             Replica(number, backend, self._lose) for number, backend in enumerate(self.backends)
         ]
-        self._routing = Routing(count) if count > 1 else None
+        self._router = self.routing.router if self.routing else None
         self._origin: float | None = None
 
     def run(self) -> None:
@@ -80,7 +83,7 @@ class Sender:
         except Gone:
             what = "server" if self._timed else "engine"
             reasons = "; ".join(str(one.gone) for one in self._replicas)
-            stopped = f"{'Every replica' if self._routing else f'The {what}'} is gone: {reasons}."
+            stopped = f"{'Every replica' if self._router else f'The {what}'} is gone: {reasons}."
         finally:
             ends = [
                 ReplicaEnd(one.gone, counters, [at - (self._origin or 0) for at in one.down_at])
@@ -131,25 +134,30 @@ class Sender:
         header = ""
         if self.session_header and row.session is not None:
             header = f"{self.session_header}: {quote(row.session, safe=':/@=+')}\r\n"
-        return Built(row.number, request.api, body, request.constraint is not None, None, header.encode())
+        built = Built(row.number, request.api, body, request.constraint is not None, None, header.encode())
+        return built._replace(routable=self.routing.routable(row)) if self.routing else built
 
     async def _send(self, job: Built, due: float | None) -> float | None:
         if self._origin is None:
             self._origin = due or perf_counter()
         self._watch.started += 1
-        replica = self._replicas[self._routing.choose() if self._routing else 0]
+        router = self._router
+        routed = router.send(job.routable) if router else None
+        replica = self._replicas[routed.replica if routed else 0]
+        on_first = partial(router.first_token, routed) if router and routed and routed.prefill else None
         number = replica.sent = replica.sent + 1
         if job.error is None:
-            reply = await replica.backend.send(job.api, job.body, job.keep_text, job.header)
+            reply = await replica.backend.send(job.api, job.body, job.keep_text, job.header, on_first)
         else:
             reply = Reply(error=job.error, fault="refused", sent_at=(now := perf_counter()), ended_at=now)
         result = Result.of(job.row, reply, self._origin, due, self._timed, replica.number)
         self.journal.append(result)
         self._watch.add(result, number, reply.queue_age_s)
-        if replica.must_check(result):
+        if checks := replica.must_check(result):
             await replica.checked()
-            return None  # the wait for the check is not the next turn's lag
-        return reply.ended_at
+        if router and routed:  # only now, or a server that fails at once would look idle and draw the load
+            router.end(routed)
+        return None if checks else reply.ended_at  # the wait for the check is not the next turn's lag
 
     def _all_gone(self) -> bool:
         return all(replica.gone for replica in self._replicas)
@@ -158,8 +166,8 @@ class Sender:
         if self._all_gone():
             self._sending.cancel()  # what is in flight stays pending
             return
-        assert self._routing and isinstance(replica.backend, HttpBackend)
-        self._routing.remove(replica.number)
+        assert self._router and isinstance(replica.backend, HttpBackend)
+        self._router.drop(replica.number)
         replica.backend.hang_up()
         text = f"Replica {replica.number} at {replica.backend.url} is gone: {replica.gone}. The others go on."
         self._watch.say_once(text, text)

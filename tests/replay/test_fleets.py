@@ -61,6 +61,21 @@ def test_a_replica_that_dies_is_named_and_the_others_finish(loopback, play, tmp_
 
     again = play(trace, [alive.url, loopback().url], concurrency=1, out=tmp_path / "run", resume=True)
     assert again.requests["status"].to_list() == ["ok"] * 12 and again.requests["part"].sum() == len(failed)
+    assert f"Replica 1 at {dying.url} went away" in notes(again)
+
+
+def test_a_run_that_is_resumed_on_the_survivor_keeps_every_replica_in_its_totals(loopback, play, tmp_path):
+    alive, dying = loopback(), loopback(script={1: {"fault": "die"}})
+    trace, options = (
+        trace_of(*[{}] * 8),
+        {"concurrency": 1, "out": tmp_path / "run", "router": "least-loaded"},
+    )
+    play(trace, [alive.url, dying.url], **options)
+    with pytest.raises(TraceError, match="router was 'least-loaded', now 'session'"):
+        play(trace, alive, resume=True, **options | {"router": "session"})
+    run = play(trace, alive, resume=True, **options)
+    assert [one["requests"] for one in run.summary["replicas"]] == [7, 1]
+    assert "had 2 and then 1 replicas" in notes(run)
 
 
 def test_the_run_stops_when_every_replica_is_gone(loopback, play):
@@ -124,6 +139,7 @@ def test_what_cannot_work_is_refused_before_anything_is_sent(loopback, tmp_path)
         "given twice": {"url": [server.url, f"{server.url}/v1"]},
         "cannot go with --url": {"replicas": 2},
         "--replicas must be": {"replicas": 0},
+        "no router 'random'": {"router": "random"},
         "does not serve 'x'": {"model_map": {"a": "x"}},
         "no request is of 'z'": {"model_map": {"z": "loopback"}},
         "holds a line break": {"headers": {"A": "b\r\nC: d"}},

@@ -77,6 +77,8 @@ def _faults(summary: Summary) -> Iterator[str]:
     requests = summary.requests
     if summary.simulated:
         yield "it is simulated. Give runs on a real server."
+    if summary.replicas:
+        yield f"it ran on {len(summary.replicas):,} replicas, and a profile is of one. Replay on one of them."
     if not summary.ttft_ms.count:
         yield "none of its requests has a TTFT. Give a run that was streamed from a server."
     if not summary.finished:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 
 import msgspec
 import polars as pl
 
+from replay.backends.delivery import Delivery
 from replay.backends.engine import Engine
 from replay.planning.settings import Settings
 from replay.results.errors import doubts, errors_of, paired
@@ -17,20 +19,24 @@ from replay.store.summary import ServerFacts
 from replay.wire.published import Feature
 from replay.writing import write_report
 from traceio.common.errors import TraceError
+from traceio.common.words import plural
 from traceio.trace import Trace
 from tracesim.profile import Profile
 from tracesim.simulation.deployment import Deployment
 from tracesim.simulation.simulate import Simulator
 
 _LEAD = "The simulation: "
+_ALIKE = 1.01  # equal cards give caches that differ by a few blocks
 _SAME = ("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "prefix_caching")
 
 
 class Beside:
     """It is made before anything is sent, so that a bad profile wastes no run."""
 
-    def __init__(self, profile: Profile | str | os.PathLike[str], replicas: int = 1) -> None:
-        self._deployment = Deployment(profile=profile, replicas=replicas)
+    def __init__(self, profile: Profile | str | os.PathLike[str], replicas: int, delivery: Delivery) -> None:
+        if delivery.model_map:
+            raise TraceError("A profile is of one model with no adapters. Drop --profile or --map-model.")
+        self._deployment = Deployment(profile=profile, replicas=replicas, router=delivery.router)
 
     def check(self, server: ServerFacts, *others: ServerFacts) -> Deployment:
         """The profile with the limits that the server is known to have."""
@@ -48,8 +54,6 @@ class Beside:
 
     def add_to(self, run: Run, trace: Trace, settings: Settings, engine: Engine) -> Run:
         summary, place = summary_of(run), run.path / SIMULATED
-        if len(summary.replicas or [None]) != self._deployment.replicas:
-            raise TraceError(f"{run.path} was made on another number of replicas. Leave --profile out.")
         # In a fleet of ours, `several replicas` is the fleet itself, which is simulated.
         features = [
             one for one in summary.server.features if not (summary.replicas and one is Feature.REPLICAS)
@@ -57,7 +61,7 @@ class Beside:
         server = msgspec.structs.replace(
             summary.server, max_model_len=summary.plan.context, features=features
         )
-        deployment = self.check(server)
+        deployment = replace(self.check(server), replicas=len(summary.replicas) or 1)
         if place.exists() and summary_of(load(place)).simulated:  # from before the run was resumed
             shutil.rmtree(place)
         forced = replace(settings, free_output=False, constraint=None)
@@ -70,7 +74,27 @@ class Beside:
         own = [text for text in summary_of(simulated).notes[1:] if text not in summary.notes]
         summary.profile_errors = errors_of(pairs)
         summary.notes = [text for text in summary.notes if not text.startswith(_LEAD)]
-        summary.notes += [_LEAD + text for text in (*doubts(run, simulated, pairs), *own)]
+        summary.notes += [
+            _LEAD + text for text in (*doubts(run, simulated, pairs), *_of_fleet(run, simulated), *own)
+        ]
         run = save_summary(run.path, summary)
         write_report(run)
         return run
+
+
+def _of_fleet(real: Run, simulated: Run) -> Iterator[str]:
+    """Where the two fleets differ, the errors of single requests are not the profile's alone."""
+    if not (replicas := summary_of(real).replicas):
+        return
+    sizes = [one.num_blocks for one in replicas if one.num_blocks]
+    if sizes and max(sizes) > _ALIKE * min(sizes):
+        yield f"The replicas have {min(sizes):,} to {max(sizes):,} blocks, and all got the first one's."
+    ours, theirs = (
+        run.requests.filter(status="ok").select("source_row", "replica") for run in (real, simulated)
+    )
+    both = ours.join(theirs, on="source_row")
+    if moved := (both["replica"] != both["replica_right"]).sum():
+        yield (
+            f"Its router chose another replica for {moved:,} of {plural(len(both), 'request')}, as a choice "
+            "follows from earlier times. Trust the errors of the means over those of single requests."
+        )

@@ -1,14 +1,31 @@
-"""Which of a trace's models go to which served model."""
+"""What a plan says of where its requests go: to which served model, and by what the router can see."""
 
 from collections.abc import Iterator, Mapping
 
 import polars as pl
 
+from analysis.routing.rules import CACHE_AWARE, KV_AWARE, ROUND_ROBIN, SESSION, rule_of
+from replay.backends.delivery import Delivery
 from replay.planning.plan import Plan
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
 from traceio.trace import Trace
+
+
+def routing_notes(trace: Trace, plan: Plan, delivery: Delivery, replicas: int) -> Iterator[str]:
+    """Says where an option lacks what it works on."""
+    rule, facts = rule_of(delivery.router), plan.facts
+    if replicas == 1 and rule != ROUND_ROBIN:
+        yield f"--router {delivery.router} has no effect on one server."
+    elif rule in (CACHE_AWARE, KV_AWARE) and (blind := facts.without_block_ids + facts.uncounted):
+        yield f"The router sees no prefix in {plural(blind, 'request')}, and places them by load alone."
+    by_session = rule == SESSION and replicas > 1
+    if by_session or delivery.session_header:
+        unlabelled = trace.requests.select(pl.col("session").is_null().all()).collect(engine="streaming")
+        if unlabelled.item():
+            effect = "the requests go in turn" if by_session else f"{delivery.session_header} is never sent"
+            yield f"The trace has no sessions, so {effect}. --column session=NAME reads them from a log."
 
 
 def mapping_notes(trace: Trace, plan: Plan, model_map: Mapping[str, str], default: str) -> Iterator[str]:
