@@ -16,6 +16,7 @@ def main(arguments: list[str]) -> None:
         ["reading", "engines"],
         ["reading", "speed"],
         ["reading", "real-size"],
+        ["gateway_logs"],
         ["reuse", *mooncake],
         ["bucketing", "speed"],
         ["bucketing", "memory", "--stand-in"],

@@ -27,7 +27,10 @@ COLUMNS = {
     "output_tokens": (
         "output_tokens completion_tokens output_length reported_token_output usage.completion_tokens"
     ),
-    "cached_tokens": "cached_tokens usage.prompt_tokens_details.cached_tokens",
+    "cached_tokens": (
+        "cached_tokens usage.prompt_tokens_details.cached_tokens "
+        "prompt_tokens_details.cached_tokens input_tokens_details.cached_tokens"
+    ),
     "token_count": "token_count",
     "block_ids": "block_ids",
     "block_size": "block_size",

@@ -1,0 +1,79 @@
+"""Langfuse's observations, from its storage export or, in camel case, its API."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from traceio.formats import calls
+from traceio.formats.record import Cells, Derived, Format, NoRequest, Skip
+from traceio.values import coerce
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_TYPES = "generation|span|event|agent|tool|chain|retriever|evaluator|embedding|guardrail"
+_CACHED = ("input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
+
+
+@functools.lru_cache(maxsize=4096)
+def _counts(details: str) -> tuple[Any, Any, Any]:
+    """Input, output and cached tokens. The keys are the integration's own, and should not overlap."""
+    usage = {
+        coerce.fold(key): coerce.integer(n) for key, n in calls.as_object(details).items() if n is not None
+    }
+    known = {key: n for key, n in usage.items() if n is not None}
+    if len(known) < len(usage) or not isinstance(coerce.structure(details), dict | list):
+        return details, None, None  # which is then refused as a count
+    inputs = [n for key, n in known.items() if "input" in key or key == "prompt_tokens"]
+    outputs = [
+        n for key, n in known.items() if "output" in key or key in ("completion_tokens", "reasoning_tokens")
+    ]
+    cached = next((known[key] for key in _CACHED if key in known), None)
+    plain = [known.get("input", 0), known.get("output", 0)]
+    if "input" in known and known.get("total") == sum(plain) and (cached or 0) <= plain[0]:
+        return known["input"], known.get("output"), cached  # the other keys are parts of these
+    return sum(inputs) if inputs else None, sum(outputs) if outputs else None, cached
+
+
+def _usage(place: int) -> Derived:
+    def compute(cells: Cells) -> pl.Series:
+        import polars as pl
+
+        details = cells.text("usage_details").fill_null(cells.text("usagedetails"))
+        return pl.Series([text and coerce.text(_counts(text)[place]) for text in details], dtype=pl.String)
+
+    return Derived("usage_details usagedetails", compute)
+
+
+def _generation(row: dict[str, Any]) -> Mapping[str, Any] | NoRequest:
+    if (kind := str(row.get("type")).strip().lower()) != "generation":
+        return NoRequest(calls.EMBEDDING if kind == "embedding" else calls.OTHER)
+    given = coerce.structure(row.get("input"))
+    return {"body": calls.whole_request(given if isinstance(given, dict) else {"messages": given})}
+
+
+LANGFUSE = Format(
+    "langfuse",
+    marks=(f"start_time trace_id type={_TYPES}", f"starttime traceid type={_TYPES}"),
+    columns={
+        "arrival": "start_time starttime",
+        "end": "end_time endtime",
+        "first_token": "completion_start_time completionstarttime",
+        "ok": "level",
+        "model": "provided_model_name providedmodelname model",
+        "input_tokens": "usage.input prompttokens",
+        "output_tokens": "usage.output completiontokens",
+        "session": "session_id sessionid",
+        "user": "user_id userid",
+        "parameters": "model_parameters modelparameters",
+        "body": "body",
+        "messages": "",
+        "prompt": "",
+    },
+    needs=("arrival",),
+    derived={"input_tokens": _usage(0), "output_tokens": _usage(1), "cached_tokens": _usage(2)},
+    skips=(Skip(calls.EMBEDDING, "name", when={"openai-embedding"}),),
+    unfold=calls.amended(_generation, texts="input output"),
+)
