@@ -122,7 +122,7 @@ def _read_files(paths: list[Path], options: Options, use_cache: bool) -> Trace:
             return _build([path if path.is_file() else _spool(path) for path in paths], name, options, None)
         if len(paths) == 1 and sources.is_parquet(paths[0]) and (facts := stored.read_facts(paths[0])):
             return _converted(paths[0], facts, options, use_cache)
-        stamps = [cache.stamp(path) for path in paths]
+        stamps = [cache.stamp(path) for path in (*paths, *sources.companions(paths))]
     except OSError as error:
         raise TraceError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from error
     if not use_cache:

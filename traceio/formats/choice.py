@@ -244,6 +244,10 @@ def _names(format: Format, head: _Head, options: Options) -> dict[str, list[str]
         if role != "arrival":
             spellings += " " + own.COLUMNS.get(role, "")
         choices = list(dict.fromkeys(spellings.split()))
+        if format.columns is own.COLUMNS or role not in format.columns:
+            choices = [c for c in choices if not own.means_another_thing(c, head.values(c))]
+            if "duration_ms" in choices and head.values(*own.COLUMNS["end"].split()):
+                choices.remove("duration_ms")  # it may be that of a part, such as the model's
         if batch_file and role in ("model", *coerce.PARAMETERS):
             choices += [f"body.{choice}" for choice in choices]
         if role in _ONE_NAME and choices:

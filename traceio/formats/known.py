@@ -63,6 +63,7 @@ FORMATS = {
         own.TABLE,
     )
 }
+COMPANIONS = frozenset(name for format in FORMATS.values() for name in format.companions)
 ROLES = tuple(role for role in own.COLUMNS if role not in ("block_size", "reused_buckets"))
 
 

@@ -112,7 +112,11 @@ MOONCAKE = Format(
         *(f"{key} hash_ids" for key in ("input_length", "input_tokens")),
         *(f"{key} text_input" for key in ("timestamp", "session_id", "output_length")),
         *(f"{key} messages output_length" for key in ("session_id", "extra")),
-        *(f"{key} payload.{text}" for key in ("timestamp", "session_id") for text in ("messages", "prompt")),
+        *(
+            f"{key} payload.{text} !input_tokens !prompt_tokens"
+            for key in ("timestamp", "session_id")
+            for text in ("messages", "prompt")
+        ),
         f"schema={turns.HEADER}",
     ),
     columns={

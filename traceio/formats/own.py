@@ -1,6 +1,6 @@
 """A user's own log or file of prompts. Its column names count in every other format too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from traceio.formats.record import Format
@@ -47,6 +47,43 @@ COLUMNS = {
 _INPUTS = ("input_tokens", "prompt_tokens", "usage.prompt_tokens")
 _OUTPUTS = ("output_tokens", "completion_tokens", "usage.completion_tokens")
 _PROMPTS = ("messages", "prompt", "prompt_token_ids", "body.messages", "body.prompt")
+
+
+def _http_status(value: Any) -> bool | None:
+    """Not gRPC's codes or OpenTelemetry's, in which 0 is no failure."""
+    number = coerce.number(value)
+    return None if number is not None and number < 100 else coerce.succeeded(value)
+
+
+def instant(value: Any) -> Any:
+    if str(value).endswith(" ticks") or coerce.number(value) is not None:
+        return value
+    return coerce.instant_ns(value, coerce.proven_date_order(str(value)) or "dmy")
+
+
+def duration(value: Any) -> Any:
+    return coerce.duration(value, coerce.decimal_mark(str(value)) or ".")
+
+
+# Names that a log may use for something else -> what reads a value that is meant as we take it.
+_LOOSE_NAMES: Mapping[str, Callable[[Any], Any]] = {
+    "status_code": _http_status,
+    "first_token": instant,
+    "after": coerce.request_ids,
+    **dict.fromkeys(("cached_tokens", "duration_ms", "ttft_s", "ttft_ms", "think_s", "think_ms"), duration),
+}
+
+
+def reads(read: Callable[[Any], Any], value: Any) -> bool:
+    try:
+        return read(value) is not None
+    except ValueError:
+        return False
+
+
+def means_another_thing(name: str, values: Sequence[Any]) -> bool:
+    """Whether a column has a role's name, but none of its first values fits that role."""
+    return name in _LOOSE_NAMES and bool(values) and not any(reads(_LOOSE_NAMES[name], v) for v in values)
 
 
 def are_stand_ins(values: Sequence[Any]) -> bool:

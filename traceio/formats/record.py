@@ -123,6 +123,7 @@ class Format:
     # From a file's records to flat rows, of which `columns` then speaks. All it yields counts as rows read.
     unfold: Callable[[Records, Reading], Unfolded] | None = None
     settled: tuple[str, ...] = ()  # roles that `unfold` works out from several records, so none can be mapped
+    companions: tuple[str, ...] = ()  # names of files that lie beside it, and are no parts of the trace
     notes: Collection[str] = ()  # told on every read, such as which of two meanings was taken
 
     def model_of(self, file_name: str) -> str | None:

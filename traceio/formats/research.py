@@ -90,4 +90,5 @@ RAGPULSE = Format(
     time_unit="s",
     block_size=_BLOCK,
     unfold=_ragpulse,
+    companions=tuple(file for file, _ in _CHUNKS.values()),
 )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from traceio.formats.record import BadRow, Derived, Format, Skip, each
+from traceio.formats.record import BadRow, Cells, Derived, Format, Skip, each
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 def _in_event(*names: str) -> str:
@@ -51,47 +54,69 @@ BASETEN = Format(
         "arrival": "timestamp_start_unix_ms",
         "latency_ms": "duration_e2e_ms",
         "ttft_ms": "duration_ttft_ms",
-        "error": "request_canceled",
         "cached_tokens": "cached_tokens_reference",
         "block_ids": "total_hashes",
         "session": "provided_session_id poor_man_session_id",
     },
     refine=_text_or_ids,
 )
+
+
+def _measured_end(cells: Cells) -> pl.Series:
+    """AIPerf gives a refused request its start as its end."""
+    end = cells.text("metadata.request_end_ns")
+    return end.set(end.eq_missing(cells.text("metadata.request_start_ns")), None)
+
+
 AIPERF = Format(
     "aiperf",
     marks=("metadata.request_start_ns metadata.request_end_ns",),
     columns={
         "id": "metadata.x_request_id",
         "arrival": "metadata.request_start_ns",
-        "end": "metadata.request_end_ns",
+        "end": "",
         "ttft_ms": "metrics.time_to_first_token.value",
         "input_tokens": "metrics.input_sequence_length.value",
         "output_tokens": "metrics.output_sequence_length.value",
+        "cached_tokens": "metrics.usage_prompt_cache_read_tokens.value",
         "session": "metadata.x_correlation_id",
         "error": "error",
     },
     needs=("arrival",),
     derived={
+        "end": Derived("metadata.request_end_ns metadata.request_start_ns", _measured_end),
         "ok": Derived(
             "metadata.was_cancelled",
             lambda cells: cells.text("metadata.was_cancelled").str.to_lowercase().ne_missing("true"),
-        )
+        ),
     },
     skips=(Skip("warm-up", "metadata.benchmark_phase", when={"warmup"}),),
+    companions=(
+        *(
+            f"profile_export_{end}"
+            for end in ("aiperf.csv", "aiperf_timeslices.csv", "network_latency.jsonl")
+        ),
+        *(f"server_metrics_export.{end}" for end in ("csv", "jsonl", "parquet")),
+        "gpu_telemetry_export.jsonl",
+    ),
 )
 
 
 def _bench_requests(run: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    names = ["start_times", "input_lens", "output_lens", "ttfts", "errors"]
-    lists = [run[name] for name in (*names, "latencies" if "latencies" in run else "itls")]
+    if "input_lens" not in run:
+        raise BadRow("totals only", "the run has only totals. Run `vllm bench serve` with --save-detailed")
+    names = ["input_lens", "output_lens", "ttfts", "errors", "latencies" if "latencies" in run else "itls"]
+    starts = run.get("start_times") or [None] * len(run["input_lens"])  # older releases save none
+    lists = [starts, *(run[name] for name in names)]
     if len(set(map(len, lists))) > 1:
         raise BadRow("lists of unequal length", "the run's lists are not all of one length")
     for start, read, written, ttft, error, rest in zip(*lists, strict=True):
         latency = rest if "latencies" in run else ttft + sum(rest)
+        if start == 0 and not (written or ttft):
+            start = None
         # The tool writes 0 for what it never measured, and a failure may have no message.
         yield {
-            "arrival_s": start or None,
+            "arrival_s": start,
             "model": run.get("model_id"),
             "ok": not error and bool(written or ttft),
             "input_tokens": read,
@@ -103,7 +128,8 @@ def _bench_requests(run: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 VLLM_BENCH = Format(
     "vllm-bench",
-    marks=("input_lens output_lens start_times ttfts",),
+    marks=("input_lens output_lens ttfts", "num_prompts total_input_tokens request_throughput"),
     columns={"arrival": "arrival_s"},
+    needs=("input_tokens",),
     unfold=each(_bench_requests),
 )

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from traceio.formats import own
-from traceio.formats.record import Format, NoRequest, Reading, Records, Unfolded, each
+from traceio.formats.record import BadRow, Format, NoRequest, Reading, Records, Unfolded, each
 from traceio.formats.turns import bad, folded, label, objects
 from traceio.values import coerce
 
@@ -18,21 +18,20 @@ _SPEAKERS = {
     **dict.fromkeys(("observation", "tool", "function"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
-# A row with one of these is a logged request, not a conversation.
-_OF_A_REQUEST = {
-    *(
-        name
-        for role, names in own.COLUMNS.items()
-        if role not in ("id", "messages")
-        for name in names.split()
-    ),
-    *("continue_final_message", "add_generation_prompt"),
-}
+# What data sets of conversations hold. A row with any other key may be a logged request.
+_OF_A_DATA_SET = {"id", "conversation_id", "prompt_id", "messages", "system", "tools", "source", "dataset"}
 _TURNS = (
     "The rows end with the assistant's answer, so each is read as a conversation, with a request for every "
     "turn. --format chat takes each row whole, as one prompt."
 )
-_ANSWER_SENT = "Some rows' messages end with the assistant's answer, which counts as part of the prompt."
+_A_REQUEST = (
+    "the row looks like a logged request, but those above it like conversations. Give --format chat to take "
+    "each row as one prompt, or --format sharegpt"
+)
+_ANSWER_SENT = (
+    "Some rows' messages end with the assistant's answer, which counts as part of the prompt. If the rows "
+    "are whole conversations, give --format sharegpt."
+)
 
 
 def _messages(record: dict[str, Any]) -> list[dict[str, Any]]:
@@ -51,6 +50,8 @@ def _conversations(records: Records, reading: Reading) -> Unfolded:
 
     def take(record: dict[str, Any]) -> Iterator[dict[str, Any] | NoRequest]:
         record, number = folded(record), next(numbers)
+        if "messages" in record and not (record.keys() <= _OF_A_DATA_SET or reading.options["format"]):
+            raise BadRow("request among conversations", _A_REQUEST)
         messages, tools = _messages(record), coerce.structure(record.get("tools"))
         history: list[dict[str, Any]] = []
         turn, asked = 0, False
@@ -76,17 +77,20 @@ def _conversations(records: Records, reading: Reading) -> Unfolded:
 
 
 def _ends_with_answer(record: Mapping[str, Any]) -> bool:
+    """Not so where the last message is the start of an answer that the model is to go on with."""
     messages = coerce.structure(record.get("messages"))
-    last = messages[-1] if isinstance(messages, list) and messages else None
-    return isinstance(last, dict) and _SPEAKERS.get(str(last.get("role", last.get("from")))) == "assistant"
+    last = messages[-1] if isinstance(messages, list) and len(messages) > 1 else None
+    if not isinstance(last, dict) or last.get("prefix") or last.get("partial"):
+        return False
+    return _SPEAKERS.get(str(last.get("role", last.get("from")))) == "assistant"
 
 
 def _refine(format: Format, records: Sequence[Mapping[str, Any]]) -> Format | None:
-    if any("conversations" in record for record in records):
+    if not any("messages" in record for record in records):
         lists = (coerce.structure(record.get("conversations")) for record in records)
-        return format if any(isinstance(value, list) for value in lists) else None
-    answered = list(map(_ends_with_answer, records))
-    if 2 * sum(answered) > len(records) and all(map(_OF_A_REQUEST.isdisjoint, records)):
+        spoken = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in lists)
+        return format if spoken else None
+    if all(record.keys() <= _OF_A_DATA_SET and _ends_with_answer(record) for record in records):
         return dataclasses.replace(format, notes=(_TURNS,))
     return None
 
@@ -94,14 +98,14 @@ def _refine(format: Format, records: Sequence[Mapping[str, Any]]) -> Format | No
 def note_answers(format: Format, records: Sequence[Mapping[str, Any]]) -> Format | None:
     if not own.holds_prompts(records):
         return None
-    meant = any("continue_final_message" in record for record in records)
+    meant = any(key.endswith("continue_final_message") for record in records for key in record)
     sent = not meant and any(map(_ends_with_answer, records))
     return dataclasses.replace(format, notes=(*format.notes, _ANSWER_SENT)) if sent else format
 
 
 SHAREGPT = Format(
     "sharegpt",
-    marks=("conversations", "messages"),
+    marks=("conversations !prompt !input_tokens !prompt_tokens", "messages"),
     columns={"arrival": "arrival"},
     needs=(),
     rows_are_prompts=True,

@@ -8,7 +8,7 @@ SWISSAI = Format(
     marks=(
         "created_at reported_token_input",
         "created_at bucket_ids",
-        "created_at finished_at model_parameters !start_time !input_tokens !prompt_tokens",
+        "created_at model_parameters !start_time !starttime !input_tokens !prompt_tokens",
     ),
     columns={
         "id": "id",

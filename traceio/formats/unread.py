@@ -8,26 +8,25 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from traceio.common.display import mask_model
-from traceio.formats.record import SPANS, Layout
+from traceio.formats import own
+from traceio.formats.record import PROMPTS, SPANS, Layout
 from traceio.values import coerce
 
 Samples = Mapping[str, Sequence[Any]]  # folded name -> some of its values, none of them missing
 
 
 def _all(read: Callable[[Any], Any]) -> Callable[[Sequence[Any]], bool]:
-    def fit(values: Sequence[Any]) -> bool:
-        try:
-            return bool(values) and all(read(value) is not None for value in values)
-        except ValueError:
-            return False
-
-    return fit
+    return lambda values: bool(values) and all(own.reads(read, value) for value in values)
 
 
-def _instant(value: Any) -> Any:
-    if str(value).endswith(" ticks") or coerce.number(value) is not None:
-        return value
-    return coerce.instant_ns(value, coerce.proven_date_order(str(value)) or "dmy")
+def _date(value: Any) -> Any:
+    """A time that cannot be a duration or a count."""
+    number = coerce.number(value)
+    return own.instant(value) if number is None else coerce.epoch_unit(number)
+
+
+def _prose(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, str) for value in values) and any(" " in value for value in values)
 
 
 def _ids(value: Any) -> list[int] | None:
@@ -42,11 +41,15 @@ class _Sign(NamedTuple):
     met_by: tuple[str, ...]  # the roles with which the trace does not lack it
 
 
-_TIME, _NUMBER, _COUNT = _all(_instant), _all(lambda value: coerce.duration(value, ".")), _all(coerce.integer)
+_TIME, _NUMBER, _COUNT = _all(own.instant), _all(own.duration), _all(coerce.integer)
 _UNIT = r"(_?(unix_?)?(s|ms|us|ns|sec|secs|seconds|millis))?$"
 _WHEN = rf"_?(time|timestamp|at|ts)?{_UNIT}"
 _START = rf"^(request_?|timestamp_|time_)?(start|started|received|arrival|arrived|sent){_WHEN}"
 _END = rf"^(request_?|timestamp_|time_)?(end|ended|finish|finished|completed){_WHEN}"
+_NOT_THE_START = r".*(end|finish|complet|respon|updat|modif|expir|first)"
+_NOT_THE_WHOLE = (
+    r".*(queue|wait|first|token|prefill|decode|tool|audio|video|connect|overhead|session|load|eval)"
+)
 _OUTCOME = ("ok", "error")
 _SIGNS = (
     _Sign("arrival", "a time", _START, _TIME, ("arrival",)),
@@ -56,6 +59,9 @@ _SIGNS = (
         rf"^@?(t|ts|time|when|date|datetime|timestamp|created){_WHEN}",
         _TIME,
         ("arrival",),
+    ),
+    _Sign(
+        "arrival", "a time", rf"^(?!{_NOT_THE_START}).*(time|date|stamp|_at$|_ts$)", _all(_date), ("arrival",)
     ),
     _Sign("ttft_s", "a time to first token", r"ttft|time_?to_?first_?token", _NUMBER, SPANS["ttft_s"]),
     _Sign(
@@ -68,6 +74,13 @@ _SIGNS = (
     ),
     _Sign("end", "an end time", _END, _TIME, SPANS["latency_s"]),
     _Sign(
+        "latency_s",
+        "a latency",
+        rf"^(?!{_NOT_THE_WHOLE}).*(latency|duration|elapsed)",
+        _NUMBER,
+        SPANS["latency_s"],
+    ),
+    _Sign(
         "ok",
         "a status",
         r"status|^(success|outcome|level|(http_?|response_?)?code)$",
@@ -77,7 +90,7 @@ _SIGNS = (
     _Sign(
         "error",
         "a failure",
-        r"^(is_?)?(err|error|exception|failed)(_?(message|msg|type|code))?$",
+        r"^(is_?|was_?|request_?)?(err|error|exception|failed|cancell?ed)(_?(message|msg|type|code))?$",
         bool,
         _OUTCOME,
     ),
@@ -95,6 +108,13 @@ _SIGNS = (
         r"^(n_|num_)?(output|completion|generated|decode|out)_?(tok|len)|^(tokens_?out|osl)$",
         _COUNT,
         ("output_tokens",),
+    ),
+    _Sign(
+        "prompt",
+        "a prompt",
+        r"^(input|question|query)(_?text)?$",
+        _prose,
+        (*PROMPTS, "body", "input_tokens", "block_ids"),
     ),
     _Sign("block_ids", "a list of block ids", r"hash|block|bucket", _all(_ids), ("block_ids",)),
 )
@@ -154,7 +174,7 @@ def _hint(sign: _Sign, name: str, values: Sequence[Any]) -> Hint:
         in_s, in_ms = (_mapping(role, name) for role in SPANS[sign.role][:2])
         if re.search(r"(ms|millis)$", folded):
             return Hint(name, sign.what, in_ms)
-        if re.search(r"_[un]s$", folded):
+        if re.search(r"_([un]s|micros|nanos)$", folded):
             return Hint(name, sign.what, "", "Save it in seconds or milliseconds")
         stated = re.search(r"(_s|sec|secs|seconds)$", folded)
         return Hint(name, sign.what, in_s, "" if stated else f"or {in_ms} if it is in milliseconds")
@@ -174,10 +194,20 @@ def warnings(layout: Layout, samples: Samples, has: Collection[str]) -> Iterator
     """What to tell of a file, from the values of all its columns and the roles that it turned out to fill."""
     spare = {spelled(layout, name): samples[name] for name in unread(layout, samples)}
     has = {*has, *layout.declined}
-    if layout.timed and "arrival" not in layout.declined and layout.names("arrival") == ["created_at"]:
+    for role, names in own.COLUMNS.items():
+        for name in names.split():
+            shown = spelled(layout, name)
+            if has.isdisjoint(_met_by(role)) and own.means_another_thing(name, spare.get(shown, ())):
+                value = mask_model(str(spare.pop(shown)[0]))[:40]
+                yield (
+                    f"{shown} is not read, as values such as {value!r} do not fit the role {role}. "
+                    f"Give --column {role}= if the log has no such column, or else correct them."
+                )
+    logged = " ".join(layout.names("arrival"))  # may be when the row was written
+    if layout.timed and "arrival" not in layout.declined and logged in ("created_at", "timestamp"):
         starts = {name: values for name, values in spare.items() if re.search(_START, coerce.fold(name))}
         for hint in hints(starts, has - {"arrival"}):
-            yield f"arrivals are taken from created_at, but {hint.column} may be the start. {_advice(hint)}"
+            yield f"arrivals are taken from {logged}, but {hint.column} may be the start. {_advice(hint)}"
     sure = has & {"block_ids", "think_s", "think_ms"}  # only the format's own tools write these
     if layout.timed and layout.unit_assumed and layout.format.doubt_time_unit and not sure:
         unit = layout.time_unit
@@ -191,6 +221,10 @@ def warnings(layout: Layout, samples: Samples, has: Collection[str]) -> Iterator
         elif hint.options.startswith("--column cached_tokens") and "cache_read" in coerce.fold(hint.column):
             hint = _with_whole_input(hint, layout, samples, spare)
         yield f"{hint.column} looks like {hint.what}, but is not read. {_advice(hint)}"
+
+
+def _met_by(role: str) -> tuple[str, ...]:
+    return next((roles for roles in (*SPANS.values(), _OUTCOME) if role in roles), (role,))
 
 
 def _advice(hint: Hint) -> str:

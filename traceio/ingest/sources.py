@@ -10,6 +10,7 @@ from pathlib import Path
 
 from traceio.common.display import note
 from traceio.common.errors import TraceError
+from traceio.formats.known import COMPANIONS
 from traceio.swissai.download import fetch
 from traceio.swissai.locate import CONFIGS, find_local
 
@@ -45,7 +46,7 @@ def files(sources: Sequence[str | os.PathLike[str]], *, tell: bool = False) -> l
 
 
 def _tell_passed_over(paths: list[Path], taken: set[Path]) -> None:
-    paths = [path for path in paths if path.name != "README.md"]  # a data set's card
+    paths = [path for path in paths if path.name not in ("README.md", *COMPANIONS)]
     passed = sorted({path for path in paths if path.resolve() not in taken}, key=_natural)
     # What may hold requests comes first, so that a long list does not hide it.
     passed.sort(key=lambda path: not (path.is_dir() or _TRACE_FILE.fullmatch(path.name)))
@@ -89,7 +90,7 @@ def _in_folder(folder: Path) -> list[Path]:
     """The trace files in a folder, else in the folders directly below it."""
     for pattern in ("*", "[!._]*/*"):
         paths = [path for path in folder.glob(pattern) if _TRACE_FILE.fullmatch(path.name) and path.is_file()]
-        paths = _filled(paths)
+        paths = _filled([path for path in paths if path.name not in COMPANIONS])
         # Beside other kinds of file, a .json file is a note about them.
         if paths := [path for path in paths if path.suffix.lower() != ".json"] or paths:
             return paths
@@ -99,6 +100,12 @@ def _in_folder(folder: Path) -> list[Path]:
 def _filled(paths: list[Path]) -> list[Path]:
     """By name, and without the empty files, which a log is just after its rotation."""
     return sorted([path for path in paths if path.stat().st_size] or paths, key=_natural)
+
+
+def companions(paths: Sequence[Path]) -> list[Path]:
+    """The files beside these on which a read of them may depend."""
+    beside = (folder / name for folder in {path.parent for path in paths} for name in COMPANIONS)
+    return sorted(path for path in beside if path.is_file())
 
 
 def shard_scope(path: Path) -> int | None:

@@ -20,7 +20,7 @@ MAX_DEPTH = 200
 MAX_SESSION_BYTES = 512 << 20  # a line that holds a session repeats its block ids in every request
 
 _SPREAD = re.compile(rb"\s*(?:\[\s*(?:\{|\]|$)|\{[ \t\r]*\n\s*\")")
-_SESSION = re.compile(rb'\{.{0,4096}?"requests": ?\[')
+_SESSION = re.compile(rb'\{.{0,4096}?"(?:requests|input_lens)": ?\[')
 _OBJECT_LINE = re.compile(rb'^[ \t]*\{\s*["\'}]', re.MULTILINE)
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")

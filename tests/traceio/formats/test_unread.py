@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import traceio
+from _datasys_trace_cli import _Verbs
 from tests.traceio.reader_rows import mooncake, refusal, swiss, table, write
 from traceio.cli.commands import main
 
@@ -35,8 +36,12 @@ def follow(advice, path):
         (UNTIMED | {"ts": 1772442000123}, {"ns": 1772442000123 * 10**6}),
         (UNTIMED | {"sent_ms": 15}, {"ns": 15 * 10**6}),
         (UNTIMED | {"created_at": "2026-03-02", "started": "1970-01-01 00:00:03"}, {"ns": 3 * 10**9}),
+        (UNTIMED | {"request_created_at": "1970-01-01T00:00:04Z"}, {"ns": 4 * 10**9}),
+        (ROW | {"start_time": "1970-01-01T00:00:05Z"}, {"ns": 5 * 10**9}),
+        (ROW | {"queue_duration_ms": 9, "upstream_latency_ms": 250}, {"latency_s": 0.25}),
         (ROW | {"http_status": 503}, {"ok": False}),
         (ROW | {"error_message": "busy"}, {"ok": False}),
+        (ROW | {"request_canceled": 1}, {"ok": False}),
         (ROW | {"elapsedMs": 250}, {"latency_s": 0.25}),
         (ROW | {"latency": 1.5}, {"latency_s": 1.5}),
         (ROW | {"ended": "2026-03-02T09:00:04Z"}, {"latency_s": 4}),
@@ -72,6 +77,26 @@ def test_a_refusal_spells_out_the_mapping(tmp_path):
         False,
     )
     assert notes == []
+
+
+def test_a_refusal_finds_the_prompt_too(tmp_path):
+    path = write(tmp_path / "log", [{"timestamp": 1772442000 * 10**6, "input": "Say it", "output": "It"}])
+    rows, _ = follow(refusal(path), path)
+    assert (rows["ns"][0], json.loads(rows["body"][0])["prompt"]) == (1772442000 * 10**9, "Say it")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "check", "summary --json", "tokens", "arrivals", "reuse", "convert -o {}/out.parquet",
+        "export mooncake -o {}/out.jsonl", "publish -o {}/out --name a --license mit",
+        "simulate --profile h100-qwen3-8b --only-model none", "replay --only-model none",
+    ],
+)  # fmt: skip
+def test_every_command_warns(command, tmp_path):
+    log = write(tmp_path / "log", [mooncake(n, http_status=503) for n in range(3)])
+    done = CliRunner().invoke(_Verbs("datasys-trace"), [*command.format(tmp_path).split(), str(log)])
+    assert "Give --column ok=http_status." in done.stderr
 
 
 def test_a_key_that_first_appears_late_is_seen(tmp_path):
