@@ -11,8 +11,10 @@ import msgspec
 import polars as pl
 
 from analysis.pages.page import Element, Figure, Section, Titled, write_page
+from replay.planning.options import goodput_option
 from replay.report.terminal import error_note, error_table
 from replay.results.errors import TIMES, doubts, errors_of, paired
+from replay.results.rates import offered, with_goodput
 from replay.store.folder import FILES, Run, as_text, dotted, load, scan, settings_of, summary_of
 from replay.store.summary import Errors, caveats
 from traceio.cli.commandline import print_json, run_command
@@ -24,9 +26,9 @@ FORMAT_VERSION = 1
 
 _LABELS = ("metric", "name")
 _RATES = ("requests", "input_tokens", "output_tokens")
-_METRICS = (  # paths in summary.json
+_METRICS = (  # paths in summary.json, but for the offered rates
     *("requests.ok", "requests.failed", "requests.skipped", "duration_s"),
-    *(f"{kind}.{name}_per_s" for kind in ("throughput", "steady") for name in _RATES),
+    *(f"{kind}.{name}_per_s" for kind in ("offered", "throughput", "steady") for name in _RATES),
     *("goodput.requests_per_s", "goodput.share"),
     *(f"{name}.{point}" for name in TIMES for point in ("mean", "p50", "p90", "p99")),
     *("gap_ms.p50", "gap_ms.p99", "lag_ms.p99", "cache.predicted_hit_rate", "cache.real_hit_rate"),
@@ -98,12 +100,17 @@ class Comparison:
         return write_page(Path(path), f"Runs compared{caveat}", sections)
 
 
-def compare_runs(*runs: Run | str | os.PathLike[str]) -> Comparison:
-    """Set two or more runs, or run folders, side by side. The first is the baseline."""
+def compare_runs(*runs: Run | str | os.PathLike[str], goodput: dict[str, float] | None = None) -> Comparison:
+    """Set two or more runs, or run folders, side by side. The first is the baseline.
+
+    `goodput`, such as `{"ttft_ms": 500}`, judges every run by these limits, in place of its own.
+    """
     if len(runs) < 2:
         raise TraceError("Give at least two run folders to compare.")
     named = _named([run if isinstance(run, Run) else load(run) for run in runs])
     try:
+        if goodput is not None:
+            named = {name: with_goodput(run, goodput) for name, run in named.items()}
         notes, pairs = list(_notes(named)), {}
         real = _first_real(named)
         for name, run in named.items():
@@ -135,7 +142,10 @@ def _named(runs: list[Run]) -> dict[str, Run]:
 
 
 def _metrics(runs: dict[str, Run]) -> pl.DataFrame:
-    values = {name: list(map(dotted(run.summary).get, _METRICS)) for name, run in runs.items()}
+    values = {}
+    for name, run in runs.items():
+        figures = run.summary | {"offered": msgspec.to_builtins(offered(summary_of(run).plan))}
+        values[name] = list(map(dotted(figures).get, _METRICS))
     table = pl.DataFrame(
         [pl.Series("metric", _METRICS), *(pl.Series(*run, pl.Float64) for run in values.items())]
     )
@@ -177,7 +187,7 @@ def _notes(runs: dict[str, Run]) -> Iterator[str]:
         )
     limits = [summary.goodput.limits for summary in summaries.values() if summary.goodput]
     if any(other != limits[0] for other in limits):
-        yield "The runs have different goodput limits, so their goodputs do not compare."
+        yield "The runs have different goodput limits, so their goodputs do not compare. Give --goodput."
     for text in dict.fromkeys(text for summary in summaries.values() for text in summary.notes):
         names = [name for name, summary in summaries.items() if text in summary.notes]
         yield text if len(names) == len(runs) else f"{', '.join(names)}: {text}"
@@ -186,13 +196,14 @@ def _notes(runs: dict[str, Run]) -> Iterator[str]:
 @click.command("compare", no_args_is_help=True)
 @click.argument("runs", metavar="RUN RUN...", nargs=-1)
 @click.option("--out", "-o", metavar="FILE", help="Also write an HTML page with the distributions.")
+@goodput_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def main(runs: tuple[str, ...], out: str | None, as_json: bool) -> None:
+def main(runs: tuple[str, ...], out: str | None, goodput: dict[str, float] | None, as_json: bool) -> None:
     """Set run folders side by side. The first is the baseline.
 
     A simulated run is also held against the first real one, request by request.
     """
-    comparison = compare_runs(*runs)
+    comparison = compare_runs(*runs, goodput=goodput)
     if out:
         comparison.write_html(out)
     if as_json:

@@ -226,7 +226,7 @@ class Replay:
             return None
         note(f"{path} is already finished, so nothing is sent.")
         if self._settings.goodput not in (None, summary.goodput.limits if summary.goodput else {}):
-            note("--goodput has no effect on a finished run. Its requests.parquet has each request's times.")
+            note("--goodput has no effect on a finished run. `compare --goodput` judges finished runs.")
         if not (path / folder.REPORT).is_file():
             write_report(stored)
         return stored

@@ -20,6 +20,15 @@ def _limits(context: click.Context, parameter: click.Parameter, values: tuple[st
     return limits or None
 
 
+goodput_option = click.option(
+    "--goodput",
+    multiple=True,
+    metavar="NAME=MS",
+    callback=_limits,
+    help=f"A limit on {', '.join(GOODPUT_LIMITS)}. Repeatable.",
+)
+
+
 def load_options(rows: str, max_gap: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """The arguments say, for the help, what the command does by default."""
     options = [
@@ -47,12 +56,6 @@ def load_options(rows: str, max_gap: str) -> Callable[[Callable[..., Any]], Call
             type=click.Choice(["skip", "clip"]),
             help="For rows past the context length (default skip).",
         ),
-        click.option(
-            "--goodput",
-            multiple=True,
-            metavar="NAME=MS",
-            callback=_limits,
-            help=f"A limit on {', '.join(GOODPUT_LIMITS)}. Repeatable.",
-        ),
+        goodput_option,
     ]
     return lambda callback: reduce(lambda inner, option: option(inner), reversed(options), callback)

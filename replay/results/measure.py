@@ -58,7 +58,7 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
         throughput=records.Throughput(
             *(_ratio(total, duration_s) for total in (requests.ok, real["input"], real["output"]))
         ),
-        goodput=_goodput(ok, facts.settings.goodput, requests.ok + requests.failed, duration_s),
+        goodput=goodput_of(ok, facts.settings.goodput, requests.ok + requests.failed, duration_s),
         lag_ms=_spread(rows, "lag_ms"),
         gap_ms=_gaps(written.gaps),
         ttft_ms=_spread(ok, "ttft_ms"),
@@ -148,7 +148,7 @@ def _steady(rows: pl.LazyFrame, real: dict[str, int | None]) -> records.Steady |
     return records.Steady(requests, tokens_in, tokens_out, from_s, to_s)
 
 
-def _goodput(
+def goodput_of(
     ok: pl.LazyFrame, limits: dict[str, float] | None, attempts: int, duration_s: float
 ) -> records.Goodput | None:
     """A request that misses no limit but lacks a time is `unmeasured`. A single token needs no TPOT."""

@@ -8,7 +8,7 @@ from replay.results.audit import NO_USAGE, STOPPED_EARLY, unexplained
 from replay.results.facts import Prediction, RunFacts
 from replay.sending.watch import STALL_S
 from replay.store.records import End
-from replay.store.summary import Summary
+from replay.store.summary import Goodput, Summary
 from replay.wire.published import CONNECTORS, Feature
 from traceio.common.words import plural
 
@@ -107,12 +107,16 @@ def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
         )
 
 
+def unmeasured_note(goodput: Goodput) -> str:
+    return (
+        f"Goodput is {'unknown' if goodput.requests is None else 'a lower bound'}: a time that it "
+        f"limits was not measured in {plural(goodput.unmeasured, 'successful request')}."
+    )
+
+
 def _counts(summary: Summary) -> Iterator[str]:
     if (goodput := summary.goodput) and goodput.unmeasured:
-        yield (
-            f"Goodput is {'unknown' if goodput.requests is None else 'a lower bound'}: a time that it "
-            f"limits was not measured in {plural(goodput.unmeasured, 'successful request')}."
-        )
+        yield unmeasured_note(goodput)
     output = summary.counts.output.real_vs_sent
     for side, odd in unexplained(summary.counts).items():
         yield f"Real and sent {side} counts differ for no known reason in {plural(odd, 'request')}."
