@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tracesim.calibration.calibrate import calibrate
     from tracesim.simulation.simulate import simulate
+    from tracesim.sweeping.sweep import sweep
 
-__all__ = ["calibrate", "simulate"]
+__all__ = ["calibrate", "simulate", "sweep"]
 
 # Names load on first use, so that a command pays only for what it runs.
-_HOMES = {"calibrate": "calibration.calibrate", "simulate": "simulation.simulate"}
+_HOMES = {"calibrate": "calibration.calibrate", "simulate": "simulation.simulate", "sweep": "sweeping.sweep"}
 
 
 def __getattr__(name: str) -> Any:

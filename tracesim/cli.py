@@ -16,6 +16,7 @@ from traceio.common.words import plural
 from traceio.text.request import thinking_option
 from traceio.trace import Trace
 from tracesim.profile import Profile
+from tracesim.sweeping.command import sweep_command
 
 
 @click.group("tracesim")
@@ -85,6 +86,9 @@ def calibrate(runs: tuple[str, ...], engine: Engine, out: str, as_json: bool, **
     else:
         _print_profile(profile)
         print(f"The profile is in {printable(out)}. Give it to `simulate --profile`.")
+
+
+main.add_command(sweep_command(simulate))
 
 
 def _print_profile(profile: Profile) -> None:
