@@ -21,6 +21,7 @@ def main(arguments: list[str]) -> None:
         ["bucketing", "speed"],
         ["bucketing", "memory", "--stand-in"],
         ["replaying"],
+        ["turns"],
         ["generating"],
     ]
     if visible_gpus():
