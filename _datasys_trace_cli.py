@@ -9,7 +9,7 @@ import click
 _GROUPS = {
     "traceio.cli.commands": ["download", "check", "convert", "bucketize", "export", "publish", "synth"],
     "analysis.cli.commands": ["summary", "latency", "tokens", "arrivals", "sessions", "reuse", "report"],
-    "tracesim.cli": ["calibrate", "simulate", "sweep"],
+    "tracesim.cli": ["calibrate", "simulate", "plan", "sweep"],
 }
 _COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.command"}
 

@@ -7,13 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tracesim.calibration.calibrate import calibrate
+    from tracesim.planning.plan import plan
     from tracesim.simulation.simulate import simulate
     from tracesim.sweeping.sweep import sweep
 
-__all__ = ["calibrate", "simulate", "sweep"]
+__all__ = ["calibrate", "plan", "simulate", "sweep"]
 
 # Names load on first use, so that a command pays only for what it runs.
-_HOMES = {"calibrate": "calibration.calibrate", "simulate": "simulation.simulate", "sweep": "sweeping.sweep"}
+_HOMES = {
+    "calibrate": "calibration.calibrate",
+    "plan": "planning.plan",
+    "simulate": "simulation.simulate",
+    "sweep": "sweeping.sweep",
+}
 
 
 def __getattr__(name: str) -> Any:

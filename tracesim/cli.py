@@ -15,6 +15,7 @@ from traceio.common.display import note, print_table, printable
 from traceio.common.words import plural
 from traceio.text.request import thinking_option
 from traceio.trace import Trace
+from tracesim.planning.command import main as plan
 from tracesim.profile import Profile
 from tracesim.sweeping.command import sweep_command
 
@@ -88,6 +89,7 @@ def calibrate(runs: tuple[str, ...], engine: Engine, out: str, as_json: bool, **
         print(f"The profile is in {printable(out)}. Give it to `simulate --profile`.")
 
 
+main.add_command(plan)
 main.add_command(sweep_command(simulate))
 
 

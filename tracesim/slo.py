@@ -55,7 +55,7 @@ class Check(Struct, frozen=True):
         return f"{math.floor(self.value * 1e4) / 1e4:.2%}" if self.target == "share" else time_of(self.value)
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     """`strain` is the factor by which the time limits could be multiplied, and all just be met."""
 
     meets: bool
@@ -103,7 +103,7 @@ class Statistic:
 
 
 @dataclass(frozen=True)
-class Share:
+class ShareWithin:
     """At least this share of requests must each keep all of the limits."""
 
     share: float
@@ -129,7 +129,7 @@ class Share:
         return Check(self.name, self.share, float((strains <= 1).mean()), strain <= 1), strain
 
 
-Target = Statistic | Share
+Target = Statistic | ShareWithin
 
 
 @dataclass(frozen=True)
@@ -144,13 +144,13 @@ class Slo:
     def describe(self) -> str:
         return " and ".join(target.describe() for target in self.targets)
 
-    def judge(self, requests: Times | pl.DataFrame) -> Verdict:
+    def judge(self, requests: Times | pl.DataFrame) -> Judgement:
         """A frame is a run's requests table. With no request at all, nothing is met."""
         times = requests if isinstance(requests, Times) else times_of(requests)
         if not len(times.ttft):
             times = Times(*np.full((3, 1), np.inf))
         checks, strains = zip(*(target.judge(times) for target in self.targets), strict=True)
-        return Verdict(all(check.met for check in checks), max(strains), list(checks))
+        return Judgement(all(check.met for check in checks), max(strains), list(checks))
 
 
 def times_of(requests: pl.DataFrame) -> Times:
@@ -198,7 +198,7 @@ def parse_slo(written: Slo | Written) -> Slo:
         )
     if share is not None and not each:
         raise TraceError("--slo has a share, but no limit for each request. Add one, such as ttft=2s.")
-    return Slo((*targets, *([] if share is None else [Share(share, tuple(each))])))
+    return Slo((*targets, *([] if share is None else [ShareWithin(share, tuple(each))])))
 
 
 def time_of(ms: float) -> str:

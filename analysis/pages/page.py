@@ -42,8 +42,15 @@ class Titled:
     note: str = ""
 
 
+@dataclass(frozen=True)
+class Code:
+    """A command, which one click selects."""
+
+    text: str
+
+
 # A string is a paragraph, and a list of strings is a bulleted list.
-Element = str | list[str] | pl.DataFrame | Titled | Figure
+Element = str | list[str] | pl.DataFrame | Titled | Figure | Code
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,8 @@ def _block(block: Element) -> str:
         return f"<p>{_text(block)}</p>\n"
     if isinstance(block, list):
         return f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in block)}</ul>\n"
+    if isinstance(block, Code):
+        return f"<pre>{_text(block.text)}</pre>\n"
     if isinstance(block, Figure):
         return _figure(block)
     if isinstance(block, Titled):
@@ -137,6 +146,7 @@ nav a{margin-right:1.2rem;color:#0072b2;white-space:nowrap;display:inline-block}
 figure{display:inline-block;vertical-align:top;box-sizing:border-box;width:50%;margin:.8rem 0;
 padding-right:1rem}
 img{width:100%}@media(max-width:800px){figure{width:100%}}
+pre{white-space:pre-wrap;background:#f3f5f7;padding:.6rem;font-size:.82rem;user-select:all}
 .scroll{overflow-x:auto}summary{cursor:pointer;color:#0072b2;font-size:.85rem}
 table{border-collapse:collapse;font-size:.85rem;font-variant-numeric:tabular-nums;overflow-wrap:normal}
 th,td{padding:.2rem .6rem;text-align:right;border-bottom:1px solid #e1e4e8;white-space:nowrap}

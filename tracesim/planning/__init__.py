@@ -1,0 +1,1 @@
+"""From a trace and latency targets to the smallest fleet that meets them."""

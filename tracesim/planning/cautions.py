@@ -1,0 +1,127 @@
+"""What could make an answer wrong, said beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from replay.planning.choose import OVER_CONTEXT
+from traceio.common.words import duration, plural
+from traceio.trace import Condition
+from tracesim.planning.designs import Design
+from tracesim.planning.question import PlanQuestion
+from tracesim.planning.trial import windows
+from tracesim.slo import Times
+
+_LIFETIMES = 20  # of a slow request, which a trace must last for its start and end not to matter
+_BEYOND = 5  # requests past a percentile, for it to be more than chance
+_NEAR_FLOOR = 0.9
+
+
+def of_trace(design: Design, question: PlanQuestion) -> Iterator[str]:
+    plan, demand = design.offer.plan, design.demand
+    facts, trace = plan.facts, plan.workload.trace
+    if trace.synthetic:
+        yield "The trace is synthetic."
+    if long := facts.skipped.get(OVER_CONTEXT):
+        treated = "left out" if question.over_context == "exclude" else "counted as misses"
+        yield (
+            f"Past the context of {design.deployment.context:,} tokens, and {treated}: "
+            f"{plural(long, 'request')}. "
+            "No fleet here serves them, or has room set aside for them."
+        )
+    if others := [f"{why}: {rows:,}" for why, rows in facts.skipped.items() if why != OVER_CONTEXT]:
+        yield f"Rows that cannot be simulated are left out ({', '.join(others)}), so the real load is higher."
+    if cut := facts.clipped + facts.capped:
+        yield (
+            f"Lengths were cut in {plural(cut, 'case')} (--over-context, --max-output), which lightens the "
+            "load."
+        )
+    if Condition.SAMPLE in trace.selected_by:
+        yield "This is a sample of the trace, with less load than the whole. The fleet is for the sample."
+    if (models := trace.requests.select(pl.col("model").drop_nulls().n_unique()).collect().item()) > 1:
+        yield f"The trace names {models:,} models, and all are planned as one. --only-model takes one."
+    if facts.without_block_ids == facts.requests:
+        yield "The trace has no block ids, so no prompt hits the cache. With shared prefixes, less may do."
+    if len(demand) > 1 and (tied := float((np.diff(demand.at_s) == 0).mean())) > 0.5:
+        yield (
+            f"{tied:.0%} of requests arrive at the same instant as the one before. If the log rounds its "
+            "times, "
+            "these bursts are not real, and a smaller fleet may do."
+        )
+    yield from design.offer.notes
+
+
+def of_profiles(bases: list[Design], question: PlanQuestion) -> Iterator[str]:
+    for base, stated in zip(bases, question.each("gpus_per_replica"), strict=True):
+        profile, name = base.deployment.measured, base.offer.name
+        if not (stated or profile.gpus):
+            yield (
+                f"{name} does not say how many GPUs a replica has. One is assumed; --gpus-per-replica sets "
+                "it."
+            )
+        if base.deployment.context > profile.limits.max_model_len:
+            yield (
+                f"{name} was measured with a context of {profile.limits.max_model_len:,}. Check that the "
+                "model takes more."
+            )
+        if not base.floor.meets and len(bases) > 1:
+            yield f"With {name}, no fleet meets the targets."
+    measured = [base.deployment.measured for base in bases]
+    if len({profile.model for profile in measured}) > 1:
+        yield "The profiles are of different models, and the plan knows nothing of their quality."
+    if len({profile.hardware for profile in measured}) > 1 and len({base.offer.price for base in bases}) == 1:
+        yield (
+            "Different cards are compared by their number. Give a --gpu-price for each profile to compare "
+            "cost."
+        )
+
+
+def of_answer(best: Design, replicas: int, served: Times) -> Iterator[str]:
+    goal, duration_s = best.goal, best.offer.duration_s
+    slow_s = float(np.quantile(served.latency, 0.9)) / 1000
+    if duration_s < _LIFETIMES * slow_s:
+        yield (
+            f"The trace lasts {duration(duration_s)}, and a slow request {duration(slow_s)}. The fleet "
+            "starts empty "
+            "and has little time to fill, so the same load kept up may need more. Plan on a longer trace."
+        )
+    fewest = max(target.fewest for target in goal.slo.targets)
+    counts = [len(times.ttft) for _, times in windows(best.demand, served, goal.window_s)]
+    if goal.window_s and (thin := sum(count < fewest for count in counts)):
+        yield (
+            f"In {thin:,} of {plural(len(counts), 'window')} there are under {fewest:,} requests, so the "
+            "slowest one "
+            "all but decides there. A longer --window is steadier."
+        )
+    elif sum(counts) < _BEYOND * fewest:
+        yield (
+            f"With {plural(sum(counts), 'request')}, a handful decide the targets. Another day may need "
+            "another fleet."
+        )
+    if replicas > 1 and best.floor.strain > _NEAR_FLOOR:
+        yield (
+            f"A request alone already takes {best.floor.strain:.0%} of a limit. So near it, a slightly "
+            "looser "
+            "target can save many replicas."
+        )
+    if worse := [
+        str(size) for size, found in sorted(best.tried.items()) if size > replicas and not found.meets
+    ]:
+        yield f"More is not always better here: the targets are missed with {' or '.join(worse)} replicas."
+    if lucky := [size for size, found in best.tried.items() if size < replicas and found.strain <= 1]:
+        yield (
+            f"With {plural(min(lucky), 'replica')} the limits are kept, but the queue grows for as long as "
+            "requests "
+            "come. --allow-backlog accepts that, as for a batch job."
+        )
+    if not goal.window_s and duration_s >= 2 * 3600:
+        hours = [goal.slo.judge(times).meets for _, times in windows(best.demand, served, 3600)]
+        if not all(hours):
+            yield (
+                f"The targets hold over the whole trace, but not in {hours.count(False):,} of its "
+                f"{len(hours):,} "
+                "hours. --window 1h plans for every hour."
+            )

@@ -1,0 +1,121 @@
+"""The hardest stretch of the trace, and the commands that try the answer on real servers."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from dataclasses import replace
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+
+from replay.planning.settings import Settings
+from traceio import stored
+from tracesim.planning.answer import Commands, Stretch
+from tracesim.planning.designs import Design
+from tracesim.planning.trial import Goal, windows
+from tracesim.profile import Profile, flag_of
+from tracesim.simulation.deployment import Deployment
+from tracesim.slo import Times
+
+STRETCH_FILE, PROFILE_FILE = "hardest.parquet", "profile.json"
+_STRETCH_S = 300
+_OF_FLEET = (
+    "kv_blocks",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "offload_size",
+    "offload_bandwidth",
+    "kv_model",
+)
+
+
+def hardest(best: Design, replicas: int, served: Times) -> Stretch:
+    """Five minutes with the worst times, among those with at least half the requests of the busiest.
+
+    Otherwise one long prompt in a quiet night would win, and test no fleet.
+    """
+    demand, slo = best.demand.without_long(), best.goal.slo
+    parts = list(windows(demand, served, _STRETCH_S))
+    enough = max(len(times.ttft) for _, times in parts) / 2
+    busy = (part for part in parts if len(part[1].ttft) >= enough)
+    from_s, _ = max(busy, key=lambda part: slo.judge(part[1]).strain)
+    stretch = demand.between(from_s, from_s + _STRETCH_S)
+    outcome = best.trials.run(stretch, best.sized(replicas), Goal(slo))
+    return Stretch(from_s, min(from_s + _STRETCH_S, best.offer.duration_s), len(stretch), outcome.checks)
+
+
+def write_stretch(best: Design, stretch: Stretch, folder: Path) -> None:
+    """As a trace of its own, so that the commands need none of the options that read the source."""
+    plan, rows = best.offer.plan, best.demand.rows(stretch.from_s, stretch.from_s + _STRETCH_S)
+    trace, arrivals = plan.workload.trace, plan.workload.lengths["arrival"].filter(plan.to_send())[rows]
+    since, until = (_instant(ns, trace.relative_clock) for ns in (arrivals[0], arrivals[-1] + 1))
+    stored.convert(trace.select(since=since, until=until), folder / STRETCH_FILE)
+    if isinstance(best.deployment.profile, Profile):
+        best.deployment.profile.save(folder / PROFILE_FILE)
+
+
+def commands(
+    best: Design, replicas: int, settings: Settings, tokenizer: str | None, folder: Path
+) -> Commands:
+    deployment = best.sized(replicas)
+    if isinstance(deployment.profile, Profile):
+        deployment = replace(deployment, profile=folder / PROFILE_FILE)
+    load = _flags(speed=settings.speed, max_output=settings.max_output, tokenizer=tokenizer)
+    load += [
+        "--max-gap",
+        f"{settings.max_gap:g}",
+        *_flags(over_context="clip" if settings.over_context == "clip" else None),
+    ]
+    load += _switch("thinking", settings.thinking)
+    load += _flags(router=deployment.router if replicas > 1 else None)
+    fleet = _flags(
+        profile=deployment.name, replicas=replicas, **{name: getattr(deployment, name) for name in _OF_FLEET}
+    )
+    fleet += _switch("prefix-caching", deployment.prefix_caching) + _switch(
+        "async-scheduling", deployment.async_scheduling
+    )
+    trace, real, simulated = (str(folder / name) for name in (STRETCH_FILE, "real", "simulated"))
+    urls = "--url http://HOST:8000" if replicas == 1 else f"--url=http://HOST{{1..{replicas}}}:8000"
+    return Commands(
+        serve=shlex.join(_serve(deployment, best.offer.gpus)),
+        replay=f"{shlex.join(['datasys-trace', 'replay', trace, '--all', *load, '-o', real])} {urls}",
+        simulate=shlex.join(["datasys-trace", "simulate", trace, *fleet, *load, "-o", simulated]),
+        compare=shlex.join(["datasys-trace", "compare", real, simulated]),
+    )
+
+
+def _serve(deployment: Deployment, gpus: int) -> list[str]:
+    limits = deployment.limits
+    tier_gib = deployment.offload_blocks * deployment.load_block_s * deployment.gb_per_s * 1e9 / 2**30
+    words = _flags(
+        tensor_parallel_size=gpus if gpus > 1 else None,
+        max_model_len=deployment.context,
+        max_num_seqs=limits.max_num_seqs,
+        max_num_batched_tokens=limits.max_num_batched_tokens,
+        block_size=limits.block_size if limits.block_size != 16 else None,
+        kv_offloading_size=math.ceil(round(tier_gib, 3)) or None,
+    )
+    unusual = {
+        "--no-enable-prefix-caching": limits.prefix_caching,
+        "--no-async-scheduling": limits.async_scheduling,
+        "--enforce-eager": limits.cuda_graphs,
+    }
+    words += [flag for flag, usual in unusual.items() if not usual]
+    return ["vllm", "serve", deployment.measured.model, *words, "--enable-prompt-tokens-details"]
+
+
+def _instant(ns: int, relative: bool) -> str:
+    return f"{Decimal(ns).scaleb(-9):f}" if relative else f"{np.datetime64(ns, 'ns')}Z"
+
+
+def _flags(**values: object) -> list[str]:
+    return [
+        word for name, value in values.items() if value is not None for word in (flag_of(name), str(value))
+    ]
+
+
+def _switch(name: str, value: bool | None) -> list[str]:
+    return [] if value is None else [f"--{name}" if value else f"--no-{name}"]

@@ -1,0 +1,170 @@
+"""A design is a fleet but for its size. It remembers each size that was tried."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from analysis.cache.blocks import Array
+from replay.planning.plan import Plan
+from tracesim.planning import search
+from tracesim.planning.answer import Candidate, Setup, TrialOutcome
+from tracesim.planning.demand import PlanDemand
+from tracesim.planning.trial import Goal, run_trial, times_alone
+from tracesim.simulation.deployment import Deployment
+from tracesim.slo import Judgement, Times
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_REQUESTS_AT_ONCE = 4_000_000  # in all threads; a million take about half a GB
+_CHEAP = 64_000  # simulated requests that it is worth to try every smaller fleet
+_OVERHEAD = 2000  # of a trial, in requests
+
+
+class Trials:
+    """Runs simulations, and searches side by side. No result depends on the number of threads."""
+
+    def __init__(self, requests: int, advance: Callable[[float], None]) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._threads = max(min(cores, _REQUESTS_AT_ONCE // requests), 1)
+        self._advance, self._lock, self._stopped = advance, threading.Lock(), False
+
+    def run(self, demand: PlanDemand, deployment: Deployment, goal: Goal) -> TrialOutcome:
+        if self._stopped:
+            raise KeyboardInterrupt
+        outcome = run_trial(demand, deployment, goal)
+        with self._lock:
+            self._advance(1)
+        return outcome
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        with ThreadPoolExecutor(self._threads) as pool:
+            try:
+                return list(pool.map(work, items))
+            except BaseException:
+                self._stopped = True
+                raise
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    """A profile with its price, and the trace as that profile's server would get it."""
+
+    name: str
+    gpus: int
+    price: float | None
+    plan: Plan
+    cached: Array  # at best, for each request
+    notes: list[str]
+
+    @property
+    def tokens(self) -> int:
+        return self.plan.facts.input_tokens + self.plan.facts.output_tokens
+
+    @property
+    def duration_s(self) -> float:
+        return self.plan.facts.duration_s or 0.0
+
+    def cost(self, replicas: int) -> float | None:
+        """For a million tokens."""
+        if self.price is None or not self.duration_s:
+            return None
+        return replicas * self.gpus * self.price * self.duration_s / 3600 / self.tokens * 1e6
+
+
+@dataclass(eq=False)
+class Design:
+    """`alone` has the times that no fleet beats."""
+
+    offer: Offer
+    deployment: Deployment
+    demand: PlanDemand
+    alone: Times
+    goal: Goal
+    max_replicas: int
+    trials: Trials
+    tried: dict[int, TrialOutcome] = field(default_factory=dict, init=False)
+    replicas: int | None = field(default=None, init=False)
+
+    def varied(self, **changes: Any) -> Design:
+        return replace(self, deployment=replace(self.deployment, **changes))
+
+    def on(self, deployment: Deployment) -> Design:
+        """With a floor of its own, for a change that a request alone would feel."""
+        return replace(
+            self, deployment=deployment, alone=times_alone(self.demand, deployment, self.offer.cached)
+        )
+
+    @cached_property
+    def floor(self) -> Judgement:
+        return self.goal.judge(self.demand, self.alone)
+
+    @cached_property
+    def most(self) -> int:
+        """Twice the size at which turns alone give each request a replica to itself."""
+        at_s = self.demand.at_s
+        overlapping = np.searchsorted(at_s, at_s + self.alone.latency / 1000, "right") - np.arange(len(at_s))
+        return min(2 * int(overlapping.max()), self.max_replicas)
+
+    def sized(self, replicas: int) -> Deployment:
+        return replace(self.deployment, replicas=replicas)
+
+    def outcome(self, replicas: int) -> TrialOutcome:
+        if replicas not in self.tried:
+            self.tried[replicas] = self.trials.run(self.demand, self.sized(replicas), self.goal)
+        return self.tried[replicas]
+
+    def search(self, near: int | None = None, patient: bool = False) -> Design:
+        """Set `replicas`. `near` is the size that a like design needs."""
+        start, stride = (near, near // 16) if near else (self._guess(), self._guess() // 2)
+        cheap = _CHEAP // max(len(self.demand), _OVERHEAD)
+        self.replicas = search.smallest(self.outcome, start, self.most, max(stride, 1), cheap, patient)
+        return self
+
+    @property
+    def rank(self) -> float:
+        """Lower is better."""
+        return self.replicas * self.offer.gpus * (self.offer.price or 1) if self.replicas else math.inf
+
+    def setup(self, replicas: int | None) -> Setup:
+        limits = self.deployment.limits
+        kind = Setup(
+            router=self.deployment.router,
+            profile=self.offer.name,
+            max_num_seqs=limits.max_num_seqs,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            offload_size=self.deployment.offload_size,
+        )
+        if replicas is None:
+            return kind
+        return msgspec.structs.replace(
+            kind,
+            replicas=replicas,
+            gpus=replicas * self.offer.gpus,
+            cost_per_million_tokens=self.offer.cost(replicas),
+            checks=self.tried[replicas].checks,
+            hit_rate=self.tried[replicas].hit_rate,
+        )
+
+    def candidates(self) -> list[Candidate]:
+        return [
+            Candidate(
+                **msgspec.structs.asdict(self.setup(size)), meets=found.meets, overloaded=found.overloaded
+            )
+            for size, found in sorted(self.tried.items())
+        ]
+
+    def _guess(self) -> int:
+        """Prompts take about a third of a busy fleet's time."""
+        span_s = max(float(np.ptp(self.demand.at_s)), 1.0)
+        return math.ceil(3 * self.alone.ttft.sum() / 1000 / span_s)
