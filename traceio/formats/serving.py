@@ -111,14 +111,14 @@ def _bench_requests(run: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if len(set(map(len, lists))) > 1:
         raise BadRow("lists of unequal length", "the run's lists are not all of one length")
     for start, read, written, ttft, error, rest in zip(*lists, strict=True):
-        latency = rest if "latencies" in run else ttft + sum(rest)
-        if start == 0 and not (written or ttft):
-            start = None
+        ttft = float(ttft or 0)
+        answered = bool(float(written or 0) or ttft)
+        latency = float(rest or 0) if "latencies" in run else ttft + sum(map(float, rest))
         # The tool writes 0 for what it never measured, and a failure may have no message.
         yield {
-            "arrival_s": start,
+            "arrival_s": None if start == 0 and not answered else start,
             "model": run.get("model_id"),
-            "ok": not error and bool(written or ttft),
+            "ok": not error and answered,
             "input_tokens": read,
             "output_tokens": written,
             "ttft_s": ttft or None,

@@ -111,6 +111,8 @@ def test_a_vllm_bench_result_is_a_row_for_each_request(tmp_path):
     found = table(write(tmp_path / "run.json", json.dumps(run, indent=1))).select(SEEN).rows()
     assert found == [(9, 3, 2.5, 0.5, True), (8, None, None, None, False)]
     assert "not all of one length" in refusal(write(tmp_path / "odd.json", [run | {"errors": []}]))
+    as_text = json.loads(json.dumps(run), parse_int=str, parse_float=str)
+    assert table(write(tmp_path / "text.json", [as_text])).select(SEEN).rows() == found
     del run["start_times"]
     older = traceio.read(write(tmp_path / "older.json", [run]))
     assert not older.timed and older.requests.select(SEEN).collect().rows() == found
@@ -122,6 +124,11 @@ def test_chutes_keeps_only_generations():
     row = {"chute_id": "m", "started_at": "1970-01-02", "it": 9, "ot": 2, "ct": 4, "user_id": 7}
     rows = table(pl.DataFrame([row | {"function_name": name} for name in ("chat_stream", "get_models")]))
     assert rows.select("model", "input_tokens", "cached_tokens", "user").rows() == [("m", 9, 4, "7")]
+
+
+def test_a_filtered_scan_of_chutes_is_a_trace():
+    trace = traceio.read(pl.scan_parquet(FILES / "chutes.parquet").filter(pl.col("instance_id") == "i-2"))
+    assert (trace.format, trace.requests.collect()["input_tokens"].to_list()) == ("chutes", [2100])
 
 
 def test_ragpulse_chunks_become_blocks_that_match_as_far_as_the_chunks_do(tmp_path):
