@@ -167,7 +167,11 @@ def block_ids(source: pl.Series) -> Coerced:
                 return Coerced(plain, {})
         inner = _where(source, source.str.contains(_IDS)).str.strip_chars("[]")
         spaced = inner.str.contains(", ", literal=True).any()
-        lists = inner.str.split(", " if spaced else ",").cast(dtype, strict=False)
+        items = inner.str.split(", " if spaced else ",")
+        lists = items.cast(dtype, strict=False)
+        if lists.list.drop_nulls().list.len().sum() < items.list.len().sum():  # unsigned hashes wrap round
+            wrapped = pl.element().cast(pl.UInt64, strict=False).reinterpret(signed=True)
+            lists = items.list.eval(pl.element().cast(pl.Int64, strict=False).fill_null(wrapped))
     holes = lists.list.len() != lists.list.drop_nulls().list.len()
     lists = _where(lists, ~holes)
     if source.dtype == dtype:

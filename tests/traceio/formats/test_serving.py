@@ -9,6 +9,7 @@ import pytest
 import traceio
 from tests.traceio.formats.agent_rows import hits
 from tests.traceio.reader_rows import refusal, table, write
+from traceio.values import coerce, vectors
 
 SEEN = ("input_tokens", "output_tokens", "latency_s", "ttft_s", "ok")
 FILES = Path(__file__).with_name("serving_files")
@@ -78,6 +79,13 @@ def test_dynamo_shards_share_ids_and_tool_events_are_counted(tmp_path):
     assert (trace.format, trace.block_size, trace.quality.skipped) == ("dynamo", 64, 1)
     rows = trace.requests.select("block_ids", "ttft_s", "id_scope").collect().rows()
     assert rows[0] == rows[1] and rows[0][:2] == ([-1, 2], 0.02)
+
+
+def test_long_hashes_are_read_as_the_plain_parser_reads_them():
+    lists = [[2**64 - 1, 2**63, 2**63 - 1, 0], [-(2**63), 2**63 + 5], [], [7]]
+    found = vectors.block_ids(pl.Series([*map(json.dumps, lists), f"[1, {2**64}]", None]))
+    assert found.values.to_list() == [*map(coerce.block_ids, lists), None, None]
+    assert list(found.problems) == [4]
 
 
 def test_baseten_has_ids_or_else_text():
