@@ -87,13 +87,15 @@ def plan_turns(
     is_sent = sized["skip"].is_null()
     places = sessions.chosen[is_sent.to_numpy()]
     rows = sessions.rows[places].hstack(sized.select("arrival", "planned_s").filter(is_sent))
-    left_out = np.delete(sessions.rows["number"].to_numpy(), sessions.chosen)
+    numbers = sessions.rows["number"].to_numpy()
+    left_out, skipped = np.delete(numbers, sessions.chosen), numbers[sessions.chosen[~is_sent.to_numpy()]]
     facts = SessionPlan(
         sessions=rows["number"].n_unique(),
         wait=sessions.waits is not None,
         linked=int((rows["links"] > 0).sum()),
         cut_sessions=len(np.unique(left_out)),
         cut_rows=len(left_out),
+        with_skips=len(np.intersect1d(skipped, numbers[places])),
     )
     if sessions.waits is None:
         return None, facts
@@ -125,6 +127,8 @@ def session_notes(plan: PlanFacts) -> Iterator[str]:
             f"The chosen rows cut {plural(facts.cut_sessions, 'session')} short, by "
             f"{plural(facts.cut_rows, 'row')} in all. Session times and hits are of the rest."
         )
+    if facts.with_skips:
+        yield f"Skipped turns make {facts.with_skips:,} of {plural(facts.sessions, 'session')} shorter."
     if facts.linked and not facts.wait:
         yield (
             f"The trace's links are ignored: {plural(facts.linked, 'turn')} can leave before the reply that "

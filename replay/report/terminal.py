@@ -224,7 +224,7 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     if sessions := summary.sessions:
         text, whole = f"{sessions.count:,}", sessions.time_s
         if whole.p50 is not None and whole.p99 is not None:
-            text += f"; the {whole.count:,} that succeeded whole took {duration(whole.p50)} "
+            text += f"; the {whole.count:,} with no failure or break took {duration(whole.p50)} "
             text += f"at the median and {duration(whole.p99)} at p99"
         yield "Sessions", text
     if rates.requests_per_s:

@@ -44,6 +44,7 @@ class SessionPlan(Struct, kw_only=True):
     linked: int  # requests to send that waited for another in the trace
     cut_sessions: int = 0  # those of which only some rows were chosen
     cut_rows: int = 0  # and their other rows
+    with_skips: int = 0  # sessions that have both requests to send and skipped ones
     speed: float | None = None  # of the times within a session
     rate: float | None = None
     no_think_time: int = 0

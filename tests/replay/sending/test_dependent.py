@@ -51,7 +51,8 @@ def test_a_session_goes_on_after_a_failure_which_is_counted(play, loopback):
     assert run.requests["status"].to_list() == ["ok", "failed", "skipped", "ok", "ok"]
     assert run.requests["after_failed"].to_list() == [False, False, False, True, False]
     assert (run.summary["sessions"]["after_failed"], run.summary["sessions"]["time_s"]["count"]) == (1, 0)
-    assert any("1 turn followed a failed one" in note for note in run.summary["notes"])
+    said = " ".join(run.summary["notes"])
+    assert "1 turn followed a failed one" in said and "Skipped turns make 1 of 1 session shorter" in said
 
 
 def test_resume_goes_on_in_mid_session(play, loopback, tmp_path):
