@@ -46,15 +46,20 @@ class Solution:
 
 @dataclass(frozen=True, eq=False)
 class _Round:
-    """The misses near a point, as a plane."""
+    """The misses near a point, as a plane. `bend` is how far each strays from it within the cloud.
+
+    Near saturation, a request that does not wait at the point waits long a little way off. Its slope is then
+    steep and its miss small, which would pin the fit there if its bend did not count against it.
+    """
 
     point: Array
     slopes: Array
+    bend: Array
     noise: Array
     share: Array
 
     def weights(self, misses: Array) -> Array:
-        return self.share / self.noise**2 / (1 + (misses / self.noise / 2) ** 2)
+        return self.share / (self.noise**2 + (misses / 2) ** 2 + self.bend**2)
 
     def doubt(self, misses: Array) -> tuple[Array, Array]:
         """The share of the starting variance that is left along some axes, and those axes."""
@@ -96,7 +101,8 @@ def solve(
             offsets = np.linalg.qr(random.normal(size=reach.shape))[0] * np.sqrt(prior.size) @ reach
             up, down = (misses(recordings, point + sign * offsets) for sign in (1, -1))
             here = misses(recordings, [point])[0]
-            near = _Round(point, np.linalg.solve(offsets, (up - down) / 2), *_noise(recordings, here))
+            bend = np.sqrt((((up + down) / 2 - here) ** 2).mean(axis=0))
+            near = _Round(point, np.linalg.solve(offsets, (up - down) / 2), bend, *_noise(recordings, here))
             kept, axes = near.doubt(here)
             reach = (axes * np.minimum(_REACH * np.sqrt(kept), _MOST_REACH)).T
             loss, point = best(recordings, near)
