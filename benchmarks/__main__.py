@@ -23,6 +23,8 @@ def main(arguments: list[str]) -> None:
         ["replaying"],
         ["turns"],
         ["generating"],
+        ["accuracy"],
+        ["simulating", *mooncake],
     ]
     if visible_gpus():
         runs.append(["gpu", *mooncake])

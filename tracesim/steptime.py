@@ -6,6 +6,9 @@ from analysis.cache.blocks import Array
 from tracesim.engine.state import Costs, Rules
 from tracesim.profile import ServerLimits, StepTime
 
+# Output tokens a second. vLLM's one front-end process, which the simulator takes to keep up, saturated at
+# about 12,000 on an H100's host, and arrivals then queued in it.
+MOST_STREAMED = 8000
 _LARGEST_GRAPH = 512
 
 

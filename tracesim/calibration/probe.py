@@ -17,6 +17,7 @@ import traceio
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 from tracesim.calibration.observed import most_at_once
+from tracesim.steptime import MOST_STREAMED
 
 _LADDER = (16, 256, 1024, 64, 512, 2048, 128, 384, 768, 192, 1536, 320, 640, 96, 448, 32)
 _MOST_SEQS = 512  # more streams than this measure the front end and the client, not the card
@@ -37,6 +38,12 @@ class Pace:
     def prompt_s(self, tokens: int) -> float:
         """Attention about doubles a token's time at 60,000 tokens."""
         return max(1.5 * self.step_s, tokens * self.token_s * (1 + tokens / 60_000))
+
+    @property
+    def streams(self) -> int:
+        """The most requests that may decode at once without measuring the front end."""
+        counts = np.arange(1, min(self.max_seqs, _MOST_SEQS) + 1)
+        return int((counts / np.hypot(self.step_s, counts * self.token_s) <= MOST_STREAMED).sum())
 
     def steps(self, seconds: float, least: int = 4) -> int:
         """An output that lasts about this long, and leaves half the context for a prompt."""
@@ -145,9 +152,7 @@ def _long(pace: Pace, seconds: float) -> Scene:
 def _crowd(pace: Pace, seconds: float) -> Scene:
     """A batch that grows to the limit and shrinks again, with little context: the cost of each sequence."""
     scene, output = Scene("crowd", pace.block_size), min(pace.steps(seconds / 3), 300)
-    count = min(
-        pace.max_seqs, _MOST_SEQS, 0.8 * pace.cache_tokens / (output + 32), seconds / 64 / pace.token_s
-    )
+    count = min(pace.streams, 0.8 * pace.cache_tokens / (output + 32), seconds / 64 / pace.token_s)
     for number in range(max(int(count), 2)):
         scene.add(number / count * output * pace.step_s / 2, 16, output)
     return scene
@@ -157,7 +162,7 @@ def _full(pace: Pace, seconds: float) -> Scene:
     """Prompts at once until the cache is nearly full, then decoding: sustained prefill, and context."""
     scene, output = Scene("full", pace.block_size), pace.steps(seconds / 4)
     tokens = min(0.7 * pace.cache_tokens, 0.5 * seconds / pace.token_s)
-    count = int(np.clip(tokens / 1500, 2, max(min(pace.max_seqs - 2, 64), 2)))
+    count = int(np.clip(tokens / 1500, 2, max(min(pace.streams - 2, 64), 2)))
     output = int(np.clip(0.15 * pace.cache_tokens / count, 4, output))
     prompt = int(np.clip(tokens / count, 16, pace.context - output))
     for number in range(count):
@@ -171,14 +176,15 @@ def _shared(pace: Pace, seconds: float) -> Scene:
     scene, output = Scene("shared", pace.block_size), min(pace.steps(seconds / 3), 400)
     length = int(np.clip(0.1 * seconds / pace.token_s, 32, min(3000, pace.context - output - 32)))
     count = min(
-        pace.max_seqs - 2,
+        pace.streams - 2,
         64,
         (0.8 * pace.cache_tokens - length) / (output + 32),
         seconds / 200 / pace.token_s,
     )
     prefix, start_s = scene.add(0, length, 2), pace.prompt_s(length) + 2 * pace.step_s
+    gap_s = max(pace.step_s / 2, 4 * _FRONT_S)  # closer ones, with their long prompts, queue in the front end
     for number in range(max(int(count), 2)):
-        scene.add(start_s + number * pace.step_s / 2, length + 16, output, prefix)
+        scene.add(start_s + number * gap_s, length + 16, output, prefix)
     _interrupt(scene, pace, start_s + output * pace.step_s * 0.7, output // 2)
     return scene
 
@@ -197,7 +203,7 @@ def _mix(pace: Pace, seconds: float) -> Scene:
     usual = float(np.clip(seconds / 100 / pace.token_s, 16, min(500, pace.context / 8)))
     gap_s = 2 * pace.prompt_s(int(1.5 * usual))
     # Keep what runs at once well within the limits: near them, small errors grow large.
-    running = min(0.6 * pace.max_seqs, 0.25 * pace.cache_tokens / usual)
+    running = min(0.6 * pace.streams, 0.25 * pace.cache_tokens / usual)
     output = min(pace.steps(min(seconds / 16, running * gap_s / 2.5)), pace.context // 4)
     while at_s < 0.75 * seconds or len(scene.rows) < 4:
         prompt = int(np.clip(random.lognormal(math.log(usual), 0.9), 8, pace.context // 2))

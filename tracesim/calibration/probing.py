@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import math
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -74,7 +76,8 @@ def _replay(scene: Scene, client: Engine, url: str | None, out: Path) -> Run:
     settings = Settings(all=True, max_gap=math.inf, timeout=_TIMEOUT_S)
     if scene.one_at_a_time:
         settings = replace(settings, concurrency=1)
-    run = Replay(scene.trace(), settings, client, url, show=lambda plan: None).run(out, False, page=False)
+    with redirect_stderr(io.StringIO()):  # a scene queues on purpose, so a replay's advice does not apply
+        run = Replay(scene.trace(), settings, client, url, show=lambda plan: None).run(out, False, page=False)
     summary = summary_of(run)
     refuse_unmodelled(summary.server, "The server")
     if summary.requests.ok < len(scene.rows):

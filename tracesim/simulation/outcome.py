@@ -18,6 +18,7 @@ from traceio.common.words import duration, plural
 from tracesim.engine.state import FINE_GAPS, Fleet
 from tracesim.simulation.backlog import Backlogs, backlogs
 from tracesim.simulation.deployment import Deployment
+from tracesim.steptime import MOST_STREAMED
 
 _OUTSIDE = 0.01  # of the cards' time
 _REACHED = {"seqs": "sequences", "tokens": "tokens", "context": "context_tokens", "length": "request_tokens"}
@@ -85,6 +86,12 @@ class Finished:
             yield (
                 f"{self._outside_share:.0%} of the cards' time went to steps beyond the range that the "
                 f"profile's runs covered ({past}). Their times are extrapolated."
+            )
+        if (streamed := (self.requests["end"] - self.requests["prompt"]).sum() / self.busy_s) > MOST_STREAMED:
+            yield (
+                f"A busy replica streams {streamed:,.0f} tokens a second. From about {MOST_STREAMED:,}, "
+                "vLLM's front end can fall behind, which is not simulated: real TTFT may be far higher, "
+                "unless --api-server-count is raised."
             )
         if deployment.offload_blocks:
             yield "The CPU tier follows vLLM's rules, but is unchecked: no GPU run has confirmed its results."
