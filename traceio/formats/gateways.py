@@ -18,7 +18,7 @@ _HELICONE_PROMPT = ("prompt_tokens", "prompt_cache_read_tokens", "prompt_cache_w
 
 
 def _litellm(row: dict[str, Any]) -> Mapping[str, Any] | NoRequest:
-    call = str(row.get("call_type") or "").lower()
+    call = str(row.get("call_type") or "").strip().lower()
     # Besides its own names for calls, the proxy logs routes, and passes unknown ones through.
     if "/" in call or "passthrough" in call.replace("_", ""):
         if reason := calls.by_path(call, row.get("completion_tokens")):

@@ -20,12 +20,13 @@ _CACHED = ("input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
 @functools.lru_cache(maxsize=4096)
 def _counts(details: str) -> tuple[Any, Any, Any]:
     """Input, output and cached tokens. The keys are the integration's own, and should not overlap."""
-    usage = {
-        coerce.fold(key): coerce.integer(n) for key, n in calls.as_object(details).items() if n is not None
-    }
-    known = {key: n for key, n in usage.items() if n is not None}
-    if len(known) < len(usage) or not isinstance(coerce.structure(details), dict | list):
+    usage = {coerce.fold(key): n for key, n in calls.as_object(details).items()}
+    known = {key: count for key, n in usage.items() if (count := coerce.integer(n)) is not None}
+    odd = any(not coerce.is_missing(n) for key, n in usage.items() if key not in known)
+    if odd or not isinstance(coerce.structure(details), dict | list):
         return details, None, None  # which is then refused as a count
+    for side in {"input", "output"}.intersection(usage).difference(known):
+        known = {key: n for key, n in known.items() if side not in key}  # the other parts are not the whole
     inputs = [n for key, n in known.items() if "input" in key or key == "prompt_tokens"]
     outputs = [
         n for key, n in known.items() if "output" in key or key in ("completion_tokens", "reasoning_tokens")

@@ -99,14 +99,14 @@ def _span(span: Mapping[str, Any], shared: Mapping[str, Any]) -> _Span:
         row = {"start_time": span["start_time"], "end_time": span.get("end_time")}
         resource = span.get("resource_attributes") or calls.as_object(span.get("resource")).get("attributes")
         shared = {**shared, **_attributes(resource)}
-    operation = str(own.get("gen_ai.operation.name") or "").lower()
+    operation = str(own.get("gen_ai.operation.name") or "").strip().lower()
     reason = _reason(operation, str(span.get("name")).lower(), own)
     if reason not in (None, calls.CACHE_HIT):  # a hit still shows that the span around it reached no model
         row = {label: own[label] for label in (_SESSION, _USER) if label in own}
     else:
         status = coerce.structure(span.get("status"))
         code = status.get("code", status.get("status_code")) if isinstance(status, dict) else status
-        failed = str(code).upper().endswith(("2", "ERROR")) or bool(own.get("error.type"))
+        failed = coerce.integer(code) == 2 or "ERROR" in str(code).upper() or bool(own.get("error.type"))
         # A name with no dot is not OpenTelemetry's, and could be taken for one of a role's usual names.
         row |= {k: v for k, v in {**shared, **own}.items() if "." in k and not k.startswith(_TEXTS)}
         row |= {"span_id": name, "status": not failed, "body": _request(own)}

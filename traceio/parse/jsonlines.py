@@ -21,7 +21,7 @@ MAX_SESSION_BYTES = 512 << 20  # a line that holds a session repeats its block i
 
 _SPREAD = re.compile(rb"\s*(?:\[\s*(?:\{|\]|$)|\{[ \t\r]*\n\s*\")")
 _SESSION = re.compile(rb'\{.{0,4096}?"(?:requests|input_lens)": ?\[')
-_OBJECT_LINE = re.compile(rb'^[ \t]*\{\s*["\'}]', re.MULTILINE)
+_OBJECT_LINE = re.compile(rb'^[ \t]*\{\s*(?:["\']|\}[ \t\r]*$)', re.MULTILINE)
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
 _PAGE = re.compile(r'\{\s*"data"\s*:\s*(?=\[)')

@@ -245,3 +245,12 @@ def test_failures_in_batches(read_records):
 def test_published_files(real_traces, name, format, totals):
     trace = traceio.read(real_traces / name)
     assert (trace.format, seen(trace, pl.len(), pl.col(COUNTS[:2]).sum())) == (format, [totals])
+
+
+def test_a_table_may_start_its_rows_with_an_empty_object(tmp_path):
+    assert table(as_csv(tmp_path / "log", [{"messages": {}} | spend()]))["input_tokens"].to_list() == [9]
+
+
+def test_langfuse_parts_do_not_stand_for_an_unknown_whole(read_records):
+    trace = read_records([observation({"input": None, "input_cached_tokens": 4, "output": 2})])
+    assert seen(trace, "input_tokens", "output_tokens") == [(None, 2)]

@@ -127,3 +127,10 @@ def test_a_misshapen_batch_names_its_line_and_can_be_skipped(tmp_path):
 def test_a_logs_own_spans_do_not_make_it_telemetry(read_records):
     row = {"timestamp": "2026-03-02T09:00:00Z", "input_tokens": 9, "output_tokens": 2}
     assert read_records([row, row | {"spans": [[0, 4]]}]).format == "table"
+
+
+@pytest.mark.parametrize(
+    "status", [{"code": 2.0}, {"code": "STATUS_CODE_ERROR"}, {"status_code": "ERROR"}, "Error"]
+)
+def test_every_spelling_of_a_failure(read_records, status):
+    assert seen(read_records([span("a") | {"status": status}, span("b")]), "ok") == [(False,), (True,)]
