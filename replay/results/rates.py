@@ -19,10 +19,9 @@ def offered(plan: PlanFacts) -> Throughput:
     """
     if plan.concurrency or not plan.duration_s or (plan.sessions and plan.sessions.rate):
         return Throughput(None, None, None)
-    rate = (plan.requests - 1) / plan.duration_s
-    inputs = None if plan.uncounted else rate * plan.input_tokens / plan.requests
-    outputs = rate * plan.output_tokens / plan.requests if plan.forced == plan.requests else None
-    return Throughput(rate, inputs, outputs)
+    inputs = None if plan.uncounted else plan.input_tokens / plan.duration_s
+    outputs = plan.output_tokens / plan.duration_s if plan.forced == plan.requests else None
+    return Throughput(plan.requests / plan.duration_s, inputs, outputs)
 
 
 def with_goodput(run: Run, limits: dict[str, float]) -> Run:

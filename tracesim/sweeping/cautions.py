@@ -19,6 +19,7 @@ _SERVER = ("model", "version", "max_model_len", "num_blocks", "prefix_caching", 
 _LONG_PROMPT = 128  # tokens; a shorter one may hold no full block
 _WARM_SHARE = 0.75
 _SHORT_RUN = 10  # in median latencies
+_FIGURE = re.compile(r"\d[\d,.]*( \w+)?")  # with its unit
 
 
 def cautions(results: Results, runs: Mapping[str, Run], slo: Slo | None) -> Iterator[str]:
@@ -98,7 +99,7 @@ def _of_runs(summaries: Mapping[str, Summary]) -> Iterator[str]:
     for name, summary in summaries.items():
         for text in summary.notes:
             if not text.startswith("The simulation: "):  # a simulated run has these itself
-                alike[re.sub(r"[\d,.]+", "", text)[:28]][name] = text
+                alike[_FIGURE.sub("", text)][name] = text
     for texts in alike.values():
         text = next(iter(texts.values()))
         everywhere = len(texts) == len(summaries) and len({*texts.values()}) == 1

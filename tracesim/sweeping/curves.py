@@ -21,7 +21,7 @@ THROUGHPUT = "throughput.requests_per_s"
 METRICS = (  # paths in summary.json
     THROUGHPUT,
     *("throughput.input_tokens_per_s", "throughput.output_tokens_per_s"),
-    *(f"{name}.{point}" for name in TIMES for point in ("mean", "p50", "p90", "p99")),
+    *(f"{name}.{point}" for name in TIMES for point in ("mean", "p50", "p90", "p99", "max")),
     *("goodput.requests_per_s", "goodput.share", "cache.predicted_hit_rate", "cache.real_hit_rate"),
 )
 _JUDGED = ("status", "cause", "real_output", "requested_output", *TIMES)

@@ -19,10 +19,7 @@ from tracesim.sweeping.curves import THROUGHPUT, Curve, Point, Results
 from tracesim.sweeping.telling import points_of, sentences, table_of
 
 _AXES = {"speed": "Speed", "concurrency": "Concurrency", "session_rate": "Sessions started a second"}
-_LEGEND = (
-    "A bar is the 95% interval of the mean over the repeats. A ring marks the knee, and a cross a load that "
-    "misses the targets."
-)
+_BARS = "A bar is the 95% interval of the mean over the repeats."
 _GREY = "#666666"
 
 
@@ -31,7 +28,7 @@ def write_report(path: Path, results: Results, summaries: Sequence[Summary], slo
     parts: dict[str, Sequence[Element]] = {
         "Findings": [list(sentences(results))],
         "Notes": [results.notes] if results.notes else [],
-        "Curves": [_LEGEND, *figures(results, slo, caveat)],
+        "Curves": [*([_BARS] if results.repeats > 1 else []), *figures(results, slo, caveat)],
         "Points": [
             *(Titled(*table_of(results, curve)) for curve in results.curves),
             Titled(_runs(results), "Each run", "Its folder has a page of its own."),
@@ -44,17 +41,16 @@ def write_report(path: Path, results: Results, summaries: Sequence[Summary], slo
 
 
 def figures(results: Results, slo: Slo | None, caveat: str) -> Iterator[Figure]:
+    targets = [target for target in (slo.targets if slo else ()) if isinstance(target, Statistic)]
     for column, title in TIMES.items():
-        ax = _curves(
-            results,
-            {f"{column}.p50": "median", f"{column}.p99": "p99"},
-            title[0].upper() + title[1:] + caveat,
-        )
+        limits = {t.name.partition("_")[2]: t.limit_ms for t in targets if f"{t.metric}_ms" == column}
+        metrics = {f"{column}.{kind}": kind for kind in ("p50", "p99", *limits)}
+        ax = _curves(results, metrics, title[0].upper() + title[1:] + caveat)
         if not ax.has_data():
             continue
-        for target in slo.targets if slo else ():
-            if isinstance(target, Statistic) and f"{target.metric}_ms" == column:
-                ax.axhline(target.limit_ms, color=_GREY, linewidth=0.8, label=f"limit on {target.name}")
+        for index, (kind, ms) in enumerate(limits.items()):
+            dashes = ("-", ":", "-.")[index % 3]
+            ax.axhline(ms, color=_GREY, linewidth=0.8, linestyle=dashes, label=f"{kind} limit")
         yield Figure(_finish(ax, "Milliseconds"), column)
     ax = _curves(results, {THROUGHPUT: ""}, f"Throughput{caveat}")
     yield Figure(_finish(ax, "Requests served a second"), "throughput")
@@ -72,7 +68,7 @@ def _curves(results: Results, metrics: Mapping[str, str], title: str) -> Axes:
             if known := [point for point in curve.points if metric in point.metrics]:
                 x = [point.offered_requests_per_s if by_rate else point.load for point in known]
                 label = f"{curve.kind} {name}".strip()
-                _line(ax, curve, known, np.array(x), metric, style.COLOURS[index], label)
+                _line(ax, curve, known, np.array(x), metric, style.line(index)["color"], label)
     return ax
 
 
@@ -88,10 +84,14 @@ def _line(
         bars = ax.plot([x, x], [low, high], color=colour, linewidth=1, marker="_", scaley=False)
         for bar in bars:
             bar.set_gid("interval")
-    knee = [point.load == curve.knee for point in points]
-    missed = [point.meets is False for point in points]
-    ax.plot(x[knee], mean[knee], "o", color=_GREY, markerfacecolor="none", markersize=12)
-    ax.plot(x[missed], mean[missed], "x", color="black", markersize=8, markeredgewidth=0.8)
+    marks = {
+        "knee": ("o", 12, [point.load == curve.knee for point in points]),
+        "misses the targets": ("x", 8, [point.meets is False for point in points]),
+    }
+    for name, (shape, size, where) in marks.items():
+        if any(where):
+            label = "" if name in ax.get_legend_handles_labels()[1] else name
+            ax.plot(x[where], mean[where], shape, color="black", mfc="none", ms=size, mew=0.8, label=label)
 
 
 def _finish(ax: Axes, unit: str) -> Axes:

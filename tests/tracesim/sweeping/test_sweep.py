@@ -52,7 +52,7 @@ def test_a_queue_with_a_known_capacity_has_its_knee_and_its_limit_there(sweep, m
     monkeypatch.setattr(page, "write_report", write_page)
     result = sweep(STEADY, speeds="20,2,9,11,5,9.0", slo="ttft_p99=50ms")
     [curve] = result.summary["curves"]
-    assert column(curve, "offered_requests_per_s") == pytest.approx([2, 5, 9, 11, 20])
+    assert column(curve, "offered_requests_per_s") == pytest.approx([2.02, 5.05, 9.09, 11.11, 20.2])
     assert (curve["simulated"], curve["knee"], curve["highest_met"], curve["first_missed"]) == (
         True,
         9,
@@ -65,7 +65,7 @@ def test_a_queue_with_a_known_capacity_has_its_knee_and_its_limit_there(sweep, m
     assert json.loads((result.path / "sweep.json").read_text()) == result.summary
     assert replay.load(result.path / curve["points"][0]["runs"][0]).summary["settings"]["speed"] == 2
     text = (result.path / "report.html").read_text()
-    assert text.count("<figure>") == 4 and "(simulated)" in text and "is speed 9 (9 requests/s)" in text
+    assert text.count("<figure>") == 4 and "(simulated)" in text and "is speed 9 (9.09 requests/s)" in text
 
 
 def test_no_knee_or_limit_is_named_outside_the_loads(sweep, tmp_path):
@@ -118,7 +118,8 @@ def test_real_runs_start_cold_go_in_rounds_and_are_drawn_with_their_simulations(
     assert found["high"] == pytest.approx((one + other) / 2 + 12.706 * abs(one - other) / 2)
     assert not any("not cold" in text for text in result.summary["notes"])
     labels = drawn[2].axes.get_legend_handles_labels()[1]
-    assert labels == ["real median", "real p99", "simulated median", "simulated p99", "limit on latency_max"]
+    lines = {f"{kind} {point}" for kind in ("real", "simulated") for point in ("p50", "p99", "max")}
+    assert sorted(labels) == sorted({*lines, "max limit", "misses the targets"})
 
 
 def test_a_warm_cache_and_a_changed_server_are_told(sweep, loopback):
@@ -221,7 +222,7 @@ def test_the_command_prints_json_or_words_and_keeps_a_header_out_of_the_folder(l
     assert (status, json.loads(printed)["format_version"]) == (0, 1)
     assert not any(b"s3cret" in file.read_bytes() for file in (tmp_path / "out").rglob("*.*"))
     status, printed, _ = command("--speeds", "1,2", "--slo", "ttft_max=60s")
-    assert status == 1 and "speed 2 (200 requests/s) misses, with ttft_max not served" in " ".join(
+    assert status == 1 and "speed 2 (300 requests/s) misses, with ttft_max not served" in " ".join(
         printed.split()
     )
     status, _, told = command("--speeds", "1", "--kv-blocks", "9")
@@ -236,8 +237,8 @@ def test_compare_gives_the_offered_load_and_judges_finished_runs(sweep, loopback
     found = replay.compare_runs(path / "speed-5", path / "speed-11", closed, goodput=limits).to_json()[
         "metrics"
     ]
-    assert found["offered.requests_per_s"]["values"] == [pytest.approx(5), pytest.approx(11), None]
-    assert found["offered.output_tokens_per_s"]["values"][0] == pytest.approx(50)
+    assert found["offered.requests_per_s"]["values"] == [pytest.approx(5.05), pytest.approx(11.11), None]
+    assert found["offered.output_tokens_per_s"]["values"][0] == pytest.approx(50.5)
     assert found["goodput.share"]["values"] == [1, 21 / 101, 1]
     assert found["goodput.requests_per_s"]["values"][1] == own.summary["goodput"]["requests_per_s"]
     assert replay.load(path / "speed-5").summary["goodput"] is None
