@@ -6,6 +6,7 @@ import click
 import msgspec
 import polars as pl
 
+from analysis.routing.rules import ROUTERS
 from replay.backends.engine import Engine
 from replay.backends.engine_options import EngineCommand, engine_options
 from replay.planning.options import load_options
@@ -29,7 +30,7 @@ def main() -> None:
 @click.option("--profile", required=True, metavar="NAME_OR_FILE", help="A shipped one, or from `calibrate`.")
 @click.option("--out", "-o", metavar="DIR", help="The run folder (default runs/DATE-TIME).")
 @click.option("--replicas", type=int, metavar="N", help="Servers in the fleet (default 1).")
-@click.option("--router", metavar="NAME", help="How requests are spread: round-robin.")
+@click.option("--router", metavar="NAME", help=f"One of {', '.join(ROUTERS)}. Default: the first.")
 @click.option(
     "--kv-blocks", type=int, metavar="N", help="Each cache's size. Limits default to the profile's."
 )

@@ -41,7 +41,7 @@ class Router:
     def __init__(self, name: str, replicas: int, id_tokens: int, cache_tokens: int | None = None) -> None:
         rules.check_replicas(replicas)
         self._rule, self._id_tokens = rules.rule_of(name), id_tokens
-        self.reads_prompts = self._rule in (rules.CACHE_AWARE, rules.KV_AWARE)
+        self.reads_prompts = self._rule in rules.BY_PROMPT
         self._replicas, self._live = replicas, list(range(replicas))
         self._turn = 0  # where the search among equals begins
         self._in_flight, self._prefill, self._active = ([0] * replicas for _ in range(3))

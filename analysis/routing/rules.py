@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import hashlib
 
+import polars as pl
+
+from analysis.cache.blocks import Array
 from traceio.common.errors import TraceError
 
 ROUTERS = ("round-robin", "least-loaded", "session", "cache-aware", "kv-aware")
 ROUND_ROBIN, LEAST_LOADED, SESSION, CACHE_AWARE, KV_AWARE = range(len(ROUTERS))
+BY_LOAD = (LEAST_LOADED, CACHE_AWARE, KV_AWARE)  # these must hear of replies
+BY_PROMPT = (CACHE_AWARE, KV_AWARE)
 MOST_REPLICAS = 10_000
 
 # vllm-router's defaults. The fleet is out of balance when its loads differ by more than both measures.
@@ -31,6 +36,12 @@ def check_replicas(replicas: int) -> None:
 def session_key(session: str) -> int:
     """63 bits that are the same in every process. The session's replica is the key modulo the replicas."""
     return int.from_bytes(hashlib.blake2b(session.encode(errors="replace"), digest_size=8).digest()) >> 1
+
+
+def session_keys(sessions: pl.Series) -> Array:
+    """-1 for a row with no session."""
+    keys = {label: session_key(label) for label in sessions.drop_nulls().unique()}
+    return sessions.replace_strict(keys, default=-1, return_dtype=pl.Int64).to_numpy()
 
 
 def remembered_ids(rule: int, id_tokens: int, cache_tokens: int | None) -> int:

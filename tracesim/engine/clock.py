@@ -6,84 +6,107 @@ import numpy as np
 
 from analysis.cache.blocks import Array
 from analysis.cache.pool import free_blocks
+from analysis.routing.rules import KV_AWARE
 from traceio.common.jit import announce, kernel, step
+from tracesim.engine.events import END, FIRST_TOKEN, Agenda, next_event_s, push
+from tracesim.engine.routing import Routing, lacks_space
 from tracesim.engine.scheduler import count_gap, hold_blocks, name_blocks, plan, settle
-from tracesim.engine.state import NONE, PASSED, Fleet
+from tracesim.engine.sending import Sender, take_event
+from tracesim.engine.state import NONE, PASSED, Fleet, wide
 from tracesim.engine.timing import launch
 
 
 @kernel
-def advance(fleet: Fleet, ranks: Array, sent: int, turns: int) -> tuple[int, bool]:
-    """Run for so many turns, so that Ctrl-C is heard. Gives the requests sent, and whether work is left."""
-    count = len(fleet.requests)
-    while sent < min(fleet.rules.concurrency or count, count):
-        _send(fleet, sent, fleet.requests[sent]["sent_s"])
-        sent += 1
+def advance(fleet: Fleet, sender: Sender, routing: Routing, ranks: Array, turns: int) -> bool:
+    """Run for so many turns, so that Ctrl-C is heard. Gives whether work is left.
+
+    An event waits until no replica is due by its time, so it follows every first token and end before it.
+    Once no send depends on a reply, each replica runs to its end alone.
+    """
     finished = 0
     for place in range(len(fleet.replicas) - 1, 0, -1):
-        ranks[place] = _winner(fleet, ranks, place)
+        ranks[place] = _winner(fleet.replicas, ranks, place)
     for _ in range(turns):
-        # Replicas affect each other only while the end of one request sends the next.
-        if sent < count:
-            number, horizon = _earliest(fleet, ranks)
-        else:
+        together = sender.progress[0]["accepted"] < len(fleet.requests)
+        if not together:
             while finished < len(fleet.replicas) - 1 and fleet.replicas[finished]["clock"] == np.inf:
                 finished += 1
-            number, horizon = finished, np.inf
-        replica = fleet.replicas[number]
-        if replica["clock"] == np.inf:
-            return sent, False
-        if replica["must_settle"]:
-            for _ in range(min(settle(fleet, number), count - sent)):
-                _send(fleet, sent, replica["clock"])
-                _rank(fleet, ranks, fleet.requests[sent]["replica"])
-                sent += 1
-        _turn(fleet, number, horizon)
-        if sent < count:
-            _rank(fleet, ranks, number)
-    return sent, True
+        number = ranks[1] if together else finished
+        replica, horizon = fleet.replicas[number], np.inf
+        if together and next_event_s(sender.agenda) < (replica["due_s"] if sender.listens else np.inf):
+            if lacks_space(routing):
+                return True
+            index = take_event(sender, routing, fleet.requests)
+            if index == NONE:
+                continue
+            number = _arrive(fleet, index)
+        elif replica["clock"] == np.inf:
+            return False
+        else:
+            if replica["must_settle"] and settle(fleet, number) and together:
+                _report(fleet, number, sender.agenda, routing.rule == KV_AWARE)
+            if together:
+                horizon = min(_second_s(fleet.replicas, ranks), next_event_s(sender.agenda))
+            _turn(fleet, number, horizon)
+        if together and sender.listens:
+            _rank(fleet.replicas, ranks, number)
+    return True
 
 
 announce(advance, "Compiling the simulator, which takes up to half a minute. Later runs reuse it.")
 
 
 @step
-def _earliest(fleet: Fleet, ranks: Array) -> tuple[int, float]:
-    """The replica that is due next, and when another one is.
+def _second_s(replicas: Array, ranks: Array) -> float:
+    """When a replica is due other than the next one, which is `ranks[1]`.
 
     `ranks` is a tournament: its second half lists the replicas, and place p has the earlier of 2p and 2p + 1.
     """
-    place, second_s = len(fleet.replicas) + ranks[1], np.inf
+    place, second_s = len(replicas) + ranks[1], np.inf
     while place > 1:
-        second_s = min(second_s, fleet.replicas[ranks[place ^ 1]]["due_s"])
+        second_s = min(second_s, replicas[ranks[place ^ 1]]["due_s"])
         place >>= 1
-    return ranks[1], second_s
+    return second_s
 
 
 @step
-def _rank(fleet: Fleet, ranks: Array, number: int) -> None:
+def _rank(replicas: Array, ranks: Array, number: int) -> None:
     """A replica's `due_s` has changed."""
-    place = len(fleet.replicas) + number
+    place = len(replicas) + number
     while place > 1:
         place >>= 1
-        ranks[place] = _winner(fleet, ranks, place)
+        ranks[place] = _winner(replicas, ranks, place)
 
 
 @step
-def _winner(fleet: Fleet, ranks: Array, place: int) -> int:
+def _winner(replicas: Array, ranks: Array, place: int) -> int:
     one, other = ranks[2 * place], ranks[2 * place + 1]
-    return one if fleet.replicas[one]["due_s"] <= fleet.replicas[other]["due_s"] else other
+    return one if replicas[one]["due_s"] <= replicas[other]["due_s"] else other
 
 
 @step
-def _send(fleet: Fleet, index: int, now: float) -> None:
-    """Round-robin. A replica's front end takes one request at a time."""
-    request, costs, number = fleet.requests[index], fleet.costs, index % len(fleet.replicas)
+def _report(fleet: Fleet, number: int, agenda: Agenda, first_tokens: bool) -> None:
+    """Tell the client what the step that was just settled gave, at the time when it would hear of it."""
+    slot = (fleet.replicas[number]["settled"] - 1) % 2
+    for place in range(fleet.batches[number, slot]["size"]):
+        entry = fleet.entries[number, slot, place]
+        request = fleet.requests[entry["request"]]
+        if entry["samples"]:
+            heard_s = max(request["last_s"], request["first_s"] + fleet.costs.reply_token * request["prompt"])
+            if first_tokens and request["known"] == request["prompt"] + 1:
+                push(agenda, heard_s, wide(FIRST_TOKEN), entry["request"])
+            if request["known"] == request["end"]:
+                push(agenda, heard_s, wide(END), entry["request"])
+
+
+@step
+def _arrive(fleet: Fleet, index: int) -> int:
+    """A replica's front end takes one request at a time. Gives the replica."""
+    request, costs, number = fleet.requests[index], fleet.costs, fleet.requests[index]["replica"]
     replica = fleet.replicas[number]
     work_s = costs.front + costs.front_token * request["prompt"]
-    replica["front_free_s"] = max(replica["front_free_s"], now + request["accept_s"]) + work_s
-    request["sent_s"], request["ready_s"] = now, replica["front_free_s"] + costs.delay
-    request["replica"], request["next"] = number, NONE
+    replica["front_free_s"] = max(replica["front_free_s"], request["ready_s"] + costs.accept) + work_s
+    request["ready_s"], request["next"] = replica["front_free_s"] + costs.delay, NONE
     if replica["waiting"] == NONE:
         replica["waiting"] = index
     else:
@@ -92,6 +115,7 @@ def _send(fleet: Fleet, index: int, now: float) -> None:
     if replica["planned"] == replica["settled"] and not replica["must_settle"]:
         replica["clock"] = min(replica["clock"], request["ready_s"])
     replica["due_s"] = max(min(replica["due_s"], request["ready_s"]), replica["clock"])
+    return number
 
 
 @step

@@ -3,39 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar, get_type_hints
 
 import numpy as np
 
-from analysis.cache.blocks import Array
 from analysis.cache.pool import CLAIM, Pool, first_names
+from analysis.routing.rules import BY_LOAD, ROUND_ROBIN, ROUTERS, rule_of
 from traceio.common.errors import TraceError
 from tracesim.engine import state
 from tracesim.engine.clock import advance
+from tracesim.engine.routing import Routing
+from tracesim.engine.sending import Sender
 from tracesim.engine.state import Costs, Fleet, Rules
-from tracesim.engine.timing import accept_waits
+from tracesim.engine.traffic import Traffic
 
 _TURNS = 200_000
 Values = TypeVar("Values", Rules, Costs)
-
-
-@dataclass(frozen=True, eq=False)
-class Traffic:
-    """Requests in the order sent. Request i's prompt is `counts[i]` of the `numbers` from `starts[i]` on.
-
-    Each number stands for `id_tokens[i]` tokens and for the whole prefix up to them. The rest of a prompt,
-    and every output, is shared with no other request.
-    """
-
-    sent_s: Array
-    prompts: Array
-    outputs: Array
-    numbers: Array
-    starts: Array
-    counts: Array
-    id_tokens: Array
-    told_hits: Array | int = state.NONE  # in blocks, where a real run is repeated
 
 
 def run_fleet(
@@ -47,16 +30,14 @@ def run_fleet(
     covered: tuple[int, int, int, int] = (0, 0, 0, 0),
     log_rows: int = 0,
     watch: Callable[[Fleet], None] | None = None,
+    router: str = ROUTERS[0],
 ) -> Fleet:
     """Every request must fit a cache. `covered` is the profile's seqs, tokens, context and length."""
     rules, costs = _typed(rules), _typed(costs)
     _check(traffic, rules, costs, block_size, replicas)
     count = len(traffic.prompts)
     requests = np.zeros(count, state.REQUEST)
-    requests["sent_s"], requests["told_hits"] = traffic.sent_s, traffic.told_hits
-    on_clock = slice(rules.concurrency or count)
-    requests["accept_s"] = costs.accept
-    requests["accept_s"][on_clock] += accept_waits(traffic.sent_s[on_clock], costs.accept / replicas)
+    requests["told_hits"] = traffic.told_hits
     requests["prompt"] = requests["known"] = traffic.prompts
     requests["end"] = requests["prompt"] + traffic.outputs
     needs = -(-requests["end"].astype(np.int64) // block_size)
@@ -67,6 +48,7 @@ def run_fleet(
     claims["listed"] = np.minimum(requests["prompt"], traffic.counts * claims["id_tokens"]) // block_size
 
     total, largest, seqs = int(needs.sum()), int(needs.max(initial=0)), min(rules.max_seqs, count)
+    cache_tokens = max(rules.usable_blocks, rules.offload_blocks) * int(block_size)
     rules = rules._replace(  # a cache larger than the total never fills
         usable_blocks=min(rules.usable_blocks, total), offload_blocks=min(rules.offload_blocks, total)
     )
@@ -93,9 +75,13 @@ def run_fleet(
         reach=np.array([(0, 0, 0, 0, 0, 0), (0, *covered, 0)], state.REACH),
         log=np.zeros((log_rows, 4), np.int64),
     )
-    sent, unfinished, ranks = 0, True, np.arange(-replicas, replicas)
+    rule = rule_of(router) if replicas > 1 else ROUND_ROBIN
+    routing = Routing.of(rule, traffic, numbers, replicas, cache_tokens)
+    sender = Sender.of(traffic, rules.concurrency, costs.accept / replicas, rule in BY_LOAD)
+    unfinished, ranks = True, np.arange(-replicas, replicas)
     while unfinished:
-        sent, unfinished = advance(fleet, ranks, sent, _TURNS)
+        routing = routing.with_space()
+        unfinished = advance(fleet, sender, routing, ranks, _TURNS)
         if watch:
             watch(fleet)
     if (requests["status"] != state.DONE).any():

@@ -27,10 +27,10 @@ def plan(fleet: Fleet, number: int) -> Record:
 
 
 @step
-def settle(fleet: Fleet, number: int) -> int:
-    """The oldest step in flight has ended. Gives how many requests ended with it."""
+def settle(fleet: Fleet, number: int) -> bool:
+    """The oldest step in flight has ended. Gives whether it held a first or a last token."""
     replica, offloads = fleet.replicas[number], fleet.rules.offload_blocks > 0
-    slot, ended = replica["settled"] % 2, 0
+    slot, began, ended = replica["settled"] % 2, False, False
     replica["settled"] += 1
     for place in range(fleet.batches[number, slot]["size"]):
         entry = fleet.entries[number, slot, place]
@@ -38,6 +38,7 @@ def settle(fleet: Fleet, number: int) -> int:
         request = fleet.requests[index]
         request["in_flight"] -= entry["tokens"]
         if entry["samples"]:
+            began |= request["known"] == request["prompt"]
             _deliver(fleet, request, replica["clock"])
         if request["status"] == RUNNING:  # one that was preempted meanwhile only gets its token
             computed = request["computed"] - request["in_flight"]
@@ -46,12 +47,12 @@ def settle(fleet: Fleet, number: int) -> int:
             if offloads:
                 copy_to_cpu(fleet, number, index, computed - entry["tokens"], computed)
         if request["known"] == request["end"]:
-            ended += 1
+            ended = True
             request["status"] = DONE
             _release(fleet, number, index)
     if ended:
         _drop_ended(fleet, number)
-    return ended
+    return began or ended
 
 
 @step

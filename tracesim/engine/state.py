@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,11 @@ WAITING, PASSED, LOADING, RUNNING, DONE = range(5)  # one that waits for another
 # A gap between tokens is counted to the microsecond up to a second, and then to the millisecond.
 FINE_GAPS = 1_000_000
 GAP_BINS = 2 * FINE_GAPS
+# A step is compiled anew for each constant and each width of integer it is given, unless they are `wide`.
+wide: Any = np.int64
 
 
-def _record(floats: str, counts: str, width: str = "i8") -> np.dtype:
+def record(floats: str, counts: str, width: str = "i8") -> np.dtype:
     fields = [(name, "f8") for name in floats.split()] + [(name, width) for name in counts.split()]
     return np.dtype(fields, align=True)
 
@@ -24,24 +26,24 @@ def _record(floats: str, counts: str, width: str = "i8") -> np.dtype:
 # `ready_s` is when the scheduler can first see it, or when its blocks will have loaded. `known` counts its
 # prompt and the tokens that have come back, up to `end`, and `pending` those that steps in flight will give.
 # `told_hits` are the blocks that it hit in a real run, which its first admission then repeats, or NONE.
-REQUEST = _record(
-    "sent_s accept_s ready_s queue_s first_s last_s max_gap_s",
+REQUEST = record(
+    "sent_s ready_s queue_s first_s last_s max_gap_s",
     "prompt end known computed pending in_flight told_hits cached loaded preemptions replica status next",
     "i4",
 )
 # `clock` is when the scheduler next acts; the other times are when each resource is free again. `steady`
 # counts the latest steps in a row that only decoded one token for each of the same requests. Before `due_s`
-# none of its requests can end, so until then its clock may lag behind the other replicas'.
-REPLICA = _record(
+# no request of its own can give a first token or end, so until then its clock may lag behind the others'.
+REPLICA = record(
     "clock due_s card_free_s front_free_s link_free_s busy_s",
     "running waiting last_waiting loading last_loading planned settled must_settle steady held",
 )
 # A step in flight, and what its time depends on: the tokens of `context` that it reads, the part of those
 # read by requests that only decode, and the `pairs` of tokens that attention relates in the other requests.
-BATCH = _record("end_s pairs", "size tokens context decode_context prompts longest")
-ENTRY = _record("", "request tokens samples")
+BATCH = record("end_s pairs", "size tokens context decode_context prompts longest")
+ENTRY = record("", "request tokens samples")
 # The largest that steps reached, and the card's time in steps that went past the profile's range.
-REACH = _record("outside_s", "seqs tokens context length logged")
+REACH = record("outside_s", "seqs tokens context length logged")
 
 
 class Rules(NamedTuple):

@@ -2,26 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from analysis.cache.blocks import Array
 from analysis.cache.pool import Record, free_blocks
 from traceio.common.jit import step
 from tracesim.engine.state import Fleet
-
-_LONGEST_ACCEPT_S = 1.0
-
-
-def accept_waits(sent_s: Array, each_s: float) -> Array:
-    """A front end accepts every connection of a burst before it reads one, so each waits for the others.
-
-    A burst is taken to be spread evenly, so `each_s` is one connection's time over the number of replicas.
-    """
-    before_s = each_s * np.arange(len(sent_s))
-    began_s = np.maximum.accumulate(sent_s - before_s) + before_s
-    last = np.append(sent_s[1:] >= began_s[:-1] + each_s, True)[: len(sent_s)]
-    burst_s = np.minimum.accumulate(np.where(last, began_s, np.inf)[::-1])[::-1]
-    return np.clip(burst_s - sent_s, 0, _LONGEST_ACCEPT_S)
 
 
 @step

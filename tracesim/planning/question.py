@@ -11,11 +11,11 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
+from analysis.routing.rules import MOST_REPLICAS, ROUTERS
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 from tracesim.planning.trial import Goal
 from tracesim.profile import Profile, check_gpus, flag_of
-from tracesim.simulation.deployment import MOST_REPLICAS, ROUTERS
 from tracesim.slo import Slo, Written, parse_slo
 
 Named = Profile | str | os.PathLike[str]

@@ -11,14 +11,13 @@ from functools import cached_property
 import msgspec
 
 from analysis.cache import sizes
+from analysis.routing.rules import ROUTERS, check_replicas, rule_of
 from replay.store.summary import ServerFacts
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 from traceio.common.words import plural
 from tracesim.profile import Profile, ServerLimits, flag_of, load_profile
 
-ROUTERS = ("round-robin",)
-MOST_REPLICAS = 10_000
 USUAL_GB_PER_S = 25.0  # about what one PCIe 4 link carries, and half of PCIe 5
 _MOST_SEATS = 2**26  # in all replicas
 
@@ -42,12 +41,8 @@ class Deployment:
 
     def __post_init__(self) -> None:
         make_plain(self)
-        if type(self.replicas) is not int or not 1 <= self.replicas <= MOST_REPLICAS:
-            raise TraceError(
-                f"--replicas must be a whole number from 1 to {MOST_REPLICAS:,}, not {self.replicas!r}."
-            )
-        if self.router not in ROUTERS:
-            raise TraceError(f"The simulator has no router {self.router!r}. It has {', '.join(ROUTERS)}.")
+        check_replicas(self.replicas)
+        rule_of(self.router)
         for name in ("async_scheduling", "prefix_caching"):
             if type(getattr(self, name)) not in (bool, type(None)):
                 raise TraceError(f"{name} must be True or False, not {getattr(self, name)!r}.")

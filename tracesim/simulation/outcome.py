@@ -127,7 +127,8 @@ class Finished:
     def _backlogs(self) -> Backlogs:
         if self.plan.facts.concurrency:  # each request waits for the end of another, so none can pile up
             return Backlogs()
-        return backlogs(*(self.requests[name] for name in ("replica", "sent_s", "ready_s", "queue_s")))
+        order = np.argsort(self.requests["sent_s"], kind="stable") if self.plan.turns else slice(None)
+        return backlogs(*(self.requests[name][order] for name in ("replica", "sent_s", "ready_s", "queue_s")))
 
 
 def columns_of(done: Array) -> pl.DataFrame:

@@ -65,7 +65,7 @@ def simulate(
     `options` are the command's. For the fleet: `replicas`, `router`, `kv_blocks`, `max_model_len`,
     `max_num_seqs`, `max_num_batched_tokens`, `async_scheduling`, `prefix_caching`, `offload_size`,
     `offload_bandwidth` and `kv_model`. For rows and load, as in `replay.run`: `all`, `limit`, `speed`,
-    `concurrency`, `max_gap`, `max_output`, `over_context`, `thinking` and `goodput`.
+    `concurrency`, `turns`, `session_rate`, `max_gap`, `max_output`, `over_context`, `thinking` and `goodput`.
     """
     return Simulator.of(read(trace, shared_ids=shared_ids), profile, tokenizer, options, note).run(out)
 
@@ -174,4 +174,5 @@ def run_deployment(
             deployment.replicas,
             covered,
             watch=None if quiet else watch,
+            router=deployment.router,
         )

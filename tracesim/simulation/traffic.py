@@ -11,6 +11,7 @@ import polars as pl
 
 from analysis.cache.blocks import Array, Blocks, flatten
 from analysis.cache.tree import build_tree, number_blocks
+from analysis.routing.rules import session_keys
 from replay.planning.bodies import Prompts
 from replay.planning.choose import Skip
 from replay.planning.plan import Plan, Row, rows_of
@@ -20,7 +21,8 @@ from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
 from traceio.text.blocks import block_hashes
-from tracesim.engine.fleet import Traffic
+from tracesim.engine.state import NONE
+from tracesim.engine.traffic import Traffic
 
 
 def settle_lengths(workload: Workload, settings: Settings) -> list[str]:
@@ -61,15 +63,22 @@ def traffic_of(plan: Plan, prompts: Prompts, block_size: int, outputs: pl.Series
     sent = plan.columns.select(pl.col("planned_s").fill_null(0), length, output.alias("output"), "skip")
     sent_s, lengths, outs, _ = (column.to_numpy() for column in sent.filter(pl.col("skip").is_null()))
     id_tokens = np.full(len(sent_s), prompts.block_size, np.int64)
-    if plan.facts.without_block_ids == plan.facts.requests:
-        nothing = np.zeros(len(sent_s), np.int64)
-        return Traffic(sent_s, lengths, outs, np.zeros(0, np.int32), nothing, nothing, id_tokens)
+    if turns := plan.turns:
+        sent_s = turns.start_s[turns.session] + turns.traced_s
+    numbers: Array = np.zeros(0, np.int32)
+    starts = counts = np.zeros(len(sent_s), np.int64)
+    if plan.facts.without_block_ids < plan.facts.requests:
+        scopes: list[Array] = []
+        ids, listed = flatten(_id_lists(plan, prompts, block_size, scopes, id_tokens))
+        blocks = Blocks.of(ids, listed.fill_null(0).to_numpy().astype(np.int64), np.concatenate(scopes))
+        numbers, starts, counts = number_blocks(blocks, build_tree(blocks))[0], blocks.starts, blocks.lengths
+    keys = _session_keys(plan) if plan.facts.sessions else NONE
+    return Traffic(sent_s, lengths, outs, numbers, starts, counts, id_tokens, session_keys=keys, turns=turns)
 
-    scopes: list[Array] = []
-    ids, counts = flatten(_id_lists(plan, prompts, block_size, scopes, id_tokens))
-    blocks = Blocks.of(ids, counts.fill_null(0).to_numpy().astype(np.int64), np.concatenate(scopes))
-    numbers, _ = number_blocks(blocks, build_tree(blocks))
-    return Traffic(sent_s, lengths, outs, numbers, blocks.starts, blocks.lengths, id_tokens)
+
+def _session_keys(plan: Plan) -> Array:
+    batches = plan.read_again("id", "block_ids", "body")
+    return session_keys(pl.concat(rows["session"].filter(rows["skip"].is_null()) for rows in batches))
 
 
 def _id_lists(

@@ -1,12 +1,15 @@
 """The compiled simulator equals its plain twin, and taking many steps at once changes nothing."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 
+from analysis.routing.rules import ROUTERS
+from replay.planning.turns import Turns
 from tests.tracesim.engine import twin
-from tests.tracesim.engine.workloads import outcome, waits, workload
+from tests.tracesim.engine.workloads import Ask, Workload, outcome, rules, waits, workload
 from tracesim.engine import fleet
 
 SEEDS = range(1000, 1025)
@@ -27,6 +30,38 @@ def told(seed):
     return load._replace(asks=[ask._replace(told_hits=n) for ask, n in zip(load.asks, hits, strict=True)])
 
 
+def routed(router, seed, **changes):
+    load, rng = several(seed, one_id_size=True, **changes), random.Random(seed)
+    asks = [ask._replace(session=rng.choice([None, *"abcdef"])) for ask in load.asks]
+    return load._replace(asks=asks, router=router)
+
+
+def with_turns(seed, concurrency=0):
+    """Sessions that fork and join, some of them through a junction, under each router in turn."""
+    load, rng = routed(ROUTERS[seed % 5], seed, concurrency=concurrency), random.Random(seed)
+    count, members, edges = len(load.asks), {}, []
+    nodes = count
+    for index, ask in enumerate(load.asks):
+        earlier = members.setdefault((ask.session, index // 30) if ask.session else index, [])
+        awaited = rng.sample(earlier[-3:], min(len(earlier), rng.choice([0, 1, 1, 1, 2])))
+        if awaited and rng.random() < 0.2:
+            edges += [(nodes, each) for each in awaited]
+            awaited, nodes = [nodes], nodes + 1
+        edges += [(index, each) for each in awaited]
+        earlier.append(index)
+    session = np.zeros(count, np.int32)
+    for number, indexes in enumerate(members.values()):
+        session[indexes] = number
+    sent_s = np.array([ask.sent_s for ask in load.asks])
+    start_s = sent_s[[indexes[0] for indexes in members.values()]]
+    waiter, awaited = np.array(sorted(edges, key=lambda edge: edge[1])).T
+    waits, traced_s = np.bincount(waiter, minlength=nodes), sent_s - start_s[session]
+    think_s = np.array(rng.choices([0, 2.0**-6, 0.5], k=count)) * (waits[:count] > 0)
+    earliest_s = np.where(think_s > 0, 0, traced_s)
+    graph = waits, np.searchsorted(awaited, np.arange(nodes + 1)), waiter
+    return load._replace(turns=Turns(session, earliest_s, think_s, traced_s, *graph, start_s, concurrency))
+
+
 KINDS = {
     "synchronous": lambda seed: workload(seed, depth=1),
     "asynchronous": lambda seed: workload(seed, depth=2),
@@ -36,6 +71,10 @@ KINDS = {
     "CPU tier": with_tier,
     "CPU tiers in a closed loop": lambda seed: with_tier(seed, several, concurrency=1 + seed % 23),
     "told hits": told,
+    **{router: partial(routed, router) for router in ROUTERS[1:]},
+    "routers in a closed loop": lambda seed: routed(ROUTERS[seed % 5], seed, concurrency=1 + seed % 23),
+    "turns": with_turns,
+    "turns at a concurrency": lambda seed: with_turns(seed, 1 + seed % 7),
 }
 
 
@@ -48,6 +87,14 @@ def test_batches_cached_tokens_preemptions_and_times_are_the_twins(kind):
         assert outcome(done) | waits(done) == expected, f"seed {seed}"
         totals = {name: total + np.count_nonzero(expected[name]) for name, total in totals.items()}
     assert min(totals.values()) > 10, totals
+
+
+def test_cache_aware_leaves_a_replica_that_is_far_ahead_as_the_twin_does():
+    asks = [Ask(n / 256, 8, 1 + n % 3, (1, 2 + n % 2)) for n in range(300)]
+    load = Workload(asks, rules(20, max_seqs=1), replicas=3, router="cache-aware")
+    done, expected = load.simulate(), twin.simulate(load)
+    assert outcome(done) | waits(done) == expected
+    assert set(expected["replica"][:65]) == {0} < set(expected["replica"])
 
 
 def results(done):

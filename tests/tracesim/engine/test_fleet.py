@@ -72,6 +72,29 @@ def test_a_closed_loop_sends_the_next_request_as_one_ends():
     assert done.requests["sent_s"].tolist() == [0, 0, *done.requests["last_s"][1:3]]
 
 
+def accept_waits(sent_s, accept_s, concurrency=0):
+    """What `accept_s` adds to each request's way to the scheduler."""
+    none, one = np.zeros(len(sent_s), np.int64), np.ones(len(sent_s), np.int64)
+    asked = Traffic(np.array(sent_s, float), one, one, np.zeros(0, np.int32), none, none, one)
+    done = run_fleet(asked, rules(100, concurrency=concurrency), costs(64)._replace(accept=accept_s), 4)
+    return (done.requests["ready_s"] - done.requests["sent_s"] - DELAY_S).tolist()
+
+
+def test_each_connection_of_a_burst_waits_until_the_last_is_accepted_but_a_second_at_most():
+    assert accept_waits([0, 0, 0.125, 0.75, 5], 0.25) == [0.75, 0.75, 0.625, 0.25, 0.25]
+    assert accept_waits([0] * 6 + [1.25], 0.25) == [1.25] * 6 + [0.5]
+
+
+def test_requests_that_ends_send_together_are_a_burst_too():
+    assert accept_waits([0] * 6, 0.25, concurrency=3) == [0.75] * 6
+
+
+def test_a_follow_up_waits_for_the_front_end_to_give_out_the_reply():
+    slow = costs(64)._replace(reply_token=0.5)
+    done = run_fleet(traffic(), rules(100, concurrency=1), slow, 4).requests
+    assert done["sent_s"][1] == done["last_s"][0] > 4
+
+
 def test_idle_time_takes_no_turns():
     calls = []
     run_fleet(traffic(sent_s=np.array([0, 1e9])), rules(100), costs(64), 4, watch=calls.append)

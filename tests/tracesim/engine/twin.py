@@ -5,6 +5,8 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from analysis.routing.router import Routable
+from tests.analysis.routing.twin import PlainRouter
 from tests.tracesim.engine.workloads import DELAY_S, HOST_S, step_s
 
 
@@ -22,6 +24,7 @@ class Request:
     told_hits: int | None
     sent_s: float
     ready_s: float
+    replica: int = 0
     computed: int = 0
     pending: int = 0  # tokens that the steps in flight will give
     cached: int = 0
@@ -90,7 +93,7 @@ class Replica:
         self.rules, self.size = rules, size
         self.cache, self.tier = Cache(size, rules.usable_blocks, rules.prefix_caching), OrderedDict()
         self.waiting, self.loading, self.running, self.in_flight, self.steps = [], [], [], deque(), []
-        self.now = self.card_free_s = self.link_free_s = self.front_free_s = 0.0
+        self.now = self.card_free_s = self.link_free_s = 0.0
         self.doing = "nothing"
 
     def next_s(self):
@@ -100,7 +103,7 @@ class Replica:
         return max(self.now, self.in_flight[0][0]) if self.doing == "waiting" else self.now
 
     def turn(self):
-        """Gives the times at which requests ended."""
+        """Gives the requests that ended."""
         self.now = self.next_s()
         ended = self.settle() if self.doing == "waiting" else []
         was_running, batch = bool(self.running), self.plan()
@@ -217,7 +220,7 @@ class Replica:
             if done:
                 self.cache.release(request)
                 (self.running if request in self.running else self.waiting).remove(request)
-                ended.append(self.now)
+                ended.append(request)
         return ended
 
     def copy_to_cpu(self, request, before, after, done):
@@ -245,24 +248,69 @@ def gap_bin(gap_s):
     return gap_us if gap_us <= 10**6 else 10**6 + (gap_us - 10**6 + 500) // 1000
 
 
+class Client:
+    """Sends what is due. It has no heap and no counts: each time it looks at all that has happened."""
+
+    def __init__(self, load, replicas):
+        self.load, self.replicas, count = load, replicas, len(load.asks)
+        cache_tokens = max(load.rules.usable_blocks, load.rules.offload_blocks) * load.block_size
+        self.router = PlainRouter(load.router, len(replicas), load.asks[0].id_tokens, cache_tokens)
+        self.sent, self.routed, self.end_s, self.awaited = {}, {}, {}, defaultdict(list)
+        self.session, self.earliest_s, self.think_s = range(count), [0] * count, [0] * count
+        if turns := load.turns:
+            self.session, self.earliest_s, self.think_s = turns.session, turns.earliest_s, turns.think_s
+            for waiter, node in turns.edges().T:
+                self.awaited[waiter].append(node)
+        self.members = [[n for n in range(count) if self.session[n] == s] for s in sorted(set(self.session))]
+
+    def ready_s(self, node):
+        """When all that a node waits for has ended."""
+        sent = len(self.load.asks)
+        ends = [self.end_s.get(n, math.inf) if n < sent else self.ready_s(n) for n in self.awaited[node]]
+        return max(ends, default=0)
+
+    def due(self):
+        """The next request's time and index."""
+        start_s = [min(self.load.asks[n].sent_s for n in members) for members in self.members]
+        if at_once := self.load.rules.concurrency:
+            over_s = sorted(max(self.end_s.get(n, math.inf) for n in members) for members in self.members)
+            start_s = start_s[:at_once] + over_s
+        times = [
+            (max(start_s[session] + self.earliest_s[n], self.ready_s(n) + self.think_s[n]), n)
+            for n, session in enumerate(self.session)
+            if n not in self.sent
+        ]
+        return min(times, default=(math.inf, None))
+
+    def send(self, now, index):
+        heard = sorted((self.end_s[n], n) for n in self.routed if n in self.end_s)
+        for _, n in heard:
+            self.router.end(self.routed.pop(n))
+        for n, routed in self.routed.items():
+            if self.sent[n].times:
+                self.router.first_token(routed)
+        ask = self.load.asks[index]
+        self.routed[index] = self.router.send(Routable(ask.prompt, ask.ids, session=ask.session))
+        request = Request(index, self.load.tokens(index), ask.prompt, ask.told_hits, now, now + DELAY_S)
+        self.sent[index], request.replica = request, self.routed[index].replica
+        self.replicas[request.replica].waiting.append(request)
+
+
 def simulate(load):
     """What `workloads.outcome` and `workloads.waits` give."""
-    replicas, sent = [Replica(load.rules, load.block_size) for _ in range(load.replicas)], []
+    replicas = [Replica(load.rules, load.block_size) for _ in range(load.replicas)]
+    client = Client(load, replicas)
+    due = client.due()
+    while min(due[0], (replica := min(replicas, key=Replica.next_s)).next_s()) < math.inf:
+        if due[0] < replica.next_s():
+            client.send(*due)
+        elif ended := replica.turn():
+            client.end_s |= {request.index: request.times[-1] for request in ended}
+        else:
+            continue
+        due = client.due()
 
-    def send(now):
-        if (index := len(sent)) < len(load.asks):
-            ask, replica = load.asks[index], replicas[index % len(replicas)]
-            replica.front_free_s = max(replica.front_free_s, now)
-            ready_s = replica.front_free_s + DELAY_S
-            sent.append(Request(index, load.tokens(index), ask.prompt, ask.told_hits, now, ready_s))
-            replica.waiting.append(sent[-1])
-
-    for ask in load.asks[: load.rules.concurrency or None]:
-        send(ask.sent_s)
-    while (replica := min(replicas, key=Replica.next_s)).next_s() < math.inf:
-        for now in replica.turn():
-            send(now)
-
+    sent = [client.sent[index] for index in range(len(load.asks))]
     gaps = [[b - a for a, b in pairwise(each.times)] for each in sent]
     return {
         "steps": [replica.steps for replica in replicas],
@@ -272,5 +320,5 @@ def simulate(load):
         "gaps": Counter(gap_bin(gap) for each in gaps for gap in each),
     } | {
         name: [getattr(each, name) for each in sent]
-        for name in ("cached", "loaded", "preemptions", "sent_s", "queue_s")
+        for name in ("cached", "loaded", "preemptions", "sent_s", "replica", "queue_s")
     }

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from analysis.routing.rules import session_key
+from replay.planning.turns import Turns
 from tracesim.engine.fleet import Traffic, run_fleet
 from tracesim.engine.state import NONE, Costs, Rules
 
@@ -32,6 +34,7 @@ class Ask(NamedTuple):
     ids: tuple = ()
     id_tokens: int = 4
     told_hits: int | None = None
+    session: str | None = None
 
 
 class Workload(NamedTuple):
@@ -39,13 +42,15 @@ class Workload(NamedTuple):
     rules: Rules
     block_size: int = 4
     replicas: int = 1
+    router: str = "round-robin"
+    turns: Turns | None = None
 
     def with_rules(self, **changes):
         return self._replace(rules=self.rules._replace(**changes))
 
     def tokens(self, index):
         """A request's prompt and output. What no id stands for is its own token, over and over."""
-        _, prompt, output, ids, id_tokens, _ = self.asks[index]
+        _, prompt, output, ids, id_tokens, *_ = self.asks[index]
         listed = [1000 * id_tokens + each for each in ids for _ in range(id_tokens)][:prompt]
         return listed + [100_000 + index] * (prompt + output - len(listed))
 
@@ -54,7 +59,7 @@ class Workload(NamedTuple):
         for ask in self.asks:
             keys = [(ask.id_tokens, ask.ids[: end + 1]) for end in range(len(ask.ids))]
             numbers += [prefixes.setdefault(key, len(prefixes)) for key in keys]
-        sent_s, prompts, outputs, ids, id_tokens, told = zip(*self.asks, strict=True)
+        sent_s, prompts, outputs, ids, id_tokens, told, sessions = zip(*self.asks, strict=True)
         counts = np.array([len(each) for each in ids])
         traffic = Traffic(
             np.array(sent_s, float),
@@ -65,6 +70,8 @@ class Workload(NamedTuple):
             counts,
             np.array(id_tokens),
             np.array([NONE if hits is None else hits for hits in told]),
+            np.array([NONE if name is None else session_key(name) for name in sessions]),
+            self.turns,
         )
         return run_fleet(
             traffic,
@@ -73,6 +80,7 @@ class Workload(NamedTuple):
             self.block_size,
             self.replicas,
             log_rows=100_000 * logged,
+            router=self.router,
         )
 
 
@@ -90,11 +98,11 @@ def rules(usable_blocks, **changes):
     return usual._replace(**changes)
 
 
-def workload(seed, count=40, longest_output=40, **changes):
+def workload(seed, count=40, longest_output=40, one_id_size=False, **changes):
     """Conversations that branch, in bursts and after lulls, on a cache that holds a few of them."""
     rng = random.Random(seed)
     block_size = rng.choice([1, 2, 4, 4, 16])
-    id_sizes = rng.choice([[block_size], [block_size], [3], [8], [2, 6, 16]])
+    id_sizes = rng.choice([[block_size], [block_size], [3], [8], [2, 6, 16]])[: 1 if one_id_size else None]
     gap_s, now, asks = rng.choice([0.02, 0.1, 0.5]), 0.0, []
     for _ in range(count):
         now += rng.choice([0, 0, 1, 1, 6]) * round(rng.random() * gap_s * 1024) / 1024
@@ -131,5 +139,5 @@ def outcome(fleet):
 def waits(fleet):
     """What only the twin gives too."""
     gaps = {int(gap): int(fleet.gaps[gap]) for gap in np.flatnonzero(fleet.gaps)}
-    columns = ("sent_s", "queue_s", "max_gap_s")
+    columns = ("sent_s", "replica", "queue_s", "max_gap_s")
     return {"gaps": gaps} | {name: fleet.requests[name].tolist() for name in columns}
