@@ -27,6 +27,7 @@ class Targets:
                 "--engine offline has one model and no HTTP, so it takes no header or --map-model."
             )
         self._delivery, self._urls = delivery, urls
+        self._own_key = "authorization" in map(str.lower, delivery.headers)
         if urls:
             self.targets = [Target(engine, url, block_size, delivery.headers) for url in urls]
         else:
@@ -43,7 +44,7 @@ class Targets:
         return min(filter(None, (target.context for target in self.targets)), default=None)
 
     def warn_of_foreign_key(self) -> None:
-        for url in self._urls:
+        for url in () if self._own_key else self._urls:
             warn_of_foreign_key(url)
 
     def reach(self) -> None:
@@ -86,6 +87,6 @@ class Targets:
         return [f"{len(self.targets)} replicas behind the {router} router", *each]
 
     def describe_key(self) -> str | None:
-        if self.first.in_process or "authorization" in map(str.lower, self._delivery.headers):
+        if self.first.in_process or self._own_key:
             return None
         return "; ".join(filter(None, map(describe_key, self._urls))) if self._urls else describe_key(None)

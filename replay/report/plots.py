@@ -97,11 +97,11 @@ def hit_rate(rows: pl.LazyFrame, requests: int, columns: list[str]) -> Axes:
 
 def by_group(table: pl.DataFrame, columns: list[str], title: str, y: str) -> Axes | None:
     """A mark for each value of those `columns` that the table has. Its first column names the groups."""
-    if not (columns := [name for name in columns if name in table.columns]):
+    if not (known := [name for name in columns if name in table.columns]):
         return None
     names = table.to_series().cast(pl.String)
     ax = style.axes(style.blank(), title=title, x=names.name.capitalize(), y=y)
-    for index, name in enumerate(columns):
+    for index, name in enumerate(known):
         label, colour = name.partition(",")[0], style.COLOURS[index]
         ax.plot(table[name].to_numpy(), "ox"[index], color=colour, label=label, clip_on=False)
     step = -(-len(names) // _TICKS)

@@ -14,6 +14,7 @@ from replay.planning.turns import session_notes
 from replay.results.errors import TIMES
 from replay.store.folder import REPORT, Run, summary_of
 from replay.store.summary import CacheTotals, Errors, PlanFacts, SessionPlan, Sessions, Simulation, Summary
+from replay.wire.published import Feature
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural
 from traceio.trace import Trace
@@ -255,7 +256,8 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "/metrics", f"the server's token totals {verdict}"
     if metrics and metrics.preemptions is not None:
         yield "Preempted", f"{plural(metrics.preemptions, 'time')}, by the server's counter"
-    if features := summary.server.features:
+    said = [Feature.REPLICAS] if summary.replicas else []
+    if features := [one for one in summary.server.features if one not in said]:
         yield "Server", f"has {', '.join(features)}"
     if held := summary.constraints:
         text = f"{held.requests:,} constrained: {held.complete:,} complete, {held.valid:,} valid"
