@@ -22,6 +22,7 @@ def main(arguments: list[str]) -> None:
         ["bucketing", "memory", "--stand-in"],
         ["replaying"],
         ["turns"],
+        ["routing", *mooncake],
         ["generating"],
         ["accuracy"],
         ["simulating", *mooncake],
