@@ -52,7 +52,7 @@ def real_router(workers: list[str], log: Path) -> Iterator[str]:
             process.kill()
 
 
-def replayed(trace: traceio.Trace, pace: dict[str, float], real: bool, **load: Any) -> pl.DataFrame:
+def replayed(trace: traceio.Trace, pace: dict[str, Any], real: bool, **load: Any) -> pl.DataFrame:
     """The requests in the order sent, with their ids. Worker n signs by counting n prompt tokens more."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(scratch()))
@@ -85,7 +85,7 @@ def follow(name: str, rows: pl.DataFrame, id_tokens: int) -> pl.DataFrame:
     return pl.DataFrame(verdicts)
 
 
-def compare(results: Results, label: str, trace: traceio.Trace, pace: dict[str, float], **load: Any) -> None:
+def compare(results: Results, label: str, trace: traceio.Trace, pace: dict[str, Any], **load: Any) -> None:
     theirs, ours = (replayed(trace, pace, real, **load) for real in (True, False))
     verdicts, blind = (
         follow(name, theirs, trace.block_size or 1) for name in ("cache-aware", "least-loaded")
@@ -93,14 +93,14 @@ def compare(results: Results, label: str, trace: traceio.Trace, pace: dict[str, 
     single = verdicts.filter(ties=1)
 
     def share(rows: pl.DataFrame) -> float:
-        return 100 * rows["agrees"].sum() / max(len(rows), 1)
+        return 100 * int(rows["agrees"].sum()) / max(len(rows), 1)
 
     results.at_least(f"{label}: same worker, of {len(verdicts):,}", share(verdicts), AGREEMENT, "%")
     results.show(f"  of the {len(single):,} with no tie", f"{share(single):.2f}%")
     results.show("  a rule that ignores prefixes would score", f"{share(blind):.2f}%")
     for name, rows in (("vllm-router", theirs), ("ours", ours)):
         counts = sorted(rows["worker"].value_counts()["count"])
-        hit_rate = rows["real_cached"].sum() / rows["sent_input"].sum()
+        hit_rate = int(rows["real_cached"].sum()) / int(rows["sent_input"].sum())
         results.show(f"  {name} on its own: hit rate, requests by worker", f"{hit_rate:.1%}, {counts}")
 
 
