@@ -26,10 +26,13 @@ _ROUND_SIZES = [step * 10**power for power in range(13) for step in (1, 2, 5)]
 _MOST_TOKENS = 2**31  # keeps sums over a trace within 64 bits; no pool holds such a request
 
 
+def usual_sizes(full: int) -> list[int]:
+    """1, 2, 5, 10, ... over the four decades below the size that gives every hit, then that size."""
+    return [*(size for size in _ROUND_SIZES if full / 10**4 <= size < full), full]
+
+
 def curve(demand: Demand, units: Units, capacities: Sizes | None) -> Table:
-    # 1, 2, 5, 10, ... over the four decades below the size that gives every hit, then that size.
-    full = demand.curve.saturation
-    usual = [*(size for size in _ROUND_SIZES if full / 10**4 <= size < full), full]
+    usual = usual_sizes(demand.curve.saturation)
     points = _points(demand, units, units.all_blocks(usual if capacities is None else capacities))
     return demand.table(points, "curve", units.titled("LRU hits by capacity"), demand.sizing_note)
 

@@ -101,7 +101,10 @@ class Demand:
 
     @cached_property
     def curve(self) -> Curve:
-        return Curve(self.runs["above"], self.runs["length"], self.run_padding(), self.block_size)
+        return self.curve_of(self.runs)
+
+    def curve_of(self, runs: Array) -> Curve:
+        return Curve(runs["above"], runs["length"], self.run_padding(runs), self.block_size)
 
     @cached_property
     def arrivals_ns(self) -> Array:
@@ -125,9 +128,8 @@ class Demand:
             }
         )
 
-    def run_padding(self) -> Array:
-        """For each scored run, the tokens that its last block lacks: none unless it ends the prompt."""
-        runs = self.runs
+    def run_padding(self, runs: Array) -> Array:
+        """For each run, the tokens that its last block lacks: none unless it ends the prompt."""
         reach = (runs["depth"] + runs["length"]).astype(np.int64) * self.block_size
         return np.maximum(reach - self.covered[runs["request"]], 0)
 

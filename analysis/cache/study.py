@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from analysis.cache import capacity, recorded, sharing, sizes, timing
+from analysis.cache import capacity, fleet, recorded, sharing, sizes, timing
 from analysis.cache.demand import Demand
 from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.rows import By, listed, whole_number
@@ -102,6 +102,14 @@ class Reuse:
     def tiers(self, gpu: Size, cpu: Size) -> Table:
         """The hits of a GPU tier and of a CPU tier behind it."""
         return capacity.tiers(self._demand, self._units, self._units.blocks(gpu), self._units.blocks(cpu))
+
+    def fleet(self, replicas: int, router: str | None = None, capacities: Sizes | None = None) -> Table:
+        """Exact LRU hits of so many replicas, each with a cache of these sizes, or of round ones.
+
+        `router` is "round-robin" or "session". The default is both, where the trace has sessions.
+        """
+        count = whole_number(replicas, "The number of replicas", 1)
+        return fleet.fleet(self._demand, self._units, count, router, capacities)
 
     def policies(self, capacities: Sizes | None = None) -> Table:
         """FIFO, LRU and the offline optimum at these sizes, or at those of `needed`."""

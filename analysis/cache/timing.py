@@ -30,7 +30,10 @@ class Gaps:
         gaps = demand.arrivals_ns[runs["request"]] - demand.arrivals_ns[runs["owner"]]
         order = np.argsort(gaps)
         self.ns: Array = gaps[order]
-        self.hits, self.padding = running(runs["length"][order]), running(demand.run_padding()[order])
+        self.hits, self.padding = (
+            running(runs["length"][order]),
+            running(demand.run_padding(demand.runs)[order]),
+        )
 
 
 def time_to_reuse(demand: Demand, gaps: Gaps) -> Table:

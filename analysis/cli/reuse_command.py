@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from traceio.trace import Trace
 
 TABLE_NAMES = (
-    "totals curve needed policies tiers engine time_to_reuse ttl working_set popularity prefixes duplicates "
-    "published traced sessions"
+    "totals curve needed policies tiers fleet engine time_to_reuse ttl working_set popularity prefixes "
+    "duplicates published traced sessions"
 )
 _GROUPED = ("totals", "engine", "working_set", "traced", "sessions")
 _MOST_DIFFERENCES = 20
@@ -73,6 +73,8 @@ def _without_collection() -> Iterator[None]:
     "--warmup", type=int, default=0, help="Leading requests that fill the cache but are not scored."
 )
 @click.option("--tiers", metavar="GPU,CPU", callback=_sizes, help="Two tiers' sizes, such as 40GiB,500GiB.")
+@click.option("--replicas", type=int, metavar="N", help="The hits of a fleet. A capacity is each replica's.")
+@click.option("--router", metavar="NAME", help="round-robin or session (default: both, given sessions).")
 @click.option("--ttl", metavar="SECONDS", callback=parse_seconds, help="Times to live, such as 60,300,3600.")
 @click.option(
     "--engine",
@@ -119,6 +121,8 @@ def _implied_table(table: str | None, by: str | None, capacities: Any, options: 
     """The table that the options ask for. An option that it would ignore is refused."""
     for flag, option, name in (
         ("--tiers", "tiers", "tiers"),
+        ("--replicas", "replicas", "fleet"),
+        ("--router", "router", "fleet"),
         ("--ttl", "ttl", "ttl"),
         ("--engine", "pool", "engine"),
         ("--engine-block-size", "engine_block_size", "engine"),
@@ -127,11 +131,13 @@ def _implied_table(table: str | None, by: str | None, capacities: Any, options: 
         if options[option] not in (None, []):
             table = only_for(flag, table, name)
     if capacities:
-        only_for("A capacity", table, "curve", "policies")
+        only_for("A capacity", table, "curve", "policies", "fleet")
     if by:
         only_for("--by", table, *_GROUPED)
     if table == "tiers" and not options["tiers"]:
         raise click.UsageError("Give the tiers' sizes, such as --tiers 40GiB,500GiB.")
+    if table == "fleet" and options["replicas"] is None:
+        raise click.UsageError("Give the fleet's size, such as --replicas 8.")
     if table == "engine" and not options["pool"]:
         raise click.UsageError("Give the size of the engine's pool, such as --engine 2000 or --engine 40GiB.")
     return table
@@ -142,6 +148,8 @@ def _table(study: Reuse, name: str, by: str | None, capacities: Any, options: di
         return study.engine(options["pool"][0], by, block_size=options["engine_block_size"])
     if name == "tiers":
         return study.tiers(*options["tiers"])
+    if name == "fleet":
+        return study.fleet(options["replicas"], options["router"], capacities)
     # The other tables take one argument at most, and have a default for it.
     grouped = dict.fromkeys(_GROUPED, by)
     sized = {"curve": capacities, "policies": capacities}

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from analysis.cache.blocks import Array
 from analysis.routing import rules
 from analysis.routing.prefixes import ID_BYTES, Branch, SentPrefixes
 
@@ -20,7 +20,7 @@ class Routable(NamedTuple):
     """A request as a router sees it. Its `ids` match only those of the same `scope`."""
 
     tokens: int
-    ids: Sequence[int] | Array | None = None
+    ids: Sequence[int] | NDArray[np.int64] | None = None
     scope: str = ""
     session: str | None = None
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from analysis.cache.blocks import Array
 from traceio.common.errors import TraceError
 
 ROUTERS = ("round-robin", "least-loaded", "session", "cache-aware", "kv-aware")
@@ -38,7 +39,7 @@ def session_key(session: str) -> int:
     return int.from_bytes(hashlib.blake2b(session.encode(errors="replace"), digest_size=8).digest()) >> 1
 
 
-def session_keys(sessions: pl.Series) -> Array:
+def session_keys(sessions: pl.Series) -> NDArray[np.int64]:
     """-1 for a row with no session."""
     keys = {label: session_key(label) for label in sessions.drop_nulls().unique()}
     return sessions.replace_strict(keys, default=-1, return_dtype=pl.Int64).to_numpy()

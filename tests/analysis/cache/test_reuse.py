@@ -13,6 +13,7 @@ import pytest
 import analysis
 import traceio
 from analysis import Reuse
+from analysis.routing.router import Routable, Router
 from tests.analysis.cache import twins
 from tests.analysis.cache.traces import START, make_trace, reuse_file, write_rows
 from traceio.common.errors import TraceError
@@ -29,8 +30,10 @@ class Case:
         self.tokens = [len(ids) and len(ids) * 4 - rng.randrange(4) for _, ids in self.traced]
         self.outputs = [rng.choice([None, 0, 1, 7]) for _ in self.traced]
         self.seconds = sorted(rng.randrange(0, 4 * 86400, 3600) for _ in self.traced)
+        self.sessions = [rng.choice([None, *"stuvw"]) for _ in self.traced]
         trace = make_trace(
             [ids for _, ids in self.traced],
+            session=self.sessions,
             seconds=self.seconds,
             token_count=self.tokens,
             output_tokens=self.outputs,
@@ -146,6 +149,31 @@ def test_popularity_and_most_shared_prefixes(case):
     )
     assert case.study.prefixes(5)["requests", "blocks"].rows() == longest[:5]
     assert case.study.prefixes(1000)["hits"].sum() == sum(twins.lru(scored))
+
+
+@pytest.mark.parametrize("replicas", [1, 3, 100])
+def test_a_fleet_has_the_hits_of_a_cache_on_each_replica_that_the_replayers_router_chooses(case, replicas):
+    table = case.study.fleet(replicas, capacities=[0, 4, 15, 1000])
+    assert table["router"].to_list() == ["round-robin"] * 4 + ["session"] * 4
+    for row in table.iter_rows(named=True):
+        router, hits = Router(row["router"], replicas, 4), {}
+        homes = [router.send(Routable(1, session=session)).replica for session in case.sessions]
+        for replica in set(homes):
+            own = [n for n, home in enumerate(homes) if home == replica]
+            hits |= zip(own, twins.lru([case.requests[n] for n in own], row["capacity_blocks"]), strict=True)
+        assert (row["hits"], row["hit_tokens"]) == case.score([hits[n] for n in range(60)])
+        assert row["busiest_share"] == max(Counter(homes[case.warmup :]).values()) / (60 - case.warmup)
+
+
+def test_a_row_with_no_ids_takes_its_turn_in_a_fleet():
+    study = Reuse(make_trace([[1, 2], None, [1, 2], [1, 2]]))
+    assert study.fleet(2).select("router", "capacity_blocks", "hits", "of_ceiling").row(-1) == (
+        "round-robin",
+        2,
+        2,
+        0.5,
+    )
+    assert "session of 4 rows is unknown" in study.fleet(2, "session").note
 
 
 def test_engine_table(case):

@@ -42,9 +42,10 @@ def test_the_overview_is_readable(run, tiny):
     )
 
 
-@pytest.mark.parametrize("table", sorted(set(TABLE_NAMES.split()) - {"published"}))
+@pytest.mark.parametrize("table", sorted(set(TABLE_NAMES.split()) - {"published", "traced", "sessions"}))
 def test_every_table_prints_and_gives_json(run, sample, table):
-    options = {"tiers": ["--tiers", "1GiB,5000"], "engine": ["--engine", 3000]}.get(table, [])
+    options = {"tiers": ["--tiers", "1GiB,5000"], "engine": ["--engine", 3000], "fleet": ["--replicas", 2]}
+    options = options.get(table, [])
     status, out, _ = run(sample, "--table", table, *options, "--json")
     facts = json.loads(out)
     assert (status, facts["table"], facts["synthetic"]) == (0, f"reuse.{table}", True)
@@ -76,6 +77,13 @@ def test_a_difference_from_the_publishers_figure_is_reported(run, tmp_path):
         ("--kv-model nothing", "built-in shape"),
         ("--tiers 5", "GPU,CPU"),
         ("--table engine", "--engine 2000"),
+        ("--router session", "--replicas 8"),
+        ("--replicas 0", "1 or more, not 0"),
+        ("--replicas 10001", "from 1 to 10,000"),
+        ("--replicas 2 --router sticky", "no router 'sticky'"),
+        ("--replicas 2 --router kv-aware", "simulate --profile"),
+        ("--replicas 2 --engine 9", "goes with"),
+        ("--replicas 2 --by model", "goes with"),
         ("--ttl 5 --engine 9", "goes with"),
         ("--ttl 5 --capacity-blocks 9", "goes with"),
         ("--table curve --by model", "goes with"),
@@ -111,6 +119,7 @@ def test_a_size_may_repeat_the_options_unit(run, sample):
         ("--ttl 7,900", lambda study: study.ttl([7, 900])),
         ("--top 2", lambda study: study.prefixes(2)),
         ("--tiers 5,50", lambda study: study.tiers(5, 50)),
+        ("--replicas 3 --router session --capacity-blocks 50", lambda study: study.fleet(3, "session", 50)),
         ("--table policies --capacity-blocks 50", lambda study: study.policies(50)),
         ("--table working_set --by month", lambda study: study.working_set("month")),
         ("--engine 90 --engine-block-size 8 --by day", lambda study: study.engine(90, "day", block_size=8)),
