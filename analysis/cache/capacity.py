@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,7 +11,7 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from analysis.cache import policies
+from analysis.cache import eviction, policies
 from analysis.cache.blocks import Array
 from analysis.cache.demand import Demand, share
 from analysis.cache.engine_cache import check_pool
@@ -19,6 +20,7 @@ from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.measures import count, ratio
 from analysis.core.rows import By
 from analysis.core.table import Table
+from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
 
@@ -77,25 +79,23 @@ def tiers(demand: Demand, units: Units, gpu: int, cpu: int) -> Table:
     )
 
 
-def compare_policies(demand: Demand, units: Units, sizes: Array) -> Table:
-    names, hits, tokens = [], [], []
-    for size in sizes.tolist():
-        for name, each in (
-            ("fifo", policies.fifo_hits(demand.blocks, *demand.numbered, size)),
-            ("lru", policies.lru_hits(demand.tree, size)),
-            ("optimal", policies.optimal_hits(demand.tree, size)),
-        ):
-            names.append(name)
+def compare_policies(demand: Demand, units: Units, sizes: Array, wanted: eviction.Policies) -> Table:
+    chosen, hits, tokens = eviction.chosen(wanted), [], []
+    with progress("Comparing policies", len(sizes) * len(chosen), "caches") as advance:
+        for size, hits_of in itertools.product(sizes.tolist(), chosen.values()):
+            each = hits_of(demand, size)
             hits.append(demand.total(each))
             tokens.append(demand.total(demand.tokens_in(each)))
+            advance(1)
     columns = {
-        **units.columns("capacity", np.repeat(sizes, 3)),
-        "policy": pl.Series(names, dtype=pl.String),
+        **units.columns("capacity", np.repeat(sizes, len(chosen))),
+        "policy": pl.Series([*chosen] * len(sizes), dtype=pl.String),
         **demand.rates(hits, tokens),
     }
-    note = "The optimum knows the future: it evicts the block needed last."
-    title = units.titled("FIFO and the offline optimum beside LRU")
-    return demand.table(columns, "policies", title, note, demand.sizing_note)
+    notes = ["The optimum knows the future: it evicts the block needed last."] if "optimal" in chosen else []
+    if wanted is eviction.USUAL:
+        notes.append("--policy (policies=) also takes lfu, s3fifo, all, or a class of your own.")
+    return demand.table(columns, "policies", units.titled("Eviction policies"), *notes, demand.sizing_note)
 
 
 def engine(demand: Demand, units: Units, size: Size, by: By) -> Table:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from analysis.cache import capacity, fleet, recorded, sharing, sizes, timing
+from analysis.cache import capacity, eviction, fleet, recorded, sharing, sizes, timing
 from analysis.cache.demand import Demand
 from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.rows import By, listed, whole_number
@@ -111,11 +111,20 @@ class Reuse:
         count = whole_number(replicas, "The number of replicas", 1)
         return fleet.fleet(self._demand, self._units, count, router, capacities)
 
-    def policies(self, capacities: Sizes | None = None) -> Table:
-        """FIFO, LRU and the offline optimum at these sizes, or at those of `needed`."""
+    def policies(
+        self, capacities: Sizes | None = None, policies: eviction.Policies = eviction.USUAL
+    ) -> Table:
+        """Eviction policies at these sizes, or at those of `needed`.
+
+        policies: a list of "fifo", "lru", "lfu", "s3fifo", "optimal", "all" and classes, or a dict that names
+            them. A class is made with the capacity in blocks. Its `use(request)` is told of every request's
+            `blocks`, and its `evict()` returns a cached block to drop.
+        """
         if capacities is None:
             capacities = self.needed()["capacity_blocks"].unique(maintain_order=True)
-        return capacity.compare_policies(self._demand, self._units, self._units.all_blocks(capacities))
+        return capacity.compare_policies(
+            self._demand, self._units, self._units.all_blocks(capacities), policies
+        )
 
     def engine(self, size: Size, by: By = None, *, block_size: int | None = None) -> Table:
         """The `cached_tokens` of a vLLM with a pool of this size that serves one request at a time.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import re
+import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,6 +49,26 @@ def _sizes(context: click.Context, parameter: click.Parameter, value: str | None
     return sizes
 
 
+def _policies(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[Any]:
+    """Names, and the classes that FILE.py:CLASS stands for."""
+    policies: list[Any] = []
+    for value in (part.strip() for text in values for part in text.split(",")):
+        file, _, name = value.rpartition(":")
+        if not file and not name.endswith(".py"):
+            policies.append(name)
+        elif not Path(file).is_file():
+            raise click.BadParameter(f"{value!r} is not FILE.py:CLASS with a file that exists")
+        elif name not in (names := runpy.run_path(file)):
+            raise click.BadParameter(f"{file} has no class {name!r}")
+        else:
+            policies.append(names[name])
+    if policies:
+        from analysis.cache.eviction import chosen
+
+        chosen(policies)  # a typo shows before a long read, not after it
+    return policies
+
+
 @contextmanager
 def _without_collection() -> Iterator[None]:
     """Loading numba makes a great many objects and no garbage, and the collector adds a third to its time."""
@@ -71,6 +92,14 @@ def _without_collection() -> Iterator[None]:
 @click.option("--cache-block-size", type=int, help="Join the trace's blocks into larger ones, such as 64.")
 @click.option(
     "--warmup", type=int, default=0, help="Leading requests that fill the cache but are not scored."
+)
+@click.option(
+    "--policy",
+    "policies",
+    multiple=True,
+    metavar="NAME,...",
+    callback=_policies,
+    help="Compare these: fifo, lru, lfu, s3fifo, optimal, all, or your own as FILE.py:CLASS.",
 )
 @click.option("--tiers", metavar="GPU,CPU", callback=_sizes, help="Two tiers' sizes, such as 40GiB,500GiB.")
 @click.option("--replicas", type=int, metavar="N", help="The hits of a fleet. A capacity is each replica's.")
@@ -110,7 +139,7 @@ def reuse_command(
     if as_json:
         facts = result.to_json() if table else _overview_json(study, capacities, groups)
         settings = {name: getattr(study, name) for name in ("block_size", "bytes_per_token")}
-        print_json({**settings, **facts, "synthetic": trace.synthetic})
+        print_json({**settings, **facts, "synthetic": trace.synthetic, "derived": trace.derived})
     elif not out and table:
         terminal.show_table(result)
     elif not out:
@@ -120,6 +149,7 @@ def reuse_command(
 def _implied_table(table: str | None, by: str | None, capacities: Any, options: dict[str, Any]) -> str | None:
     """The table that the options ask for. An option that it would ignore is refused."""
     for flag, option, name in (
+        ("--policy", "policies", "policies"),
         ("--tiers", "tiers", "tiers"),
         ("--replicas", "replicas", "fleet"),
         ("--router", "router", "fleet"),
@@ -150,6 +180,8 @@ def _table(study: Reuse, name: str, by: str | None, capacities: Any, options: di
         return study.tiers(*options["tiers"])
     if name == "fleet":
         return study.fleet(options["replicas"], options["router"], capacities)
+    if options["policies"]:
+        return study.policies(capacities, options["policies"])
     # The other tables take one argument at most, and have a default for it.
     grouped = dict.fromkeys(_GROUPED, by)
     sized = {"curve": capacities, "policies": capacities}

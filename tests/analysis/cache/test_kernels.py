@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from analysis.cache import buckets, policies
+from analysis.cache import buckets, policies, queues
 from analysis.cache.blocks import Blocks, flatten
 from analysis.cache.curve import Curve
 from analysis.cache.tree import build_tree, number_blocks
@@ -90,11 +90,15 @@ def test_coarser_ids_are_equal_exactly_when_their_groups_are(cases, factor):
         assert coarse.lengths.tolist() == [len(ids) for _, ids in expected]
 
 
-def test_fifo(cases):
+@pytest.mark.parametrize(
+    ("kernel", "twin"),
+    [(policies.fifo_hits, twins.fifo), (queues.lfu_hits, twins.lfu), (queues.s3fifo_hits, twins.s3fifo)],
+)
+def test_policies_with_queues(cases, kernel, twin):
     for requests, blocks, tree in cases:
         numbered = number_blocks(blocks, tree)
         for capacity in CAPACITIES:
-            assert policies.fifo_hits(blocks, *numbered, capacity).tolist() == twins.fifo(requests, capacity)
+            assert kernel(blocks, *numbered, capacity).tolist() == twin(requests, capacity)
 
 
 def test_the_offline_optimum(cases):

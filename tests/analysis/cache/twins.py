@@ -80,6 +80,52 @@ def fifo(requests, capacity):
     return lru(requests, capacity, refresh=False)
 
 
+def lfu(requests, capacity):
+    cache, hits = {}, []
+    for now, path in enumerate(paths(requests)):
+        hits.append(leading(path, cache))
+        for block in path:
+            cache[block] = (cache.get(block, [0])[0] + 1, now, -len(block))
+        while len(cache) > capacity:
+            del cache[min(cache, key=lambda block: (block in path, *cache[block]))]
+    return hits
+
+
+def s3fifo(requests, capacity):
+    small, main, ghost, credit, hits = [], [], [], {}, []
+    main_size = capacity - max(capacity // 10, 1)
+
+    def evict_small():
+        while small:
+            if not credit[block := small.pop(0)]:
+                del credit[block]
+                ghost.append(block)
+                return
+            credit[block] = 0
+            main.append(block)
+
+    def evict_main():
+        while credit[block := main.pop(0)]:
+            credit[block] -= 1
+            main.append(block)
+        del credit[block]
+
+    for path in paths(requests):
+        hits.append(leading(path, credit))
+        missing = [block for block in path if block not in credit]
+        credit.update({block: min(credit[block] + 1, 3) for block in path if block in credit})
+        for block in reversed(missing if capacity else []):
+            if known := block in ghost:
+                ghost.remove(block)
+            while len(credit) >= capacity:
+                (evict_main if len(main) > main_size or not small else evict_small)()
+            if len(ghost) > main_size:
+                ghost.pop(0)
+            (main if known else small).append(block)
+            credit[block] = 0
+    return hits
+
+
 def optimal(requests, capacity):
     everything, cache, hits = [set(path) for path in paths(requests)], set(), []
     for now, path in enumerate(paths(requests)):
