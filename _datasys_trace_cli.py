@@ -7,7 +7,16 @@ from pathlib import Path
 import click
 
 _GROUPS = {
-    "traceio.cli.commands": ["download", "check", "convert", "bucketize", "export", "publish", "synth"],
+    "traceio.cli.commands": [
+        "download",
+        "check",
+        "convert",
+        "bucketize",
+        "reshape",
+        "export",
+        "publish",
+        "synth",
+    ],
     "analysis.cli.commands": ["summary", "latency", "tokens", "arrivals", "sessions", "reuse", "report"],
     "tracesim.cli": ["calibrate", "simulate", "plan", "sweep"],
 }

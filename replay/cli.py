@@ -113,7 +113,9 @@ def main(
     if dry_run:
         plan = replay.dry_run()
         if as_json:
-            print_json({"synthetic": trace.synthetic, "plan": msgspec.to_builtins(plan)})
+            print_json(
+                {"synthetic": trace.synthetic, "derived": trace.derived, "plan": msgspec.to_builtins(plan)}
+            )
         return 0
     run = replay.run(out, resume)
     if as_json:

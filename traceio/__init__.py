@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from traceio.common.errors import TraceError
 
 if TYPE_CHECKING:
+    from traceio.deriving import reshape
     from traceio.export.publishing import publish
     from traceio.reading import read
     from traceio.stored import convert
     from traceio.text.bucketing import bucketize
     from traceio.trace import Quality, Trace
 
-__all__ = ["Quality", "Trace", "TraceError", "bucketize", "convert", "publish", "read"]
+__all__ = ["Quality", "Trace", "TraceError", "bucketize", "convert", "publish", "read", "reshape"]
 
 # Imported on first use, so that `--help` and the data set builder do not wait for polars.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "convert": "stored",
     "publish": "export.publishing",
     "read": "reading",
+    "reshape": "deriving",
 }
 
 

@@ -55,6 +55,11 @@ def session_numbers(requests: pl.LazyFrame, places: NDArray[np.int64] | None = N
     scope = pl.when(label.str.len_bytes() < UNIQUE_ID_BYTES).then(SCOPE)
     first = pl.when(label.is_null()).then("place").otherwise(pl.min("place").over(label, scope))
     heads = requests.with_row_index("place").select(first).collect().to_series().to_numpy().astype(np.int64)
+    return joined(heads, places)
+
+
+def joined(heads: NDArray[np.int64], places: NDArray[np.int64] | None) -> NDArray[np.int64]:
+    """Groups numbered from 0. `heads` is the first place of each one's group, and pairs of `places` merge."""
     while places is not None and (places := places[:, heads[places[0]] != heads[places[1]]]).size:
         ends = heads[places]
         np.minimum.at(heads, ends.max(axis=0), ends.min(axis=0))

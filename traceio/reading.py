@@ -19,6 +19,7 @@ from traceio import stored
 from traceio.common import cache
 from traceio.common.display import note
 from traceio.common.errors import TraceError
+from traceio.common.words import derivation
 from traceio.formats.known import Options
 from traceio.ingest import sources
 from traceio.ingest.watching import changed_while_read
@@ -228,6 +229,8 @@ def _tell(trace: Trace) -> None:
     quality = trace.quality
     if trace.synthetic:
         note(f"{trace.name} is synthetic: its figures say nothing about real traffic.")
+    if trace.derived:
+        note(f"{trace.name}: {derivation(trace.derived)}")
     for text in quality.notes:
         note(f"{trace.name}: {text}")
     if quality.skipped:

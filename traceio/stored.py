@@ -24,7 +24,7 @@ from traceio.formats.table import SourceFormat
 from traceio.trace import ROW_COLUMNS, SCHEMA, Condition, Quality, Trace, clock
 
 # A file states the oldest version whose readers get it right. Version 1 knows nothing of `id_scope`, so a
-# file is of version 2 once that column holds a value.
+# file is of version 2 once that column holds a value, or once it is `derived`.
 FORMAT_VERSION = 2
 # `model_parameters` is the raw JSON text. Only the cache has `copy_of`, and the rows in which it is set.
 CACHE_SCHEMA = pl.Schema(
@@ -75,7 +75,9 @@ def write(
                 version = 2
             writer.write_table(table, _GROUP_ROWS)
             table = next(tables, None)
-        writer.add_key_value_metadata({_KEY: json.dumps({"format_version": version, **facts()})})
+        known = facts()
+        version = 2 if known.get("derived") else version
+        writer.add_key_value_metadata({_KEY: json.dumps({"format_version": version, **known})})
 
 
 def read_facts(path: Path) -> dict[str, Any] | None:
@@ -111,6 +113,7 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     quality = Quality(**_fields_of(Quality, facts["quality"]))
     settings = _fields_of(Trace, facts)
     settings.update(quality=quality, selection=tuple(facts["selection"]), kept=tuple(facts.get("kept", ())))
+    settings["derived"] = tuple(facts.get("derived", ()))
     settings["selected_by"] = frozenset(map(Condition, facts.get("selected_by", ())))
     missing = sorted(CACHE_SCHEMA.keys() - {"copy_of", *rows.collect_schema()})
     rows = rows.with_columns(pl.lit(None, CACHE_SCHEMA[name]).alias(name) for name in missing)
@@ -133,6 +136,7 @@ def _scope_of_format_1(facts: dict[str, Any]) -> pl.Expr:
 def self_described(frame: pl.DataFrame, facts: dict[str, Any]) -> pl.DataFrame:
     """A converted file's rows, with the columns that older files have only as metadata."""
     source = SourceFormat(facts["format"], facts["block_size"], facts["timed"], facts["records_failures"])
+    source = source._replace(derived=bool(facts.get("derived")))
     frame = frame.with_columns(source_format=pl.lit(str(source)))
     return frame.with_columns(_scope_of_format_1(facts)) if facts["format_version"] == 1 else frame
 

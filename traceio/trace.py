@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from traceio.common import cache
-from traceio.common.display import mask_model, printable
+from traceio.common.display import mask_model, note, printable
 from traceio.common.errors import TraceError
+from traceio.common.words import distinct, duration
+from traceio.formats.known import FORMATS
 from traceio.formats.table import SourceFormat
 from traceio.values import coerce
 
@@ -123,12 +125,15 @@ class Trace:
     files: tuple[Path, ...] = ()  # what was read, which no writer may replace
     _selected_from: tuple[pl.LazyFrame, pl.LazyFrame] | None = None  # what `select` gave, and from what
     kept: tuple[str, ...] = ()  # further columns of `requests`, as text: see `keep_columns`
+    derived: tuple[str, ...] = ()  # for what `reshape` or `mix` made: its source, then each change
 
     def __post_init__(self) -> None:
         present = self.requests.collect_schema()
         known = {
             "source_format": str(
-                SourceFormat(self.format, self.block_size, self.timed, self.records_failures)
+                SourceFormat(
+                    self.format, self.block_size, self.timed, self.records_failures, bool(self.derived)
+                )
             )
         }
         if missing := {
@@ -243,6 +248,112 @@ class Trace:
         # A duplicate goes where the row that it repeats goes.
         return replace(trace, _stored=self._stored.filter(pl.coalesce("copy_of", "source_row").is_in(drawn)))
 
+    def reshape(
+        self,
+        *,
+        users: float = 1,
+        speed: float = 1,
+        prompts: float = 1,
+        outputs: float = 1,
+        prefixes: float = 1,
+        min_input: int | None = None,
+        max_input: int | None = None,
+        min_output: int | None = None,
+        max_output: int | None = None,
+        common: int | None = None,
+        shift_s: float | None = None,
+        seed: int = 0,
+    ) -> Trace:
+        """A derived workload. Lengths are scaled first, then limited, and then come users and speed.
+
+        Args:
+            users: Times the sessions. New ones are shifted in time, and share only the common prefixes.
+            speed: Divides all gaps and think times.
+            prompts: Times the length of every prompt, its shared part included.
+            outputs: Times the length of every output.
+            prefixes: Times the length of the common prefixes. The prompts grow by the difference.
+            min_input, max_input, min_output, max_output: Drop each session with a request outside them.
+            common: How many sessions make a prefix common. The default is 2, or 10 with no session labels.
+            shift_s: The most that new users move. The default is 30 minutes, or a quarter of a short trace.
+            seed: Decides the shifts, and who is drawn for a fraction of `users`.
+        """
+        from traceio.reshaping.changes import Changes
+
+        limits = min_input, max_input, min_output, max_output
+        changes = Changes(users, speed, prompts, outputs, prefixes, *limits, common, shift_s, seed)
+        key = cache.digest(self.fingerprint, repr(changes))
+        rows, block_size, steps = changes.apply(self._source_rows(), self.block_size, self.timed, key)
+        whole = self.derived and not self.selection
+        source = self.derived if whole else (f"from {self._described()}",)
+        return replace(self, block_size=block_size)._derive(rows, (*source, *steps), key) if steps else self
+
+    def mix(self, *others: Trace) -> Trace:
+        """These traces as one that starts when this one does. They share no prefix and no session.
+
+        The kept column `part` names each request's trace.
+        """
+        from traceio.reshaping.changes import mixed
+
+        parts = [self, *others]
+        if not others or not all(isinstance(other, Trace) for other in others):
+            raise TraceError("mix takes one or more traces, as in a.mix(traceio.read(source)).")
+        formats = [FORMATS.get(part.format, FORMATS["table"]) for part in parts]
+        if len({(part.timed, kind.common_clock) for part, kind in zip(parts, formats, strict=True)}) > 1:
+            raise TraceError(
+                "Some of these traces have one clock for all requests and some have none. Mix one kind."
+            )
+        names = distinct([part.name for part in parts])
+        labels = (
+            pl.col("part") if "part" in part.kept else pl.lit(name)
+            for part, name in zip(parts, names, strict=True)
+        )
+        frames = [
+            part._source_rows().with_columns(part=label) for part, label in zip(parts, labels, strict=True)
+        ]
+        key = cache.digest([part.fingerprint for part in parts], "mix")
+        rows, block_size = mixed(frames, [part.block_size for part in parts], self.timed, key)
+        spans = rows.group_by("part").agg(pl.max("arrival") - pl.min("arrival"))["arrival"].dt.total_seconds()
+        if (shortest := min(spans)) < 0.9 * (longest := max(spans)):
+            note(f"The mix lasts {duration(longest)}, but one part ends after {duration(shortest)}.")
+        whole = replace(
+            self,
+            name=" + ".join(names),
+            format=self.format if len({part.format for part in parts}) == 1 else "table",
+            block_size=block_size,
+            synthetic=any(part.synthetic for part in parts),
+            records_failures=any(part.records_failures for part in parts),
+            files=tuple(file for part in parts for file in part.files),
+            kept=tuple(dict.fromkeys([*(name for part in parts for name in part.kept), "part"])),
+        )
+        return whole._derive(rows, (f"from a mix of {' and '.join(p._described() for p in parts)}",), key)
+
+    def _source_rows(self) -> pl.LazyFrame:
+        if not self.num_requests:
+            raise TraceError(f"{self.name} has no request to derive a trace from. Widen the selection.")
+        return self.requests.select(*ROW_COLUMNS, *self.kept)
+
+    def _described(self) -> str:
+        history = "; ".join([*self.derived, *self.selection])
+        return f"{self.name} ({history})" if history else self.name
+
+    def _derive(self, rows: pl.DataFrame, derived: tuple[str, ...], key: str) -> Trace:
+        """The new rows are a whole source of their own."""
+        rows = rows.with_columns(source_row=pl.int_range(pl.len()), reused_buckets=pl.lit(None, pl.Int64))
+        unknown = {name: rows[name].null_count() for name in self.quality.unknown if name in rows}
+        return replace(
+            self,
+            requests=rows.lazy(),
+            quality=Quality(
+                len(rows), len(rows), unknown=unknown, own_ids=len(rows), notes=self.quality.notes
+            ),
+            selection=(),
+            selected_by=frozenset(),
+            fingerprint=key,
+            derived=derived,
+            _stored=None,
+            _selected_from=None,
+        )
+
     def with_duplicates(self) -> Trace | None:
         """The same selection with the twice-exported rows kept. None where a converted file lacks them."""
         if not self.quality.duplicates:
@@ -290,6 +401,8 @@ class Trace:
         marks = [self.format, f"{self.num_requests:,} requests"]
         if self.synthetic:
             marks.append("synthetic")
+        if self.derived:
+            marks.append(f"derived {'; '.join(self.derived)}")
         marks += self.selection
         return printable(f"<Trace {self.name}: {', '.join(marks)}>")
 
@@ -301,6 +414,7 @@ class Trace:
         busiest = [f"{mask_model(name)[:80]} ({count:,})" for name, count, _ in named.head(5).iter_rows()]
         facts = {
             "Format": self.format + (", synthetic data" if self.synthetic else ""),
+            "Derived": "; ".join(self.derived),
             "Requests": f"{self.num_requests:,}, of which {models['failed'].sum():,} failed",
             "Time": self.describe_span(),
             "Models": ", ".join(busiest) + (f" and {len(named) - 5:,} more" if len(named) > 5 else ""),

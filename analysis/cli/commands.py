@@ -134,7 +134,7 @@ def _run(
     if (as_json or not out) and (name == "arrivals" or (as_json and name == "sessions")):
         terminal.limit_printing(table)
     if as_json:
-        print_json({**table.to_json(), "synthetic": trace.synthetic})
+        print_json({**table.to_json(), "synthetic": trace.synthetic, "derived": trace.derived})
     elif not out:
         terminal.show_table(table)
         if "table" not in given:

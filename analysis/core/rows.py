@@ -15,6 +15,7 @@ from analysis.core.measures import ARRIVAL, NS, aggregate, count, partition
 from analysis.core.table import Table
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
+from traceio.common.words import derivation
 from traceio.trace import Trace
 
 By = str | Sequence[str] | None
@@ -172,6 +173,11 @@ class Rows:
         )
 
 
+def marks(trace: Trace) -> tuple[str, ...]:
+    found = {"synthetic data": trace.synthetic, "derived trace": trace.derived}
+    return tuple(mark for mark, holds in found.items() if holds)
+
+
 def held(trace: Trace, *columns: str) -> list[str]:
     """Those of the columns that have a value."""
     counts = trace.requests.select(pl.col(columns).count()).collect(engine="streaming")
@@ -252,10 +258,12 @@ class Kept:
             title,
             used=self.used,
             left_out=self.left_out,
-            note=" ".join(filter(None, (note.strip(), rows.note, self._selection()))),
+            note=" ".join(
+                filter(None, (note.strip(), rows.note, self._selection(), derivation(rows.trace.derived)))
+            ),
         )
         table._series = tuple(renamed.get(key, key) for key in rows.series)
-        table._period, table._synthetic = rows.period, rows.trace.synthetic
+        table._period, table._marks = rows.period, marks(rows.trace)
         return table
 
     def _selection(self) -> str:

@@ -27,7 +27,7 @@ class Table(pl.DataFrame):
     note: str = ""
     _series: Sequence[str] = ()  # the columns that tell the lines of a figure apart
     _period: str = ""
-    _synthetic: bool = False
+    _marks: Sequence[str] = ()  # what its figure must say of the data, as it travels alone
 
     @classmethod
     def of(

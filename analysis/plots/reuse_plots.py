@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from analysis.core.distribution import cdf
 from analysis.core.measures import partition
-from analysis.core.rows import By
+from analysis.core.rows import By, marks
 from analysis.core.table import Table
 from analysis.plots import shapes, style
 from traceio.common import words
@@ -71,8 +71,8 @@ def reuse(source: Trace | Reuse, by: By = None, *, table: str | None = None, ax:
         ax = (_over_time if rates._period else _groups)(rates, ax)
     else:
         ax = _FIGURES[table](study, ax)
-    if study.trace.synthetic:
-        style.mark_synthetic(ax)
+    if said := marks(study.trace):
+        style.mark_synthetic(ax, ", ".join(said))
     return ax
 
 

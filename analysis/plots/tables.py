@@ -120,8 +120,8 @@ def draw(table: Table, ax: Axes | None = None) -> Axes:
     if table.is_empty():
         return style.empty(ax, "Too few rows to draw." if table.used else table.note)
     _FIGURES[table.name](table, ax)
-    if table._synthetic:
-        style.mark_synthetic(ax)
+    if table._marks:
+        style.mark_synthetic(ax, ", ".join(table._marks))
     return ax
 
 

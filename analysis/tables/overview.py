@@ -56,6 +56,7 @@ def overview(trace: Trace, statistics: Table) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "trace": {"name": trace.name, "format": trace.format, "synthetic": trace.synthetic},
+        "derived": list(trace.derived),
         "rows": {
             "read": quality.read,
             "used": quality.used,
@@ -90,4 +91,4 @@ def row_sentences(trace: Trace, facts: dict[str, Any]) -> list[str]:
     if trace.selection:
         what = f"The selection from {what}"
         accounting += f" The selection ({', '.join(trace.selection)}) keeps {rows['selected']:,}."
-    return [f"{what}.", accounting]
+    return [f"{what}. {words.derivation(trace.derived)}".rstrip(), accounting]

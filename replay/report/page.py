@@ -51,7 +51,11 @@ def write_report(run: Run) -> Path:
         "Settings": [Titled(settings, "", "summary.json has them all.")],
     }
     sections = [Section(title, blocks) for title, part in parts.items() if (blocks := list(part))]
-    marks = {"simulated": summary.simulated, "synthetic data": summary.trace.synthetic}
+    marks = {
+        "simulated": summary.simulated,
+        "synthetic data": summary.trace.synthetic,
+        "derived trace": bool(summary.trace.derived),
+    }
     for block in (block for section in sections for block in section.blocks):
         if isinstance(block, Figure) and any(marks.values()):
             mark_synthetic(block.axes, ", ".join(filter(marks.get, marks)))

@@ -36,6 +36,7 @@ def plan_text(
     timeout = f"{duration(settings.timeout)} a request (--timeout); no retries"
     lines = [
         ("Trace", f"{trace.name} ({trace.format}{', synthetic' if trace.synthetic else ''})"),
+        *([("Derived", "; ".join(trace.derived))] if trace.derived else []),
         ("Rows", f"{facts.rows:,} chosen: {facts.rule}"),
         ("Requests", f"{facts.requests:,} to send{_listed('; skipped: ', facts.skipped)}"),
         ("Tokens", _tokens(facts, settings)),

@@ -10,7 +10,7 @@ from replay.sending.watch import STALL_S
 from replay.store.records import End
 from replay.store.summary import Goodput, Summary
 from replay.wire.published import CONNECTORS, Feature
-from traceio.common.words import plural
+from traceio.common.words import derivation, plural
 
 SYNTHETIC = "The trace is synthetic, so these figures describe no real traffic."
 DUMMY_WEIGHTS = "The weights are dummy: counts, caching and timing are real, the text is not."
@@ -37,6 +37,8 @@ def notes(summary: Summary, facts: RunFacts) -> list[str]:
 def _origin(summary: Summary, parts: int) -> Iterator[str]:
     if summary.trace.synthetic:
         yield SYNTHETIC
+    if summary.trace.derived:
+        yield derivation(summary.trace.derived)
     if summary.server.dummy_weights and not summary.simulated:
         yield DUMMY_WEIGHTS
     if not summary.finished:

@@ -18,6 +18,7 @@ class TraceFacts(Struct):
     block_size: int | None = None
     selection: list[str] = []
     fingerprint: str = ""
+    derived: list[str] = []
 
 
 class ServerFacts(Struct, kw_only=True):
@@ -315,6 +316,7 @@ def caveats(*summaries: Summary) -> str:
         "simulated": all(summary.simulated for summary in summaries),
         "real and simulated": len({summary.simulated for summary in summaries}) > 1,
         "synthetic trace": any(summary.trace.synthetic for summary in summaries),
+        "derived trace": any(summary.trace.derived for summary in summaries),
         "dummy weights": any(summary.server.dummy_weights for summary in summaries),
         "unfinished": not all(summary.finished for summary in summaries),
     }

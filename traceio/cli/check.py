@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from traceio.common.display import print_table, printable
+from traceio.common.words import derivation
 from traceio.trace import Trace
 
 
@@ -20,6 +21,7 @@ def record(trace: Trace) -> dict[str, Any]:
         "name": trace.name,
         "format": trace.format,
         "synthetic": trace.synthetic,
+        "derived": list(trace.derived),
         "block_size": trace.block_size,
         "relative_clock": trace.relative_clock,
         "rows": rows | {"skipped": quality.skipped, "selected": trace.num_requests},
@@ -31,6 +33,8 @@ def show(trace: Trace) -> None:
     quality = trace.quality
     blocks = f", blocks of {trace.block_size} tokens" if trace.block_size else ""
     print(printable(f"{trace.name}: {trace.format} format{blocks}, {trace.describe_span()}"), end="\n\n")
+    if trace.derived:
+        print(printable(derivation(trace.derived)), end="\n\n")
     counts = {
         "read": quality.read,
         "used": quality.used,

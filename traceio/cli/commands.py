@@ -12,6 +12,7 @@ import click
 
 from traceio.cli.bucketize import bucketize
 from traceio.cli.commandline import print_json, selection_options, trace_options
+from traceio.cli.reshape import reshape
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
@@ -74,6 +75,7 @@ def convert(trace: Trace, out: str) -> None:
 
 
 main.add_command(bucketize)
+main.add_command(reshape)
 
 
 @main.command(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -39,3 +40,13 @@ def cell(value: Any) -> str:
 
 def plural(size: int, noun: str) -> str:
     return f"{size:,} {noun}{'' if size == 1 else 's'}"
+
+
+def derivation(steps: Sequence[str]) -> str:
+    """`Trace.derived` as a sentence. Empty for a trace that is as it was recorded."""
+    return f"Derived, not recorded: {'; '.join(steps)}." if steps else ""
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """The names, with a number after those that repeat."""
+    return [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]

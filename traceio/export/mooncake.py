@@ -73,6 +73,8 @@ def export_mooncake(trace: Trace, out: Path) -> None:
                 f"{trace.name} has no request to export ({why}). Mooncake rows need both lengths."
             )
     note(f"Wrote {written:,} requests over {duration_s:,.1f} s to {out}.")
+    if trace.derived:
+        note("The format has no place to say that the trace is derived. Say so wherever you use the file.")
     if left_out:
         note(f"Left out {why}.")
     if trace.quality.duplicates:

@@ -57,6 +57,8 @@ This is not a guarantee of anonymity.
 {"".join(f"- {line}{chr(10)}" for line in self._risks())}{credit([self.config])}"""
 
     def _changes(self) -> Iterator[str]:
+        if self.trace.derived:
+            yield "**It is derived, not recorded:** `datasys-trace reshape` made it from other traffic."
         yield "It holds no prompt, no response and no column but those above."
         yield "Every id is a count. None is a hash, so none can be checked against a guessed text or name."
         if self.masked:

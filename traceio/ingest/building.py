@@ -48,6 +48,7 @@ class Build:
         self._origins = Origins(options.shared_ids)
         self._files: list[WatchedFile] = []
         self._samples: dict[str, None] = {}
+        self._derived: list[str] = []
         self._content = xxhash.xxh3_128()
         self._layouts: list[tuple[str, Layout]] = []
         self._survey = Survey()
@@ -171,6 +172,7 @@ class Build:
         origin.real_ids = quality.get("own_ids", 0) >= quality["used"]
         self._kept |= dict.fromkeys(facts.get("kept", ()))
         self._survey.tell(quality.get("notes", ()))
+        self._derived += facts.get("derived", ())
         origin.rows_before_selection = quality["read"]
         origin.selected_from = cache.digest(facts["name"], quality) if facts["selection"] else None
         # Cache sizes are those of a sample, however it is joined.
@@ -241,6 +243,7 @@ class Build:
         has_status = any(source.records_failures for source in tally.sources) or any(
             layout.present & {"ok", "error"} or layout.format.fails_without_output for layout in fresh
         )
+        unsaid = ("by steps that the rows do not name",) if any(s.derived for s in tally.sources) else ()
         trace = Trace(
             pl.LazyFrame(),
             quality,
@@ -253,6 +256,7 @@ class Build:
             records_failures=has_status or self._failed,
             selection=tuple(self._samples),
             kept=tuple(self._kept),
+            derived=tuple(self._derived) or unsaid,
             fingerprint=cache.digest(self._content.hexdigest(), self._options.key()),
         )
         return stored.describe(trace)

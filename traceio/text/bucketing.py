@@ -90,7 +90,9 @@ class _Bucketing:
             trace.fingerprint, "bucketize", tokenizer and tokenizer.name, size, thinking
         )
         self._scope = scopes.named(fingerprint)  # equal text has equal ids in all the files
-        self._format = SourceFormat(trace.format, size, trace.timed, trace.records_failures)
+        self._format = SourceFormat(
+            trace.format, size, trace.timed, trace.records_failures, bool(trace.derived)
+        )
         self._numbers = Chain()
         self._unknown: Counter[Unknown] = Counter()
         self._details: dict[Unknown, str] = {}

@@ -96,6 +96,7 @@ class PlanRecord(Setup, frozen=True, kw_only=True):
     simulated: bool = True
     trace: str
     synthetic: bool
+    derived: tuple[str, ...] = ()
     slo: str
     window_s: float | None
     duration_s: float

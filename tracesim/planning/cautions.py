@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from replay.planning.choose import OVER_CONTEXT
-from traceio.common.words import duration, plural
+from traceio.common.words import derivation, duration, plural
 from traceio.trace import Condition
 from tracesim.planning.designs import Design
 from tracesim.planning.question import PlanQuestion
@@ -25,6 +25,8 @@ def of_trace(design: Design, question: PlanQuestion) -> Iterator[str]:
     facts, trace = plan.facts, plan.workload.trace
     if trace.synthetic:
         yield "The trace is synthetic."
+    if trace.derived:
+        yield derivation(trace.derived)
     if long := facts.skipped.get(OVER_CONTEXT):
         treated = "left out" if question.over_context == "exclude" else "counted as misses"
         yield (

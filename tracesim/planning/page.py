@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from analysis.pages.page import Code, Element, Figure, Section, Titled, write_page
-from traceio.common.words import plural
+from traceio.common.words import derivation, plural
 from tracesim.planning import telling
 from tracesim.planning.answer import Candidate, PlanRecord
 from tracesim.planning.margins import HOUR_S
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 def write_plan_page(answer: PlanRecord, folder: Path) -> None:
     subtitle = f"Simulated{', on a synthetic trace' if answer.synthetic else ''}. No server ran."
+    subtitle = f"{subtitle} {derivation(answer.derived)}".rstrip()
     write_page(folder / telling.PAGE, f"A fleet for {answer.trace}", _sections(answer), subtitle=subtitle)
 
 
@@ -117,5 +118,6 @@ def _axes(answer: PlanRecord, title: str, x: str, y: str) -> Axes:
     from analysis.plots import style
 
     ax = style.axes(style.blank(), title=title, x=x, y=y)
-    style.mark_synthetic(ax, "simulated, synthetic trace" if answer.synthetic else "simulated")
+    marks = {"simulated": True, "synthetic trace": answer.synthetic, "derived trace": bool(answer.derived)}
+    style.mark_synthetic(ax, ", ".join(filter(marks.get, marks)))
     return ax

@@ -164,6 +164,7 @@ def _answer(bases: list[Design], question: PlanQuestion, settings: Settings, fol
     return FleetPlan(
         trace=trace.name,
         synthetic=trace.synthetic,
+        derived=trace.derived,
         slo=str(question.goal.slo),
         window_s=question.goal.window_s,
         duration_s=best.offer.duration_s,

@@ -1,0 +1,1 @@
+"""Workloads derived from a trace. These modules work on the rows alone."""
