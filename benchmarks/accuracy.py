@@ -44,7 +44,7 @@ def _theirs(real: Run, ours: pl.DataFrame, deployment: Deployment, folder: Path)
     aisimulate.predict(trace, 16, model, deployment.limits, folder / "peer", "--capture-per-request")
     names = {"ttft": "ttft_ms", "tpot": "itl_ms", "latency": "e2e_latency_ms"}
     theirs = pl.read_ndjson(folder / "peer/out/requests.jsonl", infer_schema_length=None).select(
-        source_row=pl.col("session_id").str.strip_prefix("request_").cast(pl.Int64),
+        source_row=pl.col("session_id").str.strip_prefix("request_").cast(pl.Int64) - 1,
         simulated_cached="first_admission_reused_input_tokens",
         **{f"simulated_{name}_ms": column for name, column in names.items()},
     )

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from analysis.cache.blocks import Array
-from tracesim.calibration.observed import Recording, most_at_once
+from tracesim.calibration.observed import Recording, most_at_once, quantile
 from tracesim.calibration.terms import Prior
 from tracesim.profile import StepTime
 
@@ -158,9 +158,7 @@ def _noise(recordings: Sequence[Recording], misses: Array) -> tuple[Array, Array
     noise, share, at = np.empty(len(misses)), np.ones(len(misses)), 0
     for shares in (shares for recording in recordings for shares in recording.shares if len(shares)):
         each, total = slice(at + 1, at + 1 + len(shares)), min(shares.sum(), _INDEPENDENT)
-        order = np.abs(misses[each]).argsort()
-        median = misses[each][order[np.searchsorted(shares[order].cumsum(), shares.sum() / 2)]]
-        noise[each] = typical = np.hypot(1.5 * median, _LEAST_NOISE)
+        noise[each] = typical = np.hypot(1.5 * quantile(np.abs(misses[each]), shares, 0.5), _LEAST_NOISE)
         noise[at] = np.hypot(typical / np.sqrt(total), _MEAN_NOISE)
         share[each], at = shares * total / shares.sum(), each.stop
     return noise, share

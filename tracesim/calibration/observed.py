@@ -30,6 +30,11 @@ def most_at_once(rows: pl.DataFrame) -> int:
     return int((np.arange(1, len(firsts) + 1) - ended).max(initial=1))
 
 
+def quantile(values: Array, shares: Array, rank: float) -> float:
+    order = values.argsort()
+    return float(values[order[np.searchsorted(shares[order].cumsum(), rank * shares.sum())]])
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     """`rows` are of a requests table, in the order sent."""

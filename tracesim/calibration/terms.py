@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from analysis.cache.blocks import Array
-from tracesim.calibration.observed import Recording
+from tracesim.calibration.observed import Recording, quantile
 from tracesim.profile import StepTime
 
 _KNOTS = np.array([1, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192])
@@ -47,14 +47,19 @@ class Prior:
 
     @classmethod
     def of(cls, recordings: Sequence[Recording]) -> Prior:
-        """The quickest requests waited least for others, so they show the scales best."""
-        step_ms = np.quantile(np.concatenate([recording.times[1] for recording in recordings]), 0.02) * 1e3
+        """The quickest requests waited least for others, so they show the scales best.
+
+        A crowd counts for little, or the few requests that ran alone would be lost in it.
+        """
+
+        def quickest(values: Array, which: int) -> float:
+            return quantile(values, np.concatenate([one.shares[which] for one in recordings]), 0.02)
+
+        step_ms = quickest(np.concatenate([recording.times[1] for recording in recordings]), 1) * 1e3
         ttft_ms = np.concatenate([recording.times[0] for recording in recordings]) * 1e3
         computed = np.concatenate([recording.computed for recording in recordings])
         per_token_ms = np.maximum(ttft_ms - step_ms, ttft_ms / 2) / computed
-        return cls(
-            float(step_ms), float(np.quantile(per_token_ms, 0.02)), sum(one.crowded for one in recordings)
-        )
+        return cls(step_ms, quickest(per_token_ms, 0), sum(one.crowded for one in recordings))
 
     @property
     def size(self) -> int:

@@ -17,7 +17,7 @@ from tracesim.profile import Covered, FitError, Fitted, Profile, StepTime, flag_
 _POOR = FitError(mean_ttft=0.15, mean_tpot=0.08, request_latency=0.08)
 # A step reads all the weights, which takes an H100 or H200 as long as the arithmetic of about 200 tokens,
 # and an A100 of 110. Only a mixture of experts or a CPU differs, and the first in the other direction.
-_FEWEST_FREE_TOKENS = 80
+_FEWEST_FREE_TOKENS = 100
 
 
 def profile_of(
