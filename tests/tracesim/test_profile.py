@@ -52,5 +52,5 @@ def test_a_damaged_profile_is_refused(tmp_path, content):
 
 
 def test_a_missing_profile_names_the_shipped_ones():
-    with pytest.raises(TraceError, match="no profile h100.*h100-qwen3-32b, h100-qwen3-8b"):
+    with pytest.raises(TraceError, match=r"no profile h100.*h100-qwen3-32b, h100-qwen3-8b"):
         load_profile("h100")

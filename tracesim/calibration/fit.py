@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from analysis.cache.blocks import Array
-from tracesim.calibration.observed import Recording, most_at_once, quantile
+from tracesim.calibration.observed import Recording, at_once, most_at_once, quantile
 from tracesim.calibration.terms import Prior
 from tracesim.profile import StepTime
 
@@ -28,6 +28,8 @@ _BOUND = 4.0  # spreads from the start
 _LEAST_NOISE = 0.008  # of one request's time: the formula is no better than that
 _INDEPENDENT = 40  # a run's requests share its steps, so they count as no more than this many
 _MEAN_NOISE = 0.015
+_GAP_NOISE, _GAP_WEIGHT = 0.3, 20
+_PLATEAU = 5  # requests that must meet a peak that is no round number, for it to pass for a limit
 # Steps that are added to a request's wait and to its decoding, as a few milliseconds of chance in the front
 # end or the client would otherwise be a large share of a short one.
 _TTFT_FLOOR, _TPOT_FLOOR = 2, 3
@@ -96,6 +98,11 @@ def solve(
             losses = near.losses(tried, misses(runs, tried))
             return losses.min(), tried[losses.argmin()]
 
+        def with_gaps(
+            loss: float, at: Array, runs: Sequence[Recording]
+        ) -> tuple[float, float, Array, Sequence[Recording]]:
+            return loss + sum(_gap_loss(run, prior.terms(at)) for run in runs), loss, at, runs
+
         for number in range(ROUNDS):
             # Each direction is tried both ways, which cancels the curvature.
             offsets = np.linalg.qr(random.normal(size=reach.shape))[0] * np.sqrt(prior.size) @ reach
@@ -108,16 +115,32 @@ def solve(
             loss, point = best(recordings, near)
             undecided = undecided if number % 3 else set()
             for name in () if number % 3 else sorted(set().union(*unknown)):
+                held = with_gaps(loss, point, recordings)
                 others = _other_values(recordings, unknown, name)
-                found = sorted(((*best(runs, near), runs) for runs in others), key=lambda one: one[0])
-                if found and found[0][0] < loss - _CLEARLY:
-                    loss, point, recordings = found.pop(0)
-                if found and found[0][0] < loss + _CLEARLY:
+                found = sorted(
+                    (with_gaps(*best(runs, near), runs) for runs in others), key=lambda one: one[0]
+                )
+                if found and found[0][0] < held[0] - _CLEARLY:
+                    held = found.pop(0)
+                if not found or found[0][0] < held[0] + _CLEARLY:
                     undecided.add(name)
+                _, loss, point, recordings = held
             advance(1)
     return Solution(
         prior.terms(point), recordings, prior.unsettled(axes * kept @ axes.T, _UNSETTLED), undecided
     )
+
+
+def _gap_loss(recording: Recording, terms: StepTime) -> float:
+    """The longest pauses between tokens are the longest steps, which show a limit on tokens plainly."""
+    real, ours = (
+        recording.rows["max_gap_ms"].to_numpy() / 1e3,
+        recording.simulate(terms).requests["max_gap_s"],
+    )
+    if not (known := (real > 0) & (ours > 0)).any():
+        return 0.0
+    miss = np.log(np.quantile(ours[known], 0.99) / np.quantile(real[known], 0.99))
+    return _GAP_WEIGHT * np.log1p((miss / _GAP_NOISE) ** 2)
 
 
 def _other_values(
@@ -126,10 +149,11 @@ def _other_values(
     """The recordings with each other likely value of a limit. Those that do not know it have the same."""
     open_ = [one for one, names in zip(recordings, unknown, strict=True) if name in names]
     peak = max(most_at_once(one.rows) for one in open_)
+    reached = sum(int((at_once(one.rows) == peak).sum()) for one in open_)
     values = {
         "async_scheduling": (True, False),
         "max_num_batched_tokens": [budget for budget in _BUDGETS if budget >= peak],
-        "max_num_seqs": (peak, max(peak, 1024)),
+        "max_num_seqs": (peak, max(peak, 1024)) if reached >= _PLATEAU or peak % 8 == 0 else (),
     }[name]
     return [
         [one.with_limit(name, value) if one in open_ else one for one in recordings]

@@ -21,13 +21,17 @@ _ALIKE = 1.0, 0.7
 TIMES = ("ttft_ms", "tpot_ms", "latency_ms")
 
 
-def most_at_once(rows: pl.DataFrame) -> int:
-    """The most requests that were between their first token and their end."""
+def at_once(rows: pl.DataFrame) -> Array:
+    """At each first token, the requests that were between theirs and their end."""
     firsts, ends = (
         (rows["sent_s"] + rows[name] / 1000).drop_nulls().sort() for name in ("ttft_ms", "latency_ms")
     )
     ended = np.searchsorted(ends.to_numpy(), firsts.to_numpy())
-    return int((np.arange(1, len(firsts) + 1) - ended).max(initial=1))
+    return np.arange(1, len(firsts) + 1) - ended
+
+
+def most_at_once(rows: pl.DataFrame) -> int:
+    return int(at_once(rows).max(initial=1))
 
 
 def quantile(values: Array, shares: Array, rank: float) -> float:

@@ -109,6 +109,7 @@ def _rows(run: Run, summary: Summary, warnings: list[str]) -> pl.DataFrame:
     rows = rows.select(
         "sent_s",
         *TIMES,
+        "max_gap_ms",
         real_input=pl.coalesce("real_input", "sent_input"),
         real_output="real_output",
         real_cached=pl.coalesce("real_cached", "predicted_cached", None if shares else 0),
@@ -141,7 +142,7 @@ def _beginning(rows: pl.DataFrame, work: float) -> pl.DataFrame:
     sent, cut_s = pl.col("sent_s"), rows["sent_s"][count]
     began, ended = (sent + pl.col(name) / 1000 <= cut_s for name in ("ttft_ms", "latency_ms"))
     return rows.head(max(count, 1)).with_columns(
-        pl.when(began).then("ttft_ms"), pl.when(ended).then(pl.col("tpot_ms", "latency_ms"))
+        pl.when(began).then("ttft_ms"), pl.when(ended).then(pl.col("tpot_ms", "latency_ms", "max_gap_ms"))
     )
 
 

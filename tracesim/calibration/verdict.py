@@ -99,5 +99,10 @@ def _guesses(profile: Profile, solution: Solution) -> Iterator[str]:
             f"The server's {name} is not known, and the timings do not settle it, so {value} is assumed."
             f"{least} Give {flag} to `calibrate` or `simulate`."
         )
+    if found := [
+        name for name in profile.fit.inferred if name not in solution.undecided | {"async_scheduling"}
+    ]:
+        values = " and ".join(f"{flag_of(name)} {getattr(profile.limits, name)}" for name in found)
+        yield f"The timings suggest {values}, which can mislead. Give the server's own to `calibrate`."
     if any(recording.limits != profile.limits for recording in solution.recordings):
         yield f"The runs' limits differ. The profile has those of the first, {solution.recordings[0].name}."

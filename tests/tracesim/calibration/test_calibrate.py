@@ -93,7 +93,12 @@ def test_the_terms_of_a_made_up_card_are_found_again(from_probe, tmp_path):
 def test_limits_that_were_not_recorded_come_from_the_timings(tmp_path):
     profile = tracesim.calibrate(copy("h100-32b-tight/chat-2", tmp_path, forget_limits))
     assert (profile.limits.max_num_seqs, profile.limits.max_num_batched_tokens) == (24, 1024)
-    assert "max_num_seqs" in profile.fit.inferred
+    assert "--max-num-seqs 24, which can mislead" in " ".join(profile.warnings)
+
+
+def test_a_chance_peak_is_not_taken_for_a_limit(tmp_path):
+    profile = tracesim.calibrate(copy("h100-32b/chat-3.2", tmp_path, forget_limits))
+    assert profile.limits.max_num_seqs == 1024 and "max_num_seqs is not known" in " ".join(profile.warnings)
 
 
 def test_a_slow_card_is_called_so_and_every_simulation_repeats_it(from_probe, tmp_path):
@@ -139,7 +144,7 @@ def test_a_profile_is_of_one_real_server_and_never_replaces_a_runs_file(tmp_path
     with pytest.raises(TraceError, match="it is simulated"):
         tracesim.calibrate(run)
     path = copy("h100-8b/probe", tmp_path)
-    with pytest.raises(TraceError, match="summary.json"):
+    with pytest.raises(TraceError, match=r"summary\.json"):
         tracesim.calibrate(path, out=path / "summary.json")
     assert replay.load(path).summary["finished"]
 

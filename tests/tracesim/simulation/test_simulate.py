@@ -162,14 +162,15 @@ def test_compare_gives_each_requests_error_and_doubts_another_load(simulate, loo
     same = replay.compare_runs(real, simulate(trace, replicas=5))
     [pairs] = same.paired.values()
     assert pairs["ttft_error"].to_list() == approx([10 / ms - 1 for ms in column(real, "ttft_ms")])
-    [errors] = filter(None, json.loads(same.to_json())["errors"])
+    [errors] = filter(None, same.to_json()["errors"])
     assert errors["ttft_ms"]["mean_error"] == approx(10 / real.requests["ttft_ms"].mean() - 1)
     other = " ".join(replay.compare_runs(real, simulate(trace, speed=2, max_output=2)).notes)
     assert "another output length in 5 requests" in other and "another send time" in other
 
 
 def test_a_replay_with_a_profile_reports_the_errors_itself(loopback, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "write_report", lambda run: None)
+    monkeypatch.setattr(writing, "write_report", lambda run: None)  # all but the last writing of the page
+    monkeypatch.setattr("tracesim.simulation.beside.write_report", write_page)
     trace = trace_of(*(blocks(40, [1, 2, 10 + n]) for n in range(4)))
     options = {"tokenizer": NO_TOKENIZER, "concurrency": 1, "profile": flat()}
     run = replay.run(trace, url=loopback(cached="prefix", ttft_s=0.02).url, out=tmp_path / "run", **options)
@@ -177,10 +178,10 @@ def test_a_replay_with_a_profile_reports_the_errors_itself(loopback, tmp_path, m
     assert errors["ttft_ms"]["mean_error"] == approx(10 / run.requests["ttft_ms"].mean() - 1)
     assert errors["exact_cached_share"] == 1 and not run.summary.get("simulated")
     assert replay.load(run.path / "simulated").summary["simulated"]
-    assert "simulated" in (run.path / "report.html").read_text().lower()
+    assert "simulated" in (run.path / "report.html").read_text()
 
     hybrid = loopback(cache_labels={"sliding_window": 4096})
-    with pytest.raises(TraceError, match="sliding.window.*does not model"):
+    with pytest.raises(TraceError, match=r"sliding-window.*does not model"):
         replay.run(trace, url=hybrid.url, out=tmp_path / "hybrid", **options)
     assert not hybrid.bodies()
 
