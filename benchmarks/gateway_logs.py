@@ -1,28 +1,31 @@
-"""Reading gateway logs at one size and at ten times it: python -m benchmarks.gateway_logs"""
+"""Reading nested logs at one size and at ten times it: python -m benchmarks.gateway_logs [FORMAT ...]"""
 
 from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Results, measure, scratch
 
 REQUESTS = 100_000
+TURNS = 20  # in a session
+Records = Iterator[dict[str, Any]]
 _READ = "import sys, traceio; print(traceio.read(sys.argv[1]).num_requests)"
 
 
-def _spend_row(n: int) -> dict[str, Any]:
+def _spend_row(n: int) -> Records:
     usage = {"prompt_tokens": 500 + n % 900, "completion_tokens": 1 + n % 200}
     times = {"startTime": 1772442000 + n / 8, "endTime": 1772442002 + n / 8}
     metadata = {"usage_object": usage | {"prompt_tokens_details": {"cached_tokens": 256}}}
     row = {"request_id": f"{n:032x}", "call_type": "acompletion", "model": "m", "messages": {}}
-    return row | times | usage | {"metadata": metadata}
+    yield row | times | usage | {"metadata": metadata}
 
 
-def _span_batch(n: int) -> dict[str, Any]:
+def _span_batch(n: int) -> Records:
     """A client's span and the server's, of one call."""
     counts = {"input_tokens": 500 + n % 900, "output_tokens": 1 + n % 200}
     start = 1772442000 * 10**9 + n * 125_000_000
@@ -36,16 +39,37 @@ def _span_batch(n: int) -> dict[str, Any]:
     }
     client, server = f"{2 * n:016x}", f"{2 * n + 1:016x}"
     spans = [span | {"spanId": server, "parentSpanId": client}, span | {"spanId": client}]
-    return {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}
+    yield {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}
 
 
-def _scale(results: Results, name: str, record: Callable[[int], dict[str, Any]]) -> None:
+def _weka_session(n: int) -> Records:
+    if n % TURNS == 0:
+        turns = [
+            {"t": 3 * k, "in": 640 + 64 * k, "out": 8, "hash_ids": list(range(10 + k)), "api_time": 1}
+            for k in range(TURNS)
+        ]
+        yield {"id": f"s{n}", "block_size": 64, "hash_id_scope": "local", "requests": turns}
+
+
+def _claude_lines(n: int) -> Records:
+    """A prompt and its reply."""
+    usage = {"input_tokens": 4, "cache_read_input_tokens": 500 + n % 900, "output_tokens": 1 + n % 200}
+    for k, (role, more) in enumerate([("user", {}), ("assistant", {"id": f"msg_{n:024}", "usage": usage})]):
+        time = datetime.fromtimestamp(1772442000 + 2 * n + k, UTC).isoformat()
+        line = {"timestamp": time, "sessionId": f"s{n // TURNS}", "type": role, "uuid": f"{2 * n + k:032x}"}
+        yield line | {"message": {"role": role, **more}}
+
+
+_LOGS = {"litellm": _spend_row, "otel": _span_batch, "weka": _weka_session, "claude-code": _claude_lines}
+
+
+def _scale(results: Results, name: str, records: Callable[[int], Records]) -> None:
     runs = []
     for requests in (REQUESTS, 10 * REQUESTS):
         with scratch() as folder:
             path = Path(folder, "log.jsonl")
             with path.open("w") as file:
-                file.writelines(json.dumps(record(n)) + "\n" for n in range(requests))
+                file.writelines(json.dumps(record) + "\n" for n in range(requests) for record in records(n))
             run = measure([sys.executable, "-c", _READ, path], env={"DATASYS_TRACE_CACHE": folder})
         results.check(f"{name}, {requests:,} requests", int(run.stdout) == requests, str(run))
         runs.append(run)
@@ -53,12 +77,14 @@ def _scale(results: Results, name: str, record: Callable[[int], dict[str, Any]])
     results.at_most(f"{name}: memory at ten times the size", runs[1].peak_gb / runs[0].peak_gb, 2)
 
 
-def main() -> None:
-    results = Results("Synthetic gateway logs, first read")
-    _scale(results, "LiteLLM", _spend_row)
-    _scale(results, "OTLP", _span_batch)
+def main(names: list[str]) -> None:
+    if not _LOGS.keys() >= set(names):
+        sys.exit(f"{__doc__}\nThe formats: {', '.join(_LOGS)}")
+    results = Results("Synthetic logs, first read")
+    for name in names or _LOGS:
+        _scale(results, name, _LOGS[name])
     results.finish()
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
