@@ -10,7 +10,7 @@ from typing import Any
 
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
-from traceio.formats import own, table, unread
+from traceio.formats import doubts, own, table, unread
 from traceio.formats.known import FORMATS, Options, recognise
 from traceio.formats.record import (
     COUNTS,
@@ -167,7 +167,7 @@ def choose_layout(
     usual_unit = None if "arrival" in options.columns and not options.format else format.time_unit
     unit, end_unit = _time_units(head, columns, options.time_unit, usual_unit)
     sizes = [n for n in map(coerce.integer, head.values(columns.get("block_size"))) if n and n > 0]
-    return Layout(
+    layout = Layout(
         format,
         synonyms,
         present,
@@ -189,11 +189,12 @@ def choose_layout(
         declined=frozenset(options.columns),
         kept=options.keep_columns,
     )
+    return dataclasses.replace(layout, columns=synonyms | doubts.watched(layout, head.names))
 
 
 def _mapping_advice(head: _Head) -> str:
     samples = {head.spellings.get(name, name): values for name, values in head.samples().items()}
-    hints = [hint for hint in unread.hints(samples, ()) if mask_model(hint.column) == hint.column]
+    hints = [hint for hint in unread.first_mapping(samples) if mask_model(hint.column) == hint.column]
     sure = " ".join(hint.options for hint in hints if not hint.otherwise or hint.what == "a time")
     advice = "Map your own with --column arrival=NAME --column input_tokens=NAME --column output_tokens=NAME."
     return f"{advice} By their names: {sure}" if "arrival=" in sure or "input_tokens=" in sure else advice

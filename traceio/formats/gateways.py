@@ -39,17 +39,17 @@ def _litellm(row: dict[str, Any]) -> Mapping[str, Any] | NoRequest:
 
 def _first_chunk(cells: Cells) -> pl.Series:
     """Without streaming, LiteLLM puts the end here."""
-    first = cells.text("completionstarttime")
-    return first.set(first.eq_missing(cells.text("endtime")), None)
+    first = cells.text("completionstarttime").fill_null(cells.text("completion_start_time"))
+    return first.set(first.eq_missing(cells.text("endtime").fill_null(cells.text("end_time"))), None)
 
 
 LITELLM = Format(
     "litellm",
-    marks=("starttime call_type",),
+    marks=("starttime call_type", "start_time call_type spend"),
     columns={
         "id": "request_id id",
-        "arrival": "starttime",
-        "end": "endtime",
+        "arrival": "starttime start_time",
+        "end": "endtime end_time",
         "cached_tokens": (
             "metadata.usage_object.prompt_tokens_details.cached_tokens "
             "metadata.usage_object.cache_read_input_tokens "
@@ -61,7 +61,9 @@ LITELLM = Format(
     },
     needs=("arrival",),
     time_unit="s",
-    derived={"first_token": Derived("completionstarttime endtime", _first_chunk)},
+    derived={
+        "first_token": Derived("completionstarttime endtime completion_start_time end_time", _first_chunk)
+    },
     skips=(Skip(calls.CACHE_HIT, "cache_hit", when={"true", "t", "1"}),),
     unfold=calls.amended(_litellm, texts="proxy_server_request response model_parameters metadata"),
 )

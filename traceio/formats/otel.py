@@ -295,4 +295,5 @@ OTEL = Format(
     needs=("arrival",),
     refine=_holds_spans,
     unfold=_unfold,
+    recorder="service.name",
 )

@@ -28,7 +28,7 @@ COLUMNS = {
         "output_tokens completion_tokens output_length reported_token_output usage.completion_tokens"
     ),
     "cached_tokens": (
-        "cached_tokens usage.prompt_tokens_details.cached_tokens "
+        "cached_tokens usage.prompt_tokens_details.cached_tokens usage.input_tokens_details.cached_tokens "
         "prompt_tokens_details.cached_tokens input_tokens_details.cached_tokens"
     ),
     "token_count": "token_count",

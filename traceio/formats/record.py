@@ -123,6 +123,7 @@ class Format:
     # From a file's records to flat rows, of which `columns` then speaks. All it yields counts as rows read.
     unfold: Callable[[Records, Reading], Unfolded] | None = None
     settled: tuple[str, ...] = ()  # roles that `unfold` works out from several records, so none can be mapped
+    recorder: str = ""  # the column that names who logged a row, where several may log one call
     companions: tuple[str, ...] = ()  # names of files that lie beside it, and are no parts of the trace
     notes: Collection[str] = ()  # told on every read, such as which of two meanings was taken
 
@@ -177,6 +178,11 @@ def helper(name: str) -> str:
 def kept_role(name: str) -> str:
     """The role of a column that is kept as it is, and its name until the rows are sorted."""
     return f"+{name}"
+
+
+def watched_role(*words: str) -> str:
+    """The role of a column that is only looked at, or with no words the start of all such roles."""
+    return "?" + " ".join(words)
 
 
 def each(take_apart: Callable[[dict[str, Any]], Iterable[Any]]) -> Callable[[Records, Reading], Unfolded]:

@@ -97,8 +97,13 @@ def _anthropic_ok(cells: Cells) -> pl.Series:
     return result.set(cells.text("type").eq_missing("error"), "failed")
 
 
-def _note_the_sum(format: Format, rows: Sequence[Mapping[str, Any]]) -> Format:
+def _note_the_sum(format: Format, rows: Sequence[Mapping[str, Any]]) -> Format | None:
     """Outside a `usage` object the counts are a log's own, which may have been summed already."""
+    for at in _ANTHROPIC_USAGE:
+        # Beside `prompt_tokens`, which is the whole prompt, they are a gateway's copies.
+        both = (f"{at}prompt_tokens", f"{at}input_tokens")
+        if any(not any(coerce.is_missing(row.get(name)) for name in both) for row in rows):
+            return None
     copied = any("input_tokens" in row and "usage.input_tokens" not in row for row in rows)
     return dataclasses.replace(format, notes=(calls.cache_added("input_tokens"),)) if copied else format
 
@@ -106,12 +111,7 @@ def _note_the_sum(format: Format, rows: Sequence[Mapping[str, Any]]) -> Format:
 ANTHROPIC = Format(
     "anthropic",
     marks=(
-        # Beside `prompt_tokens`, which is the whole prompt, these are a gateway's copies.
-        *(
-            f"{at}input_tokens {at}{part} !{at}prompt_tokens"
-            for at in _ANTHROPIC_USAGE
-            for part in _ANTHROPIC_PROMPT[1:]
-        ),
+        *(f"{at}input_tokens {at}{part}" for at in _ANTHROPIC_USAGE for part in _ANTHROPIC_PROMPT[1:]),
         "type=message usage.input_tokens",
         "custom_id result.type=succeeded|errored|canceled|expired",
     ),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from traceio.common.display import mask_model
 from traceio.formats import own
-from traceio.formats.record import PROMPTS, SPANS, Layout
+from traceio.formats.record import PROMPTS, SPANS, Layout, watched_role
 from traceio.values import coerce
 
 Samples = Mapping[str, Sequence[Any]]  # folded name -> some of its values, none of them missing
@@ -29,6 +29,14 @@ def _prose(values: Sequence[Any]) -> bool:
     return all(isinstance(value, str) for value in values) and any(" " in value for value in values)
 
 
+def _words(values: Sequence[Any]) -> bool:
+    return bool(values) and all(isinstance(value, str) for value in values)
+
+
+def _with_unit(value: Any) -> Any:
+    return re.fullmatch(r"[\d.,]+ ?[mµun]?s", str(value))
+
+
 def _ids(value: Any) -> list[int] | None:
     return coerce.block_ids(value) if isinstance(coerce.structure(value), list) else None
 
@@ -39,8 +47,10 @@ class _Sign(NamedTuple):
     names: str  # a pattern for the last part of a folded name
     fits: Callable[[Sequence[Any]], bool]
     met_by: tuple[str, ...]  # the roles with which the trace does not lack it
+    remedy: str = ""  # where no mapping reads such values
 
 
+_AS_NUMBERS = "Save it as plain numbers of seconds or milliseconds"
 _TIME, _NUMBER, _COUNT = _all(own.instant), _all(own.duration), _all(coerce.integer)
 _UNIT = r"(_?(unix_?)?(s|ms|us|ns|sec|secs|seconds|millis))?$"
 _WHEN = rf"_?(time|timestamp|at|ts)?{_UNIT}"
@@ -50,7 +60,17 @@ _NOT_THE_START = r".*(end|finish|complet|respon|updat|modif|expir|first)"
 _NOT_THE_WHOLE = (
     r".*(queue|wait|first|token|prefill|decode|tool|audio|video|connect|overhead|session|load|eval)"
 )
-_OUTCOME = ("ok", "error")
+OUTCOME = ("ok", "error")
+ERROR_NAMES = (
+    r"^(is_?|was_?|has_?|request_?)?(err|errors?|exception|failed|failure|cancell?ed|aborted|timed_?out)"
+    r"(_?(message|msg|type|code|class|reason))?$"
+)
+OUTCOME_NAMES = r"^(is_?|was_?)?(ok|success|successful|succeeded|outcome|result|state)$"
+_TTFT_NAMES = r"ttft|time_?to_?first_?(token|chunk)|first_?token_?(latency|delay|m?s$|sec)"
+_LATENCY_NAMES = (
+    rf"^((request|response|total|e2e)_?)?(latency|duration|elapsed|took|e2e)(_?(time|e2e))?{_UNIT}"
+    rf"|^((response|total|request|processing|execution)_?time|time_?taken){_UNIT}"
+)
 _SIGNS = (
     _Sign("arrival", "a time", _START, _TIME, ("arrival",)),
     _Sign(
@@ -63,15 +83,9 @@ _SIGNS = (
     _Sign(
         "arrival", "a time", rf"^(?!{_NOT_THE_START}).*(time|date|stamp|_at$|_ts$)", _all(_date), ("arrival",)
     ),
-    _Sign("ttft_s", "a time to first token", r"ttft|time_?to_?first_?token", _NUMBER, SPANS["ttft_s"]),
-    _Sign(
-        "latency_s",
-        "a latency",
-        rf"^((request|response|total|e2e)_?)?(latency|duration|elapsed|took|e2e)(_?(time|e2e))?{_UNIT}"
-        rf"|^(response|total|request)_?time{_UNIT}",
-        _NUMBER,
-        SPANS["latency_s"],
-    ),
+    _Sign("ttft_s", "a time to first token", _TTFT_NAMES, _NUMBER, SPANS["ttft_s"]),
+    _Sign("first_token", "a first token's time", rf"first_?token{_WHEN}", _all(_date), SPANS["ttft_s"]),
+    _Sign("latency_s", "a latency", _LATENCY_NAMES, _NUMBER, SPANS["latency_s"]),
     _Sign("end", "an end time", _END, _TIME, SPANS["latency_s"]),
     _Sign(
         "latency_s",
@@ -83,18 +97,24 @@ _SIGNS = (
     _Sign(
         "ok",
         "a status",
-        r"status|^(success|outcome|level|(http_?|response_?)?code)$",
+        rf"status|^(level|(http_?|response_?)?code)$|{OUTCOME_NAMES}",
         _all(coerce.succeeded),
-        _OUTCOME,
+        OUTCOME,
     ),
+    _Sign("error", "a failure", ERROR_NAMES, bool, OUTCOME),
     _Sign(
-        "error",
-        "a failure",
-        r"^(is_?|was_?|request_?)?(err|error|exception|failed|cancell?ed)(_?(message|msg|type|code))?$",
-        bool,
-        _OUTCOME,
+        "ok",
+        "a status",
+        r"^(http|grpc|response)_?status(_?code)?$|^statuscode$",
+        _words,
+        OUTCOME,
+        "Save it as ok or error, or as HTTP codes",
     ),
-    _Sign("cached_tokens", "a cached count", r"cached|cache_?(read|hit_?tokens)", _COUNT, ("cached_tokens",)),
+    _Sign("latency_s", "a latency", _LATENCY_NAMES, _all(_with_unit), SPANS["latency_s"], _AS_NUMBERS),
+    _Sign("ttft_s", "a time to first token", _TTFT_NAMES, _all(_with_unit), SPANS["ttft_s"], _AS_NUMBERS),
+    _Sign(
+        "cached_tokens", "a cached count", r"cached|cache_?(read|(hit_?)?tokens)", _COUNT, ("cached_tokens",)
+    ),
     _Sign(
         "input_tokens",
         "an input length",
@@ -121,6 +141,7 @@ _SIGNS = (
 
 
 class Hint(NamedTuple):
+    role: str
     column: str
     what: str
     options: str  # as they are typed
@@ -145,9 +166,13 @@ def spelled(layout: Layout, name: str) -> str:
     return mask_model(layout.spellings.get(name, name))[:200]
 
 
+def _watched(layout: Layout) -> list[str]:
+    return [role for role in layout.columns if role.startswith(watched_role())]
+
+
 def unread(layout: Layout, names: Collection[str]) -> list[str]:
     """An object counts by its keys, and is read whole where a role takes it."""
-    taken = set(layout.names(*layout.columns))
+    taken = set(layout.names(*layout.columns.keys() - _watched(layout)))
     objects = {outer for name in (*names, *taken) for outer in coerce.outer_names(name)}
     return [
         name for name in names if name not in objects and taken.isdisjoint((name, *coerce.outer_names(name)))
@@ -170,29 +195,34 @@ def hints(samples: Samples, has: Collection[str]) -> Iterator[Hint]:
 
 def _hint(sign: _Sign, name: str, values: Sequence[Any]) -> Hint:
     folded = coerce.fold(name)
+    if sign.remedy:
+        return Hint(sign.role, name, sign.what, "", sign.remedy)
     if sign.role in SPANS:
-        in_s, in_ms = (_mapping(role, name) for role in SPANS[sign.role][:2])
+        in_s, in_ms = (mapping(role, name) for role in SPANS[sign.role][:2])
         if re.search(r"(ms|millis)$", folded):
-            return Hint(name, sign.what, in_ms)
+            return Hint(sign.role, name, sign.what, in_ms)
         if re.search(r"_([un]s|micros|nanos)$", folded):
-            return Hint(name, sign.what, "", "Save it in seconds or milliseconds")
+            return Hint(sign.role, name, sign.what, "", "Save it in seconds or milliseconds")
         stated = re.search(r"(_s|sec|secs|seconds)$", folded)
-        return Hint(name, sign.what, in_s, "" if stated else f"or {in_ms} if it is in milliseconds")
-    options, otherwise = _mapping(sign.role, name), ""
+        return Hint(
+            sign.role, name, sign.what, in_s, "" if stated else f"or {in_ms} if it is in milliseconds"
+        )
+    options, otherwise = mapping(sign.role, name), ""
     number = coerce.number(values[0])
     if sign.role == "arrival" and number is not None and not coerce.named_unit(folded):
         options += f" --time-unit {coerce.epoch_unit(number) or 's'}"
         otherwise = "" if coerce.epoch_unit(number) else "or another unit if it is not in seconds"
-    return Hint(name, sign.what, options, otherwise)
+    return Hint(sign.role, name, sign.what, options, otherwise)
 
 
-def _mapping(role: str, name: str) -> str:
+def mapping(role: str, name: str) -> str:
     return "--column " + shlex.quote(f"{role}={name}")
 
 
 def warnings(layout: Layout, samples: Samples, has: Collection[str]) -> Iterator[str]:
     """What to tell of a file, from the values of all its columns and the roles that it turned out to fill."""
-    spare = {spelled(layout, name): samples[name] for name in unread(layout, samples)}
+    watched = {name for name in layout.names(*_watched(layout)) if not layout.samples.get(name)}
+    spare = {spelled(layout, name): samples[name] for name in unread(layout, samples) if name not in watched}
     has = {*has, *layout.declined}
     for role, names in own.COLUMNS.items():
         for name in names.split():
@@ -216,15 +246,24 @@ def warnings(layout: Layout, samples: Samples, has: Collection[str]) -> Iterator
             f"Give --time-unit {'s' if unit == 'ms' else 'ms'}, or --time-unit {unit} to confirm."
         )
     for hint in hints(spare, has):
-        if hint.options.startswith("--column block_ids") and not layout.block_size:
+        if hint.role == "block_ids" and not layout.block_size:
             hint = _with_block_size(hint, layout, samples)
-        elif hint.options.startswith("--column cached_tokens") and "cache_read" in coerce.fold(hint.column):
+        elif _is_anthropics(hint) and not layout.sums.get("input_tokens"):
             hint = _with_whole_input(hint, layout, samples, spare)
         yield f"{hint.column} looks like {hint.what}, but is not read. {_advice(hint)}"
 
 
+def first_mapping(samples: Samples) -> list[Hint]:
+    """For a file of no known format. `warnings` then names a cached count that the input may leave out."""
+    return [hint for hint in hints(samples, ()) if not _is_anthropics(hint)]
+
+
+def _is_anthropics(hint: Hint) -> bool:
+    return hint.role == "cached_tokens" and bool(re.search("cache_?read", coerce.fold(hint.column)))
+
+
 def _met_by(role: str) -> tuple[str, ...]:
-    return next((roles for roles in (*SPANS.values(), _OUTCOME) if role in roles), (role,))
+    return next((roles for roles in (*SPANS.values(), OUTCOME) if role in roles), (role,))
 
 
 def _advice(hint: Hint) -> str:
@@ -248,10 +287,10 @@ def _with_block_size(hint: Hint, layout: Layout, samples: Samples) -> Hint:
 def _with_whole_input(hint: Hint, layout: Layout, samples: Samples, spare: Samples) -> Hint:
     """Anthropic's API, whose name this is, leaves the cache out of its input count."""
     fresh = [spelled(layout, name) for name in layout.names("input_tokens") if name in samples][:1]
-    if not fresh or layout.sums.get("input_tokens"):
+    if not fresh:
         return hint
     written = [name for name in spare if re.search(r"cache_?(creation|write)\w*tokens$", coerce.fold(name))]
-    total = _mapping("input_tokens", "+".join([*fresh, hint.column, *written[:1]]))
+    total = mapping("input_tokens", "+".join([*fresh, hint.column, *written[:1]]))
     return hint._replace(
         options=f"{hint.options} {total}", otherwise=f"or only the first if {fresh[0]} includes the cache"
     )

@@ -19,7 +19,7 @@ from traceio.common.ahead import read_ahead
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
-from traceio.formats import own
+from traceio.formats import doubts, own
 from traceio.formats.known import Options
 from traceio.formats.record import Layout, kept_role
 from traceio.ingest.normalise import Normaliser, Tally
@@ -207,12 +207,14 @@ class Build:
                 advance(len(window))
 
     def _doubts(self) -> Iterator[str]:
+        yield from doubts.notes(self._tally.doubted)
         if count := self._tally.cached_past_input:
             yield (
                 f"{plural(count, 'request')} had more cached tokens than input tokens, so the input may "
                 "leave out the cache. Add the columns up, as in --column input_tokens=NEW+CACHED."
             )
-        if self._uncounted and self._options.columns.get("input_tokens"):
+        summed = "input_tokens" in self._layouts[0][1].sums
+        if self._uncounted and (summed or self._options.columns.get("input_tokens")):
             yield (
                 f"the requests include {plural(self._uncounted, 'row')} with no failure and no token count. "
                 "If those are other records, remove them from the file."

@@ -13,6 +13,7 @@ import xxhash
 from traceio import scopes
 from traceio.common.display import looks_like_key
 from traceio.common.errors import TraceError
+from traceio.formats import doubts
 from traceio.formats.record import COUNTS, DURATIONS, SPANS, BadRow, Layout, helper, kept_role
 from traceio.formats.table import SourceFormat
 from traceio.parse.batch import Batch, first_known
@@ -33,6 +34,7 @@ class Tally:
     spellings: Counter[tuple[str, str]] = field(default_factory=Counter)
     coerced: Counter[tuple[str, str]] = field(default_factory=Counter)
     sources: set[SourceFormat] = field(default_factory=set)  # of rows that were read before
+    doubted: doubts.Doubts = field(default_factory=Counter)
     cached_past_input: int = 0
     has_block_ids: bool = False
     synthetic: bool = False
@@ -75,6 +77,7 @@ class Normaliser:
         )
         if "cached_tokens" in frame and "input_tokens" in frame:
             tally.cached_past_input += int((frame["cached_tokens"] > frame["input_tokens"]).sum())
+        tally.doubted.update(doubts.count(layout, raw, frame))
         self._check_blocks(frame)
         if layout.format.rows_are_prompts:
             missing = raw["body"].is_null().arg_true() if "body" in raw else range(len(batch))

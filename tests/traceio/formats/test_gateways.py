@@ -254,3 +254,25 @@ def test_a_table_may_start_its_rows_with_an_empty_object(tmp_path):
 def test_langfuse_parts_do_not_stand_for_an_unknown_whole(read_records):
     trace = read_records([observation({"input": None, "input_cached_tokens": 4, "output": 2})])
     assert seen(trace, "input_tokens", "output_tokens") == [(None, 2)]
+
+
+def test_a_log_may_mix_the_usage_objects_of_providers(saved):
+    usages = [
+        {"input_tokens": 10, "cache_read_input_tokens": 90, "output_tokens": 5},
+        {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": 90}, "completion_tokens": 5},
+        {"input_tokens": 100, "input_tokens_details": {"cached_tokens": 90}, "output_tokens": 5},
+    ]
+    trace = saved([{"timestamp": START, "usage": usage} for usage in usages])
+    assert (seen(trace), trace.quality.notes) == ([(100, 5, 90, True)] * 3, [])
+
+
+def test_other_records_among_anthropics_counts_are_told(read_records):
+    usage = {"input_tokens": 10, "cache_read_input_tokens": 90, "output_tokens": 5}
+    (note,) = read_records([{"type": "system"}, {"type": "result", "usage": usage}]).quality.notes
+    assert "1 row with no failure and no token count" in note
+
+
+def test_a_spend_log_whose_names_a_warehouse_has_split(saved):
+    row = {"call_type": "acompletion", "spend": 0, "start_time": START, "end_time": END, "prompt_tokens": 9}
+    row |= {"completion_start_time": "2026-03-02T09:00:01Z"}
+    assert seen(saved([row, row | {"cache_hit": "True"}]), "latency_s", "ttft_s") == [(2, 1)]

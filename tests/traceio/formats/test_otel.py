@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+import analysis
 import traceio
 from tests.traceio.formats.test_gateways import CAPTURES, advised, seen
 from tests.traceio.reader_rows import refusal, write
@@ -134,3 +135,13 @@ def test_a_logs_own_spans_do_not_make_it_telemetry(read_records):
 )
 def test_every_spelling_of_a_failure(read_records, status):
     assert seen(read_records([span("a") | {"status": status}, span("b")]), "ok") == [(False,), (True,)]
+
+
+def test_services_that_may_repeat_each_others_calls_are_told():
+    files = [CAPTURES / f"{name}-otlp.jsonl.gz" for name in ("client", "litellm")]
+    (note,) = traceio.read(files).quality.notes
+    assert "2 services" in note and "--keep-column service.name --by service.name" in note
+    apart = analysis.tokens(
+        traceio.read(files, keep_columns=["service.name"]), "service.name", table="totals"
+    )
+    assert dict(apart.select("service.name", "input_tokens").rows())["litellm"] == 60

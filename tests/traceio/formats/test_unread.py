@@ -42,6 +42,16 @@ def follow(advice, path):
         (ROW | {"http_status": 503}, {"ok": False}),
         (ROW | {"error_message": "busy"}, {"ok": False}),
         (ROW | {"request_canceled": 1}, {"ok": False}),
+        (ROW | {"is_success": False}, {"ok": False}),
+        (ROW | {"state": "failed"}, {"ok": False}),
+        (ROW | {"has_error": True}, {"ok": False}),
+        (ROW | {"error": {"message": "busy", "code": "rate"}}, {"ok": False}),
+        (ROW | {"status": 200, "error": "the stream broke"}, {"ok": False}),
+        (ROW | {"status": "completed", "status_code": 503}, {"ok": False}),
+        (ROW | {"processing_time_ms": 250}, {"latency_s": 0.25}),
+        (ROW | {"first_token_latency_ms": 250}, {"ttft_s": 0.25}),
+        (ROW | {"first_token_at": "2026-03-02T09:00:01Z"}, {"ttft_s": 1}),
+        (ROW | {"cacheReadInputTokens": 64}, {"cached_tokens": 64, "input_tokens": 164}),
         (ROW | {"elapsedMs": 250}, {"latency_s": 0.25}),
         (ROW | {"latency": 1.5}, {"latency_s": 1.5}),
         (ROW | {"ended": "2026-03-02T09:00:04Z"}, {"latency_s": 4}),
@@ -109,7 +119,9 @@ def test_a_key_that_first_appears_late_is_seen(tmp_path):
     [
         (swiss(0), {}),
         (mooncake(0), {}),
-        (ROW | {"latency_s": 1, "duration": 1, "status": 200, "error": "x"}, {}),
+        (ROW | {"latency_s": 1, "duration": 1, "status": 503, "error": "x"}, {}),
+        (ROW | {"status": 200, "error": "x", "finish_reason": "abort"}, {"columns": {"error": ""}}),
+        (ROW | {"status": "ok", "response_code": 0, "error": {}, "path": "/embedded/chat"}, {}),
         (ROW | {"block": "A", "code": "print()", "duration": "long", "error": None}, {}),
         (ROW | {"latency": 1}, {"columns": {"latency_s": ""}}),
         (ROW | {"latency": 1}, {"keep_columns": ["latency"]}),
@@ -173,3 +185,36 @@ def test_one_familiar_key_does_not_make_a_format(row, options, tmp_path):
     trace = traceio.read(write(tmp_path / "log", [row]), **options)
     assert trace.format == "table"
     assert trace.requests.select("input_tokens", "body").collect().rows() == [(100, None)]
+
+
+@pytest.mark.parametrize("error", ["busy", {"code": "rate"}])
+@pytest.mark.parametrize("status", [{}, {"status": 200}])
+def test_an_error_column_that_starts_empty_is_watched_to_the_end(status, error, tmp_path):
+    path = write(
+        tmp_path / "log", [*[ROW | status | {"error": None}] * 20_000, ROW | status | {"error": error}]
+    )
+    (advice,) = traceio.read(path).quality.notes
+    rows, notes = follow(advice, path)
+    assert advice.startswith("1 request that error") and (rows["ok"].sum(), notes) == (20_000, [])
+
+
+@pytest.mark.parametrize(
+    ("more", "told"),
+    [
+        ({"http_status": "503 Service Unavailable"}, "http_status looks like a status"),
+        ({"latency": "1.2s"}, "plain numbers"),
+        ({"finish_reason": "abort"}, "1 request that finish_reason marks as failed"),
+        ({"endpoint": "/v1/embeddings"}, "1 request that endpoint marks as embedding"),
+        ({"ttft_s": 200, "latency_s": 2}, "--column ttft_ms="),
+    ],
+)
+def test_what_no_plain_mapping_mends_is_told_too(more, told, tmp_path):
+    (note,) = traceio.read(write(tmp_path / "log", [ROW | more])).quality.notes
+    assert told in note
+
+
+def test_a_refusals_advice_does_not_hide_that_the_input_leaves_out_the_cache(tmp_path):
+    usage = {"input_tokens": 100, "output_tokens": 2, "cache_read_input_tokens": 64}
+    path = write(tmp_path / "log", [{"timestamp": "2026-03-02", "reply": usage}])
+    _, (note,) = follow(refusal(path), path)
+    assert "input_tokens=reply.input_tokens+reply.cache_read_input_tokens" in note
