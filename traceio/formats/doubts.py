@@ -94,11 +94,9 @@ def watched(layout: Layout, names: Collection[str]) -> dict[str, list[str]]:
 def count(layout: Layout, raw: Mapping[str, pl.Series], requests: pl.DataFrame) -> Doubts:
     """The doubts of a batch, from its raw columns and its typed ones."""
     found: Doubts = Counter()
-    for role, column in raw.items():
-        if not role.startswith(watched_role()):
-            continue
+    for role in layout.watched & raw.keys():
         kind, _, name = role.removeprefix(watched_role()).partition(" ")
-        values = column.filter(requests["ok"]).drop_nulls().rename("value").value_counts()
+        values = raw[role].filter(requests["ok"]).drop_nulls().rename("value").value_counts()
         for value, rows in values.iter_rows():
             if kind == _RECORDER:
                 found[kind, f"{name} {shorten(mask_model(str(value)), 40)}"] += rows

@@ -166,6 +166,10 @@ class Layout:
         return " or ".join(seen) or next(iter(self.names(role)), role)
 
     @property
+    def watched(self) -> set[str]:
+        return {role for role in self.columns if role.startswith(watched_role())}
+
+    @property
     def has_prompts(self) -> bool:
         return self.format.rows_are_prompts or not self.present.isdisjoint((*PROMPTS, "body"))
 

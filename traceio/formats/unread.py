@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from traceio.common.display import mask_model
 from traceio.formats import own
-from traceio.formats.record import PROMPTS, SPANS, Layout, watched_role
+from traceio.formats.record import PROMPTS, SPANS, Layout
 from traceio.values import coerce
 
 Samples = Mapping[str, Sequence[Any]]  # folded name -> some of its values, none of them missing
@@ -166,13 +166,9 @@ def spelled(layout: Layout, name: str) -> str:
     return mask_model(layout.spellings.get(name, name))[:200]
 
 
-def _watched(layout: Layout) -> list[str]:
-    return [role for role in layout.columns if role.startswith(watched_role())]
-
-
 def unread(layout: Layout, names: Collection[str]) -> list[str]:
     """An object counts by its keys, and is read whole where a role takes it."""
-    taken = set(layout.names(*layout.columns.keys() - _watched(layout)))
+    taken = set(layout.names(*layout.columns.keys() - layout.watched))
     objects = {outer for name in (*names, *taken) for outer in coerce.outer_names(name)}
     return [
         name for name in names if name not in objects and taken.isdisjoint((name, *coerce.outer_names(name)))
@@ -221,7 +217,7 @@ def mapping(role: str, name: str) -> str:
 
 def warnings(layout: Layout, samples: Samples, has: Collection[str]) -> Iterator[str]:
     """What to tell of a file, from the values of all its columns and the roles that it turned out to fill."""
-    watched = {name for name in layout.names(*_watched(layout)) if not layout.samples.get(name)}
+    watched = {name for name in layout.names(*layout.watched) if not layout.samples.get(name)}
     spare = {spelled(layout, name): samples[name] for name in unread(layout, samples) if name not in watched}
     has = {*has, *layout.declined}
     for role, names in own.COLUMNS.items():

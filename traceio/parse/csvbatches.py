@@ -43,7 +43,7 @@ def read(
     layout = choose_layout(name, head, options)
     if delimiter == ";" and layout.decimal is None:
         layout = dataclasses.replace(layout, decimal="?")  # such files mostly come from where 1.000 is 1000
-    for column in layout.names(*layout.columns):
+    for column in layout.names(*(role for role in layout.columns if role not in layout.watched)):
         if table.names.count(column) > 1:
             raise TraceError(
                 f"{name}, line {at + 1}: two columns are named {column!r}. Remove or rename one."

@@ -218,3 +218,9 @@ def test_a_refusals_advice_does_not_hide_that_the_input_leaves_out_the_cache(tmp
     path = write(tmp_path / "log", [{"timestamp": "2026-03-02", "reply": usage}])
     _, (note,) = follow(refusal(path), path)
     assert "input_tokens=reply.input_tokens+reply.cache_read_input_tokens" in note
+
+
+def test_a_column_that_is_only_watched_may_stand_twice(tmp_path):
+    assert (
+        len(table(write(tmp_path / "log.csv", "prompt_tokens,completion_tokens,type,type\n9,2,a,b\n"))) == 1
+    )
