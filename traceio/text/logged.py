@@ -49,9 +49,12 @@ class LoggedPrompt:
             return cls(Unknown.NO_PROMPT)
         marked = any(hint in body for hint in _CUT_HINTS) and _is_cut(body)
         try:
-            fields, own_ids = prompt_fields(body, thinking, also=("cache_salt", "completion"))
+            fields, own_ids = prompt_fields(body, thinking, also=("cache_salt", "completion", "system"))
         except TraceError as error:
             return cls(Unknown.CUT) if marked else cls(Unknown.MALFORMED, str(error))
+        system = fields.pop("system", None)  # as Anthropic's API takes it; a single word is a log's label
+        if "messages" in fields and isinstance(system, str | list) and " " in str(system):
+            fields["messages"] = [{"role": "system", "content": system}, *fields["messages"]]
         if has_media(fields):  # the row's own ids would be the same for any image
             return cls(Unknown.MEDIA)
         answer, prompt = fields.pop("completion", None), fields.get("prompt")

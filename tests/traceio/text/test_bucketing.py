@@ -178,6 +178,15 @@ def test_extra_body_counts_as_a_part_of_the_request(bucketed):
     assert plain < direct == extra
 
 
+def test_a_system_text_beside_the_messages_comes_first(bucketed):
+    inside = {"messages": [{"role": "system", "content": "be brief"}, *ask("a")["messages"]]}
+    beside = [ask("a", system=system) for system in ("be brief", [{"type": "text", "text": "be brief"}])]
+    plain, labelled, *ruled = column(
+        bucketed([ask("a"), ask("a", system="billing"), inside, *beside]), "block_ids"
+    )
+    assert plain == labelled != ruled[0] == ruled[1] == ruled[2]
+
+
 def test_no_text_is_written_and_every_other_column_stays(tmp_path, folder):
     facts = {
         "id": "a",
