@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from traceio.common.words import plural
 from traceio.export.anonymous import COLUMNS
 from traceio.export.card import Exported, credit, example, front_matter
+from traceio.formats.turns import EARLIEST
+from traceio.formats.weka import NO_CLOCK
 from traceio.trace import Trace
 
 CONFIG = "trace"
@@ -72,6 +74,8 @@ This is not a guarantee of anonymity.
                 f"Arrivals and think times are rounded down to multiples of {self.step_s:g} s, so gaps and "
                 "bursts at that scale are not real. The order of rows and the latencies are exact."
             )
+        # Other notes may quote the source.
+        yield from (note for note in (NO_CLOCK, EARLIEST) if note in self.trace.quality.notes)
         if not self.trace.records_failures:
             yield "The source records no failures, so every `ok` is true."
 

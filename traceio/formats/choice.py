@@ -229,6 +229,7 @@ def _as_table(format: Format, source: table.SourceFormat) -> Format:
         covered_by_ids=format.covered_by_ids,
         unknown_models=format.unknown_models,
         with_prompts=None,
+        notes=format.notes,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from traceio.formats.record import Format, each
 from traceio.formats.turns import Turn, bad, folded, label, nanoseconds, objects, spelled, waiting
 
-_NO_CLOCK = (
+NO_CLOCK = (
     "Weka sessions have no common clock. Each starts at 0 here, so rates and overlaps across sessions are "
     "not those of any service."
 )
@@ -77,7 +77,7 @@ def _refine(format: Format, records: Sequence[Mapping[str, Any]]) -> Format:
     return dataclasses.replace(
         format,
         id_scope="trace" if scopes == {"global"} else "file",
-        notes=(_NO_CLOCK, _NO_SCOPE) if None in scopes else (_NO_CLOCK,),
+        notes=(NO_CLOCK, _NO_SCOPE) if None in scopes else (NO_CLOCK,),
     )
 
 
@@ -94,6 +94,7 @@ WEKA = Format(
     },
     block_size=64,
     common_clock=False,
+    notes=(NO_CLOCK,),
     refine=_refine,
     unfold=each(_requests),
 )

@@ -247,3 +247,23 @@ def test_bad_options_are_refused_and_nothing_is_written(options, problem, tmp_pa
     with pytest.raises(traceio.TraceError, match=problem):
         traceio.publish(source, **{"out": "out"} | CARD | options)
     assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "told"),
+    [
+        ([{"id": "a", "block_size": 64, "requests": [{"t": 0, "in": 9, "out": 1}]}], "no common clock"),
+        (
+            [
+                {"session_id": "a", "input_length": 9, "output_length": 1, key: 5}
+                for key in ("timestamp", "delay")
+            ],
+            "as if replies took no time",
+        ),
+    ],
+)
+def test_the_card_says_where_the_times_are_not_those_of_a_service(rows, told, tmp_path):
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, rows)))
+    out = traceio.publish(traceio.read(tmp_path / "log"), tmp_path / "out", **CARD)
+    assert told in (out / "README.md").read_text()
+    assert ("no common clock" in "".join(traceio.read(out).quality.notes)) == (told == "no common clock")
