@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from traceio.formats.record import PROMPTS, REQUEST_KEYS, NoRequest, Reading, Records, Unfolded, each
@@ -33,6 +33,11 @@ def by_path(path: Any, output_tokens: Any) -> NoRequest | None:
     if not path or _GENERATES.search(path) or (wrote and not _MEDIA.search(path)):
         return None
     return NoRequest(OTHER)
+
+
+def uncounted(input_tokens: Any, output_tokens: Any) -> bool:
+    """Gateways write two zeros where the provider gave no usage."""
+    return coerce.integer(input_tokens) == 0 == coerce.integer(output_tokens)
 
 
 def cache_added(name: str) -> str:
@@ -82,6 +87,10 @@ def _all_typed(items: Any, types: tuple[str, ...]) -> bool:
     return isinstance(items, list) and all(isinstance(i, dict) and i.get("type") in types for i in items)
 
 
+def _without(row: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if coerce.fold(key) not in names}
+
+
 def amended(
     amend: Callable[[dict[str, Any]], Mapping[str, Any] | NoRequest], texts: str = ""
 ) -> Callable[[Records, Reading], Unfolded]:
@@ -101,9 +110,9 @@ def amended(
             if isinstance(added, NoRequest):
                 yield added
             elif own_prompt:
-                yield row | {key: value for key, value in added.items() if key != "body"}
+                yield _without(row, added.keys() - {"body"}) | _without(added, {"body"})
             else:
-                yield {key: value for key, value in row.items() if coerce.fold(key) not in unsent} | {**added}
+                yield _without(row, unsent | added.keys()) | {**added}
 
         return each(row_of)(records, reading)
 

@@ -34,13 +34,19 @@ def _litellm(row: dict[str, Any]) -> Mapping[str, Any] | NoRequest:
         request = calls.as_object(row.get("model_parameters"))
         body = calls.whole_request(request | {"messages": row.get("messages")})
     metadata = calls.as_object(row.get("metadata"))
-    return {"body": body, "model_parameters": calls.sampling(request), "metadata": metadata}
+    added = {"body": body, "model_parameters": calls.sampling(request), "metadata": metadata}
+    if not metadata.get("usage_object") and (usage := calls.as_object(row.get("response")).get("usage")):
+        added["response"] = {"usage": usage}
+    if calls.uncounted(row.get("prompt_tokens"), row.get("completion_tokens")):
+        added |= {"prompt_tokens": None, "completion_tokens": None}
+    return added
 
 
 def _first_chunk(cells: Cells) -> pl.Series:
     """Without streaming, LiteLLM puts the end here."""
     first = cells.text("completionstarttime").fill_null(cells.text("completion_start_time"))
-    return first.set(first.eq_missing(cells.text("endtime").fill_null(cells.text("end_time"))), None)
+    at_end = first.eq_missing(cells.text("endtime").fill_null(cells.text("end_time")))
+    return first.set(at_end | cells.text("stream").str.to_lowercase().eq_missing("false"), None)
 
 
 LITELLM = Format(
@@ -50,10 +56,12 @@ LITELLM = Format(
         "id": "request_id id",
         "arrival": "starttime start_time",
         "end": "endtime end_time",
+        "ok": "status metadata.status",
         "cached_tokens": (
             "metadata.usage_object.prompt_tokens_details.cached_tokens "
             "metadata.usage_object.cache_read_input_tokens "
-            "metadata.additional_usage_values.prompt_tokens_details.cached_tokens"
+            "metadata.additional_usage_values.prompt_tokens_details.cached_tokens "
+            "response.usage.prompt_tokens_details.cached_tokens"
         ),
         "session": "session_id trace_id",
         "user": "end_user user metadata.user_api_key_user_id api_key metadata.user_api_key_hash",
@@ -62,7 +70,9 @@ LITELLM = Format(
     needs=("arrival",),
     time_unit="s",
     derived={
-        "first_token": Derived("completionstarttime endtime completion_start_time end_time", _first_chunk)
+        "first_token": Derived(
+            "completionstarttime endtime completion_start_time end_time stream", _first_chunk
+        )
     },
     skips=(Skip(calls.CACHE_HIT, "cache_hit", when={"true", "t", "1"}),),
     unfold=calls.amended(_litellm, texts="proxy_server_request response model_parameters metadata"),

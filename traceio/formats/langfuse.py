@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 _TYPES = "generation|span|event|agent|tool|chain|retriever|evaluator|embedding|guardrail"
+_COUNTS = {"usage", "usage_details", "usagedetails", "prompttokens", "completiontokens"}
 _CACHED = ("input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
 
 
@@ -32,9 +33,10 @@ def _counts(details: str) -> tuple[Any, Any, Any]:
         n for key, n in known.items() if "output" in key or key in ("completion_tokens", "reasoning_tokens")
     ]
     cached = next((known[key] for key in _CACHED if key in known), None)
-    plain = [known.get("input", 0), known.get("output", 0)]
-    if "input" in known and known.get("total") == sum(plain) and (cached or 0) <= plain[0]:
-        return known["input"], known.get("output"), cached  # the other keys are parts of these
+    for names in (("input", "output", "total"), ("prompt_tokens", "completion_tokens", "total_tokens")):
+        read, written, total = map(known.get, names)
+        if read is not None and total == read + (written or 0) and (cached or 0) <= read:
+            return read, written, cached  # the other keys are parts of these
     return sum(inputs) if inputs else None, sum(outputs) if outputs else None, cached
 
 
@@ -51,8 +53,18 @@ def _usage(place: int) -> Derived:
 def _generation(row: dict[str, Any]) -> Mapping[str, Any] | NoRequest:
     if (kind := str(row.get("type")).strip().lower()) != "generation":
         return NoRequest(calls.EMBEDDING if kind == "embedding" else calls.OTHER)
+    usage = calls.as_object(row.get("usage"))
+    details = calls.as_object(row.get("usage_details") or row.get("usagedetails")) or usage
+    model = row.get("provided_model_name") or row.get("providedmodelname") or row.get("model")
+    if "embed" in str(model).lower() and not coerce.integer(details.get("output")):
+        return NoRequest(calls.EMBEDDING)
     given = coerce.structure(row.get("input"))
-    return {"body": calls.whole_request(given if isinstance(given, dict) else {"messages": given})}
+    added = {"body": calls.whole_request(given if isinstance(given, dict) else {"messages": given})}
+    in_tokens = str(usage.get("unit") or "tokens").lower() == "tokens"
+    nothing = calls.uncounted(details.get("input"), details.get("output")) and not any(
+        map(coerce.integer, details.values())
+    )
+    return added if in_tokens and not nothing else added | dict.fromkeys(row.keys() & _COUNTS)
 
 
 LANGFUSE = Format(

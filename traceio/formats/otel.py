@@ -22,6 +22,7 @@ _OTHER_NAMES = {
     "gen_ai.usage.prompt_tokens": _INPUT,
     "gen_ai.usage.completion_tokens": _OUTPUT,
     "gen_ai.usage.cache_read_input_tokens": _READ,
+    "gen_ai.usage.input_tokens.cached": _READ,
     "gen_ai.usage.cache_creation_input_tokens": _WRITTEN,
     "gen_ai.response.model": _MODEL,
     "session.id": _SESSION,

@@ -276,3 +276,44 @@ def test_a_spend_log_whose_names_a_warehouse_has_split(saved):
     row = {"call_type": "acompletion", "spend": 0, "start_time": START, "end_time": END, "prompt_tokens": 9}
     row |= {"completion_start_time": "2026-03-02T09:00:01Z"}
     assert seen(saved([row, row | {"cache_hit": "True"}]), "latency_s", "ttft_s") == [(2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "right"),
+    [
+        ({"metadata": {"status": "failure"}}, {"ok": False}),
+        ({"prompt_tokens": 0, "completion_tokens": 0}, {"input_tokens": None, "output_tokens": None}),
+        ({"response": {"usage": {"prompt_tokens_details": {"cached_tokens": 4}}}}, {"cached_tokens": 4}),
+        (
+            {"stream": False, "completionStartTime": "2026-03-02T09:00:01.999Z", "endTime": END},
+            {"ttft_s": None},
+        ),
+    ],
+)
+def test_litellm_rows_with_less_in_them(saved, changes, right):
+    assert seen(saved([spend(**changes)]), *right) == [tuple(right.values())]
+
+
+@pytest.mark.parametrize(
+    ("more", "right"),
+    [
+        ({"usage": {"input": 0, "output": 0}, "promptTokens": 0, "usage_details": {}}, (None, None)),
+        ({"usage": {"input": 9, "output": 2, "unit": "CHARACTERS"}}, (None, None)),
+        ({"usage_details": {"input": 0, "output": 0, "input_cached_tokens": 9}}, (9, 0)),
+        (
+            {
+                "usage_details": {
+                    "prompt_tokens": 9,
+                    "completion_tokens": 5,
+                    "reasoning_tokens": 3,
+                    "total_tokens": 14,
+                }
+            },
+            (9, 5),
+        ),
+    ],
+)
+def test_langfuse_counts_only_tokens_and_each_once(saved, more, right):
+    embedding = observation({"input": 900}) | {"id": "other", "provided_model_name": "text-embedding-3-small"}
+    trace = saved([observation({"input": 9, "output": 2}) | more, embedding])
+    assert (seen(trace, *COUNTS[:2]), trace.quality.no_requests) == ([right], {"embedding": 1})
