@@ -10,7 +10,10 @@ FORMAT_VERSION = 1
 
 
 class TrialOutcome(Struct, frozen=True):
-    """One simulation, judged. With windows, each check is that of its worst window."""
+    """One simulation, judged. With windows, each check is that of its worst window.
+
+    `spread_s` is the standard deviation of the send times, which shrinks as the request rate grows.
+    """
 
     meets: bool
     overloaded: bool
@@ -18,6 +21,7 @@ class TrialOutcome(Struct, frozen=True):
     checks: list[Check]
     hit_rate: float
     most_seqs: int
+    spread_s: float = 0.0
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -49,10 +53,14 @@ class Uncertainty(Struct, frozen=True):
 
 
 class Growth(Struct, frozen=True):
-    """Speeds of the trace's clock. `misses_at` is null where the fastest that was tried still passed."""
+    """Speeds of the trace's clock. `misses_at` is null where the fastest that was tried still passed.
+
+    `traffic` is the request rate at `meets_at` over the trace's own. It is lower where turns wait.
+    """
 
     meets_at: float
     misses_at: float | None
+    traffic: float
 
 
 class Hour(Struct, frozen=True):

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from analysis.cache.blocks import Array
 from replay.planning.choose import OVER_CONTEXT
+from replay.planning.turns import session_notes
 from traceio.common.words import derivation, duration, plural
 from traceio.trace import Condition
 from tracesim.planning.designs import Design
@@ -17,6 +19,7 @@ from tracesim.slo import Times
 
 _LIFETIMES = 20  # of a slow request, which a trace must last for its start and end not to matter
 _BEYOND = 5  # requests past a percentile, for it to be more than chance
+_SESSION_LIVES = 3
 _NEAR_FLOOR = 0.9
 
 
@@ -127,3 +130,21 @@ def of_answer(best: Design, replicas: int, served: Times) -> Iterator[str]:
                 f"{len(hours):,} "
                 "hours. --window 1h plans for every hour."
             )
+
+
+def of_turns(best: Design, served: Times, sent_s: Array) -> Iterator[str]:
+    if (turns := best.demand.traffic.turns) is None:
+        return
+    yield from session_notes(best.offer.plan.facts)
+    ends_s = np.zeros(len(turns.start_s))
+    np.maximum.at(ends_s, turns.session, sent_s + served.latency / 1000)
+    session_s = float(np.median((ends_s - turns.start_s)[turns.session]))
+    yield (
+        f"Turns wait for replies, so a slower fleet gets its requests later. Here a typical request's "
+        f"session lasts {duration(session_s)}. --turns clock keeps the trace's times."
+    )
+    if (starts_s := float(turns.start_s[-1])) < _SESSION_LIVES * session_s:
+        yield (
+            f"Sessions start for only {duration(starts_s)}, so fewer are open at once than if they kept "
+            "coming. The same rate kept up may need many more replicas. Plan on more sessions."
+        )

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from replay.planning.settings import Settings
 from traceio import stored
+from traceio.reading import read
 from tracesim.planning.answer import Commands, Stretch
+from tracesim.planning.demand import PlanDemand
 from tracesim.planning.designs import Design
 from tracesim.planning.trial import Goal, windows
 from tracesim.profile import Profile, flag_of
 from tracesim.simulation.deployment import Deployment
+from tracesim.simulation.simulate import Simulator
 from tracesim.slo import Times
 
 STRETCH_FILE, PROFILE_FILE = "hardest.parquet", "profile.json"
@@ -32,43 +34,49 @@ _OF_FLEET = (
 )
 
 
-def hardest(best: Design, replicas: int, served: Times) -> Stretch:
-    """Five minutes with the worst times, among those with at least half the requests of the busiest.
+def write_stretch(best: Design, replicas: int, served: Times, simulator: Simulator, folder: Path) -> Stretch:
+    """As a trace of its own, so that the commands need none of the options that read the source.
+
+    The checks are of that file. Sessions that start at a set rate have no clock to cut by, and stay whole.
+    """
+    plan, settings, deployment = best.offer.plan, simulator.settings, best.sized(replicas)
+    trace, from_s, to_s = plan.workload.trace, 0.0, best.offer.duration_s
+    if not settings.session_rate:
+        from_s = _hardest(best, served)
+        to_s, rows = min(from_s + _STRETCH_S, to_s), best.demand.rows(from_s, from_s + _STRETCH_S)
+        arrivals = plan.workload.lengths["arrival"].filter(plan.to_send())[rows]
+        since, until = (_instant(ns, trace.relative_clock) for ns in (arrivals[0], arrivals[-1] + 1))
+        trace, settings = trace.select(since=since, until=until), replace(settings, limit=None, all=True)
+    stored.convert(trace, folder / STRETCH_FILE)
+    if isinstance(deployment.profile, Profile):
+        deployment.profile.save(folder / PROFILE_FILE)
+    stretch = replace(simulator, trace=read(folder / STRETCH_FILE), deployment=deployment, settings=settings)
+    demand = PlanDemand.of(*stretch.prepare()[:2]).without_long()
+    return Stretch(from_s, to_s, len(demand), best.trials.run(demand, deployment, Goal(best.goal.slo)).checks)
+
+
+def _hardest(best: Design, served: Times) -> float:
+    """The start of the five minutes with the worst times, of those with half the requests of the busiest.
 
     Otherwise one long prompt in a quiet night would win, and test no fleet.
     """
-    demand, slo = best.demand.without_long(), best.goal.slo
-    parts = list(windows(demand, served, _STRETCH_S))
+    parts = list(windows(best.demand.without_long(), served, _STRETCH_S))
     enough = max(len(times.ttft) for _, times in parts) / 2
     busy = (part for part in parts if len(part[1].ttft) >= enough)
-    from_s, _ = max(busy, key=lambda part: slo.judge(part[1]).strain)
-    stretch = demand.between(from_s, from_s + _STRETCH_S)
-    outcome = best.trials.run(stretch, best.sized(replicas), Goal(slo))
-    return Stretch(from_s, min(from_s + _STRETCH_S, best.offer.duration_s), len(stretch), outcome.checks)
+    return max(busy, key=lambda part: best.goal.slo.judge(part[1]).strain)[0]
 
 
-def write_stretch(best: Design, stretch: Stretch, folder: Path) -> None:
-    """As a trace of its own, so that the commands need none of the options that read the source."""
-    plan, rows = best.offer.plan, best.demand.rows(stretch.from_s, stretch.from_s + _STRETCH_S)
-    trace, arrivals = plan.workload.trace, plan.workload.lengths["arrival"].filter(plan.to_send())[rows]
-    since, until = (_instant(ns, trace.relative_clock) for ns in (arrivals[0], arrivals[-1] + 1))
-    stored.convert(trace.select(since=since, until=until), folder / STRETCH_FILE)
-    if isinstance(best.deployment.profile, Profile):
-        best.deployment.profile.save(folder / PROFILE_FILE)
-
-
-def commands(
-    best: Design, replicas: int, settings: Settings, tokenizer: str | None, folder: Path
-) -> Commands:
-    deployment = best.sized(replicas)
+def commands(best: Design, replicas: int, simulator: Simulator, folder: Path) -> Commands:
+    deployment, settings = best.sized(replicas), simulator.settings
     if isinstance(deployment.profile, Profile):
         deployment = replace(deployment, profile=folder / PROFILE_FILE)
-    load = _flags(speed=settings.speed, max_output=settings.max_output, tokenizer=tokenizer)
-    load += [
-        "--max-gap",
-        f"{settings.max_gap:g}",
-        *_flags(over_context="clip" if settings.over_context == "clip" else None),
-    ]
+    load = _flags(limit=settings.limit) if settings.session_rate and settings.limit else ["--all"]
+    load += _flags(
+        **{name: getattr(settings, name) for name in ("speed", "turns", "session_rate", "max_output")},
+        tokenizer=simulator.tokenizer,
+        max_gap=f"{settings.max_gap:g}",
+        over_context="clip" if settings.over_context == "clip" else None,
+    )
     load += _switch("thinking", settings.thinking)
     load += _flags(router=deployment.router if replicas > 1 else None)
     fleet = _flags(
@@ -81,7 +89,7 @@ def commands(
     urls = "--url http://HOST:8000" if replicas == 1 else f"--url=http://HOST{{1..{replicas}}}:8000"
     return Commands(
         serve=shlex.join(_serve(deployment, best.offer.gpus)),
-        replay=f"{shlex.join(['datasys-trace', 'replay', trace, '--all', *load, '-o', real])} {urls}",
+        replay=f"{shlex.join(['datasys-trace', 'replay', trace, *load, '-o', real])} {urls}",
         simulate=shlex.join(["datasys-trace", "simulate", trace, *fleet, *load, "-o", simulated]),
         compare=shlex.join(["datasys-trace", "compare", real, simulated]),
     )

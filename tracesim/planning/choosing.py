@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from analysis.cache import sizes
+from analysis.routing.rules import ROUTERS
 from tracesim.planning.designs import Design
-from tracesim.simulation.deployment import ROUTERS, Deployment
+from tracesim.simulation.deployment import Deployment
 
 _LIMITS = {
     "max_num_batched_tokens": (512, 1024, 2048, 4096, 8192, 16_384),
@@ -19,8 +20,10 @@ _TIER_GIB = 128  # for each GPU
 _LEAST_REUSE = 0.01
 
 
-def routers_for(base: Design, has_sessions: bool) -> list[str]:
+def routers_for(base: Design) -> list[str]:
     """Simplest first, less those that this trace gives nothing to go by."""
+    facts = base.offer.plan.facts
+    has_sessions = facts.sessions is not None and facts.sessions.sessions < facts.requests
     useful = {"session": has_sessions, "cache-aware": _reuse(base) > 0}
     return [router for router in ROUTERS if useful.get(router, True)]
 

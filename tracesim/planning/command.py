@@ -41,6 +41,8 @@ from tracesim.slo import HELP
     help="Rows past the context length count as misses (skip, the default), are cut, or are left out.",
 )
 @click.option("--speed", type=float, metavar="X", help="Plan for X times the traffic, by a faster clock.")
+@click.option("--turns", type=click.Choice(["wait", "clock"]), help="Whether turns wait for earlier replies.")
+@click.option("--session-rate", type=float, metavar="R", help="Plan for R new sessions a second.")
 @click.option("--limit", type=int, metavar="N", help="Take the first N usable rows.")
 @click.option("--max-gap", type=float, metavar="S", help="Cap idle gaps, which shortens the paid time too.")
 @click.option("--max-output", type=int, metavar="N", help="Cap each output at N tokens.")

@@ -10,7 +10,7 @@ import polars as pl
 from analysis.cache.blocks import Array
 from replay.planning.choose import OVER_CONTEXT
 from replay.planning.plan import Plan
-from tracesim.engine.fleet import Traffic
+from tracesim.engine.traffic import Traffic
 from tracesim.slo import Times
 
 _BATCH = 20_000  # requests whose ids are looked at together
@@ -18,7 +18,10 @@ _BATCH = 20_000  # requests whose ids are looked at together
 
 @dataclass(frozen=True, eq=False)
 class PlanDemand:
-    """`at_s` has the arrival of each request of the `traffic`, and `long_s` of each past the context."""
+    """`at_s` has the arrival of each request of the `traffic`, and `long_s` of each past the context.
+
+    They are the trace's times, even where turns wait. They ascend, unless sessions start at a set rate.
+    """
 
     traffic: Traffic
     at_s: Array
@@ -26,11 +29,16 @@ class PlanDemand:
 
     @classmethod
     def of(cls, plan: Plan, traffic: Traffic) -> PlanDemand:
-        rows = plan.columns.select("planned_s", "skip", plan.workload.lengths["arrival"])
+        at_s, too_long = pl.col("planned_s"), pl.col("skip") == OVER_CONTEXT
+        if plan.facts.sessions and plan.facts.sessions.rate:
+            at_s = at_s.forward_fill().backward_fill().over("session_number").fill_null(0)
+            long_s = plan.columns.select(at_s.filter(too_long).sort()).to_series().to_numpy()
+            return cls(traffic, traffic.sent_s, long_s)
+        rows = plan.columns.select(at_s, "skip", plan.workload.lengths["arrival"])
         rows = rows.with_columns(pl.col("arrival") - pl.col("arrival").min())
-        sent, long = rows.filter(pl.col("skip").is_null()), rows.filter(skip=OVER_CONTEXT)
-        at_s = sent["planned_s"].to_numpy()
-        return cls(traffic, at_s, np.interp(long["arrival"], sent["arrival"], at_s))
+        sent, long = rows.filter(pl.col("skip").is_null()), rows.filter(too_long)
+        sent_s = sent["planned_s"].to_numpy()
+        return cls(traffic, sent_s, np.interp(long["arrival"], sent["arrival"], sent_s))
 
     def __len__(self) -> int:
         return len(self.at_s)
@@ -42,12 +50,22 @@ class PlanDemand:
         return slice(*np.searchsorted(self.at_s, [from_s, to_s]).tolist())
 
     def between(self, from_s: float, to_s: float) -> PlanDemand:
+        """Of a demand in which no turn waits."""
         rows, long = self.rows(from_s, to_s), slice(*np.searchsorted(self.long_s, [from_s, to_s]).tolist())
-        return PlanDemand(_part(self.traffic, rows.start, rows.stop), self.at_s[rows], self.long_s[long])
+        return PlanDemand(_part(self.traffic, rows), self.at_s[rows], self.long_s[long])
+
+    def on_clock(self, sent_s: Array) -> tuple[PlanDemand, Array]:
+        """The same requests at these times, with no waiting, and the place that each had before."""
+        order = np.argsort(sent_s, kind="stable")
+        traffic = _part(replace(self.traffic, sent_s=sent_s), order)
+        return PlanDemand(traffic, sent_s[order], np.minimum(self.long_s, sent_s.max())), order
 
     def faster(self, speed: float) -> PlanDemand:
-        """Each request stays in its window."""
-        return replace(self, traffic=replace(self.traffic, sent_s=self.traffic.sent_s / speed))
+        """As with --speed, which also shortens think times. Each request stays in its window."""
+        if turns := self.traffic.turns:
+            times = ("earliest_s", "think_s", "traced_s", "start_s")
+            turns = replace(turns, **{name: getattr(turns, name) / speed for name in times})
+        return replace(self, traffic=replace(self.traffic, sent_s=self.traffic.sent_s / speed, turns=turns))
 
     def periods(self, length_s: float) -> list[float]:
         """The starts of those that hold a request."""
@@ -55,9 +73,9 @@ class PlanDemand:
 
     def with_misses(self, served: Times) -> tuple[Times, Array]:
         """Every request's times and arrival, in the order of arrival."""
-        places = np.searchsorted(self.at_s, self.long_s)
-        times = Times(*(np.insert(values, places, np.inf) for values in served))
-        return times, np.insert(self.at_s, places, self.long_s)
+        at_s, missed = np.concatenate([self.long_s, self.at_s]), np.full(len(self.long_s), np.inf)
+        order = np.argsort(at_s, kind="stable")
+        return Times(*(np.concatenate([missed, values])[order] for values in served)), at_s[order]
 
     def best_cached(self) -> Array:
         """The tokens of each prompt that an earlier one had: what one cache without a limit would give."""
@@ -74,15 +92,16 @@ class PlanDemand:
         return np.minimum(known * traffic.id_tokens, traffic.prompts)
 
 
-def _part(traffic: Traffic, start: int, stop: int) -> Traffic:
-    starts, counts = traffic.starts[start:stop], traffic.counts[start:stop]
-    low, high = starts.min(), (starts + counts).max()
+def _part(traffic: Traffic, rows: slice | Array) -> Traffic:
+    sent_s, starts, counts = traffic.sent_s[rows], traffic.starts[rows], traffic.counts[rows]
+    low, high, keys = starts.min(), (starts + counts).max(), traffic.session_keys
     return Traffic(
-        traffic.sent_s[start:stop] - traffic.sent_s[start],
-        traffic.prompts[start:stop],
-        traffic.outputs[start:stop],
+        sent_s - sent_s[0],
+        traffic.prompts[rows],
+        traffic.outputs[rows],
         traffic.numbers[low:high],
         starts - low,
         counts,
-        traffic.id_tokens[start:stop],
+        traffic.id_tokens[rows],
+        session_keys=keys if isinstance(keys, int) else keys[rows],
     )

@@ -112,8 +112,9 @@ class Design:
     @cached_property
     def most(self) -> int:
         """Twice the size at which turns alone give each request a replica to itself."""
-        at_s = self.demand.at_s
-        overlapping = np.searchsorted(at_s, at_s + self.alone.latency / 1000, "right") - np.arange(len(at_s))
+        order = np.argsort(self.demand.at_s, kind="stable")
+        at_s, latency_s = self.demand.at_s[order], self.alone.latency[order] / 1000
+        overlapping = np.searchsorted(at_s, at_s + latency_s, "right") - np.arange(len(at_s))
         return min(2 * int(overlapping.max()), self.max_replicas)
 
     def sized(self, replicas: int) -> Deployment:

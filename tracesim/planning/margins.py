@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 import msgspec
 
-from tracesim.planning.answer import Autoscaling, Growth, Hour
+from analysis.cache.blocks import Array
+from tracesim.planning.answer import Autoscaling, Growth, Hour, TrialOutcome
 from tracesim.planning.designs import Design
 from tracesim.planning.search import edge
 from tracesim.planning.trial import with_step_times
@@ -30,15 +32,27 @@ def needed_with(best: Design, factor: float) -> int | None:
 
 
 def growth(best: Design, replicas: int) -> Growth:
-    def misses(power: int) -> bool:
-        return not best.trials.run(best.demand.faster(_SPEEDS[power]), best.sized(replicas), best.goal).meets
+    @cache
+    def outcome(power: int) -> TrialOutcome:
+        return best.trials.run(best.demand.faster(_SPEEDS[power]), best.sized(replicas), best.goal)
 
-    first = edge(misses, 1, len(_SPEEDS) - 1)
-    return Growth(_SPEEDS[-1], None) if first is None else Growth(_SPEEDS[first - 1], _SPEEDS[first])
+    first = edge(lambda power: not outcome(power).meets, 1, len(_SPEEDS) - 1)
+    last = (first or len(_SPEEDS)) - 1
+    traffic = _SPEEDS[last]
+    if last and best.demand.traffic.turns:
+        spread_s = outcome(last).spread_s
+        traffic = round(best.outcome(replicas).spread_s / spread_s, 2) if spread_s else 1.0
+    return Growth(_SPEEDS[last], _SPEEDS[first] if first else None, traffic)
 
 
-def by_hour(best: Design, replicas: int) -> list[Hour]:
-    """Each hour that holds a request is planned by itself, from a cold start."""
+def by_hour(best: Design, replicas: int, sent_s: Array) -> list[Hour]:
+    """Each hour that holds a request is planned by itself, from a cold start.
+
+    Turns that wait are fixed at `sent_s`, the times at which the planned fleet gets them.
+    """
+    if best.demand.traffic.turns:
+        demand, order = best.demand.on_clock(sent_s)
+        best = replace(best, demand=demand, alone=best.alone.take(order))
     demand = best.demand
     starts = demand.periods(HOUR_S)
     if len(starts) == 1:
@@ -57,9 +71,8 @@ def by_hour(best: Design, replicas: int) -> list[Hour]:
     return best.trials.map(planned, starts)
 
 
-def autoscaling(best: Design, replicas: int, hours: list[Hour]) -> Autoscaling | None:
+def autoscaling(best: Design, replicas: int, hours: list[Hour], duration_s: float) -> Autoscaling | None:
     """An empty hour costs nothing, and one that no size serves keeps the whole fleet."""
-    duration_s = best.offer.duration_s
     if len(hours) < 2:
         return None
     used_s = sum((hour.replicas or replicas) * min(duration_s - hour.from_s, HOUR_S) for hour in hours)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import polars as pl
 
-from replay.planning.settings import Settings
+from analysis.cache.blocks import Array
+from replay.planning.plan import concurrency_for
 from replay.store.folder import claim_new
 from traceio.common.atomic import replacing
 from traceio.common.display import progress
@@ -30,7 +30,7 @@ from tracesim.planning.telling import text_of
 from tracesim.planning.trial import times_alone, times_of
 from tracesim.simulation.outcome import Finished
 from tracesim.simulation.simulate import Simulator, run_deployment
-from tracesim.slo import Slo, Written
+from tracesim.slo import Slo, Times, Written
 
 _MOST_WINDOWS = 20_000
 _MOST_PROFILES = 16
@@ -72,11 +72,13 @@ def plan(
     folder = claim_new(out)
     refuse_filled(folder)
     trace = read(trace, shared_ids=shared_ids)
-    if not trace.timed:
-        raise TraceError(
-            f"{trace.name} has no times, so it has no load to plan for. Give a log with arrivals."
-        )
     simulators = _simulators(trace, question)
+    if concurrency_for(trace, simulators[0].settings):
+        lack = "no clock that its sessions share" if trace.timed else "no times"
+        raise TraceError(
+            f"{trace.name} has {lack}, so it has no load to plan for. Give a log with arrivals, or "
+            "--session-rate for the sessions that start each second."
+        )
     prepared = _prepared(simulators, question)
     with progress("Planning", None, "fleets simulated") as advance:
         trials = Trials(max(len(demand) for _, demand in prepared), advance)
@@ -87,7 +89,7 @@ def plan(
                 offer, simulator.deployment, demand, alone, question.goal, question.max_replicas, trials
             )
             bases.append(choosing.within_reach(base))
-        answer = _answer(bases, question, simulators[0].settings, folder)
+        answer = _answer(bases, question, simulators[0], folder)
     write_plan_page(answer, folder)
     with replacing(folder / "plan.json") as temporary:
         temporary.write_bytes(msgspec.json.format(msgspec.json.encode(answer)) + b"\n")
@@ -139,17 +141,16 @@ def _read(simulator: Simulator, question: PlanQuestion) -> tuple[Offer, PlanDema
     return offer, demand.without_long() if question.over_context == "exclude" else demand
 
 
-def _answer(bases: list[Design], question: PlanQuestion, settings: Settings, folder: Path) -> FleetPlan:
-    trace = bases[0].offer.plan.workload.trace
-    has_sessions = trace.requests.select(pl.col("session").is_not_null().any()).collect().item()
-    routers = {base: question.routers or choosing.routers_for(base, has_sessions) for base in bases}
+def _answer(bases: list[Design], question: PlanQuestion, simulator: Simulator, folder: Path) -> FleetPlan:
+    trace = simulator.trace
+    routers = {base: question.routers or choosing.routers_for(base) for base in bases}
     designs = [
         each for base in bases if base.floor.meets for each in choosing.designs_of(base, routers[base])
     ]
     best = choosing.best_of(designs) if designs else min(bases, key=lambda base: base.floor.strain)
     if best.replicas:
         choosing.confirm(best)
-        found = _with_fleet(best, best.replicas, designs, question, settings, folder)
+        found = _with_fleet(best, best.replicas, designs, question, simulator, folder)
     else:
         found = {
             "reason": unmet.reason(best, designs),
@@ -183,7 +184,7 @@ def _with_fleet(
     replicas: int,
     designs: list[Design],
     question: PlanQuestion,
-    settings: Settings,
+    simulator: Simulator,
     folder: Path,
 ) -> dict[str, Any]:
     error = (
@@ -196,37 +197,33 @@ def _with_fleet(
         partial(margins.growth, best, replicas),
         partial(_looked_at, best, replicas),
     ]
-    tier, slower, faster, growth, (stretch, notes) = best.trials.map(lambda job: job(), jobs)
-    hours = margins.by_hour(best, replicas)
+    tier, slower, faster, growth, (served, sent_s, notes) = best.trials.map(lambda job: job(), jobs)
+    hours = margins.by_hour(best, replicas, sent_s)
     if not hours:
         notes.append(
             f"Replicas by the hour are given for up to {margins.MOST_HOURS:,} hours. Use --since and --until."
         )
     others = [*choosing.runners_up(best, designs), *([tier] if tier else [])]
-    checking.write_stretch(best, stretch, folder)
-    tokenizer = os.fspath(question.tokenizer) if question.tokenizer else None
     return msgspec.structs.asdict(best.setup(replicas)) | {
         "runners_up": [each.setup(each.replicas) for each in sorted(others, key=lambda each: each.rank)],
         "uncertainty": Uncertainty(error, faster, slower),
         "growth": growth,
         "by_hour": hours,
-        "autoscaling": margins.autoscaling(best, replicas, hours),
-        "hardest": stretch,
-        "commands": checking.commands(best, replicas, settings, tokenizer, folder),
+        "autoscaling": margins.autoscaling(best, replicas, hours, float(sent_s.max())),
+        "hardest": checking.write_stretch(best, replicas, served, simulator, folder),
+        "commands": checking.commands(best, replicas, simulator, folder),
         "notes": notes,
     }
 
 
-def _looked_at(best: Design, replicas: int) -> tuple[Any, list[str]]:
-    """Run the answer once more, for its hardest stretch and for all that `simulate` would say of it."""
+def _looked_at(best: Design, replicas: int) -> tuple[Times, Array, list[str]]:
+    """Run the answer once more, for its times, its sendings and for all that `simulate` would say of it."""
     deployment = best.sized(replicas)
     fleet = run_deployment(best.demand.traffic, deployment, None, quiet=True)
     served = times_of(fleet)
     said, *more = Finished.of(best.offer.plan, deployment, fleet).notes()
     tokens = deployment.limits.kv_blocks * deployment.limits.block_size
     cache = f" Check that vLLM reports a KV cache of at least {tokens:,} tokens."
-    return checking.hardest(best, replicas, served), [
-        *cautions.of_answer(best, replicas, served),
-        *more,
-        said + cache,
-    ]
+    sent_s = fleet.requests["sent_s"].copy()
+    notes = [*cautions.of_answer(best, replicas, served), *cautions.of_turns(best, served, sent_s)]
+    return served, sent_s, [*notes, *more, said + cache]

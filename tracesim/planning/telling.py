@@ -81,10 +81,15 @@ def findings(answer: PlanRecord) -> Iterator[str]:
             f"faster, {doubt.faster or 'none'}."
         )
     if growth := answer.growth:
-        if growth.misses_at is None:
+        if growth.traffic != growth.meets_at:
+            yield (
+                f"The fleet still meets the targets at {growth.meets_at:g} times the speed, which brings "
+                f"{growth.traffic - 1:.0%} more requests a second, as turns wait for replies."
+            )
+        elif growth.misses_at is None:
             yield f"The fleet still meets the targets at {growth.meets_at:g} times the traffic."
         elif growth.meets_at == 1:
-            yield f"The fleet has no room to grow: it misses with {growth.misses_at - 1:.0%} more traffic."
+            yield f"The fleet has little room: it misses with {growth.misses_at - 1:.0%} more traffic."
         else:
             yield (
                 f"The fleet takes {growth.meets_at - 1:.0%} more traffic, and misses with "
@@ -125,10 +130,11 @@ def fleets(answer: PlanRecord, setups: Sequence[Setup]) -> pl.DataFrame:
 
 
 def how_to_check(stretch: Stretch) -> str:
+    over = "" if all(check.met for check in stretch.checks) else ", which the rest of the trace makes up for"
     return (
         "To check it, start each replica and replay the hardest stretch, "
         f"{plural(stretch.requests, 'request')} from "
-        f"{duration(stretch.from_s)} in. On that stretch alone, expect {listed(stretch.checks)}."
+        f"{duration(stretch.from_s)} in. On that stretch alone, expect {listed(stretch.checks)}{over}."
     )
 
 

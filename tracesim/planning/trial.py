@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 
 from analysis.cache.blocks import Array
-from tracesim.engine.fleet import Traffic
 from tracesim.engine.state import Fleet
+from tracesim.engine.traffic import Traffic
 from tracesim.planning.answer import TrialOutcome
 from tracesim.planning.demand import PlanDemand
 from tracesim.simulation.backlog import backlogs
@@ -51,9 +51,9 @@ def run_trial(demand: PlanDemand, deployment: Deployment, goal: Goal) -> TrialOu
     """A fleet that is overloaded keeps its limits only because the trace ends, so it does not count."""
     fleet = run_deployment(demand.traffic, deployment, None, quiet=True)
     done, verdict = fleet.requests, goal.judge(demand, times_of(fleet))
-    overloaded = (
-        backlogs(*(done[name] for name in ("replica", "sent_s", "ready_s", "queue_s"))).overloaded > 0
-    )
+    order = np.argsort(done["sent_s"], kind="stable")
+    queued = backlogs(*(done[name][order] for name in ("replica", "sent_s", "ready_s", "queue_s")))
+    overloaded = queued.overloaded > 0
     return TrialOutcome(
         meets=verdict.meets and (goal.allow_backlog or not overloaded),
         overloaded=overloaded,
@@ -61,6 +61,7 @@ def run_trial(demand: PlanDemand, deployment: Deployment, goal: Goal) -> TrialOu
         checks=verdict.checks,
         hit_rate=float(done["cached"].sum(dtype=np.int64) / done["prompt"].sum(dtype=np.int64)),
         most_seqs=int(fleet.reach[0]["seqs"]),
+        spread_s=float(done["sent_s"].std()),
     )
 
 

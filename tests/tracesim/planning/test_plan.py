@@ -16,11 +16,11 @@ import pytest
 
 import traceio
 import tracesim
+from analysis.routing.rules import ROUTERS
 from traceio import TraceError
 from tracesim.planning import designs
 from tracesim.planning.trial import run_trial
 from tracesim.profile import load_profile
-from tracesim.simulation.deployment import ROUTERS
 
 LARGE, SMALL = "h100-qwen3-32b", "h100-qwen3-8b"
 FIXED = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
@@ -52,6 +52,25 @@ def chats(size=900, rate=12):
     ]
     times = np.sort(random.uniform(0, size / rate * 1000, size)).astype(int)
     return pl.DataFrame({"timestamp": times, "input_length": 8192, "output_length": 20, "hash_ids": ids})
+
+
+def agents(sessions=60, turns=6, gap_s=1.0):
+    """Each turn adds 512 tokens to its session's prompt, half a second after the reply."""
+    rows = [
+        {
+            "request_id": f"{session}-{turn}",
+            "session_id": f"s{session}",
+            "timestamp": round(1000 * (session * gap_s + 3 * turn)),
+            "wait_for": [f"{session}-{turn - 1}"] if turn else [],
+            "delay": 500 if turn else None,
+            "input_length": 512 * (8 + turn),
+            "output_length": 30,
+            "hash_ids": [100 * session + block for block in range(8 + turn)],
+        }
+        for session in range(sessions)
+        for turn in range(turns)
+    ]
+    return pl.DataFrame(rows).sort("timestamp")
 
 
 @pytest.fixture
@@ -103,6 +122,54 @@ def test_every_candidate_is_what_simulate_gives(plan, simulate):
         values = [summary["ttft_ms"]["p90"], summary["tpot_ms"]["p99"]]
         assert [check.value for check in each.checks] == pytest.approx(values)
         assert each.hit_rate == pytest.approx(summary["cache"]["predicted_hit_rate"])
+
+
+@pytest.mark.parametrize("load", [{}, {"turns": "clock"}, {"session_rate": 2.0, "limit": 300}])
+def test_each_router_gets_the_fleet_of_brute_force_on_dependent_turns(plan, simulate, load):
+    trace = agents(gap_s=0.5)
+    found = plan(trace, "ttft_p99=1.5s", **FIXED, **load)
+    sizes = {each.router: each.replicas for each in [found, *found.runners_up] if not each.offload_size}
+    assert sizes.keys() == set(ROUTERS)
+    assert sizes["kv-aware"] < sizes["round-robin"]
+    for router in ("session", "kv-aware"):
+        fleet = {"router": router, **FIXED, **load}
+        assert sizes[router] == fewest(lambda size: keeps(simulate(trace, replicas=size, **fleet), 1500))  # noqa: B023
+    assert ("Turns wait" in " ".join(found.notes)) == ("turns" not in load)
+    assert ("Plan on more sessions" in " ".join(found.notes)) == ("session_rate" in load)
+    stretch = simulate(
+        Path(found.path, "hardest.parquet"), replicas=found.replicas, router=found.router, **load
+    )
+    assert found.hardest.checks[0].value == pytest.approx(stretch.summary["ttft_ms"]["p99"])
+
+
+def test_growth_counts_the_requests_that_waiting_turns_really_bring(plan, simulate):
+    """Every session starts at once, so a faster clock only shortens the think times."""
+    trace = agents(4, 20, gap_s=0)
+    found = plan(trace, "ttft_p99=5s", **PLAIN)
+    usual, fast = (simulate(trace, speed=x).requests["sent_s"].max() for x in (1, found.growth.meets_at))
+    assert found.growth.meets_at > 9
+    assert found.growth.traffic == pytest.approx(usual / fast, rel=0.1)
+    assert "as turns wait" in " ".join(str(found).split())
+
+
+def test_hours_of_waiting_turns_follow_their_sendings(plan):
+    """The trace has all turns in its first hour, and think times carry the second ones into the next."""
+    found = plan(agents(20, 2).with_columns(pl.col("delay") * 8000), "ttft_p99=2s", router="session")
+    assert [(hour.from_s, hour.requests) for hour in found.by_hour] == [(0, 20), (3600, 20)]
+    assert 0 <= found.autoscaling.saving < 1
+
+
+def test_the_replay_that_it_prints_runs(plan, loopback):
+    trace = agents(12, 2, gap_s=0.02).with_columns(pl.col("delay") // 10)
+    found = plan(trace, "ttft_p99=3s", router="cache-aware")
+    assert found.replicas > 1
+    *words, _ = shlex.split(found.commands.replay)
+    urls = [f"--url={loopback().url}" for _ in range(found.replicas)]
+    done = subprocess.run([sys.executable, "-m", "replay", *words[2:], *urls, "--json"], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    summary = json.loads(done.stdout)
+    assert (summary["requests"]["ok"], summary["plan"]["sessions"]["wait"]) == (24, True)
+    assert len(summary["replicas"]) == found.replicas
 
 
 def test_a_cpu_tier_is_shown_but_is_not_the_answer(plan):
