@@ -12,7 +12,7 @@ from replay.store.folder import Run, scan, summary_of
 from replay.store.summary import Summary
 from traceio.common.words import plural
 from tracesim.slo import Slo
-from tracesim.sweeping.curves import Curve, Results
+from tracesim.sweeping.curves import LoadCurve, Results
 from tracesim.sweeping.loads import name_of
 
 _SERVER = ("model", "version", "max_model_len", "num_blocks", "prefix_caching", "max_num_seqs")
@@ -53,7 +53,7 @@ def _was_warm(run: Run, summary: Summary) -> bool:
     return (least or 0) > _WARM_SHARE
 
 
-def _on_limit(swept: str, curve: Curve, summaries: Mapping[str, Summary]) -> Iterator[str]:
+def _on_limit(swept: str, curve: LoadCurve, summaries: Mapping[str, Summary]) -> Iterator[str]:
     if (highest := curve.highest_met) is None:
         return
     odd = [point for point in curve.points if point.meets != (point.load <= highest)]

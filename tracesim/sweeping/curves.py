@@ -51,7 +51,7 @@ class Point(Struct, kw_only=True):
     metrics: dict[str, Estimate]
 
 
-class Curve(Struct, kw_only=True):
+class LoadCurve(Struct, kw_only=True):
     simulated: bool
     model: str
     hardware: str | None
@@ -77,17 +77,17 @@ class Results(Struct, kw_only=True):
     loads: list[float]
     repeats: int
     slo: str | None
-    curves: list[Curve] = []
+    curves: list[LoadCurve] = []
     notes: list[str] = []
     settings: dict[str, Any]  # what a resumed sweep must keep
 
 
-def curve_of(runs: Mapping[float, Sequence[Run]], slo: Slo | None, home: Path) -> Curve:
+def curve_of(runs: Mapping[float, Sequence[Run]], slo: Slo | None, home: Path) -> LoadCurve:
     """`runs` are those of each load, all real or all simulated."""
     points = [_point(load, runs[load], slo, home) for load in sorted(runs)]
     first = summary_of(runs[points[0].load][0])
     highest_met, first_missed = limit_of(points)
-    return Curve(
+    return LoadCurve(
         simulated=first.simulated,
         model=first.server.model,
         hardware=first.server.hardware,

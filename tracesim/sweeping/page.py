@@ -15,7 +15,7 @@ from replay.results.errors import TIMES
 from replay.store.summary import Summary, caveats
 from traceio.common.words import plural
 from tracesim.slo import Slo, Statistic
-from tracesim.sweeping.curves import THROUGHPUT, Curve, Point, Results
+from tracesim.sweeping.curves import THROUGHPUT, LoadCurve, Point, Results
 from tracesim.sweeping.telling import points_of, sentences, table_of
 
 _AXES = {"speed": "Speed", "concurrency": "Concurrency", "session_rate": "Sessions started a second"}
@@ -73,7 +73,7 @@ def _curves(results: Results, metrics: Mapping[str, str], title: str) -> Axes:
 
 
 def _line(
-    ax: Axes, curve: Curve, points: list[Point], x: np.ndarray, metric: str, colour: str, label: str
+    ax: Axes, curve: LoadCurve, points: list[Point], x: np.ndarray, metric: str, colour: str, label: str
 ) -> None:
     found = [point.metrics[metric] for point in points]
     mean, low, high = np.array([(one.mean, one.low, one.high) for one in found], float).T

@@ -8,7 +8,7 @@ import polars as pl
 
 from traceio.common.words import plural
 from tracesim.slo import parse_slo
-from tracesim.sweeping.curves import THROUGHPUT, Curve, Point, Results, most_powerful
+from tracesim.sweeping.curves import THROUGHPUT, LoadCurve, Point, Results, most_powerful
 from tracesim.sweeping.loads import name_of
 
 _SHOWN = {
@@ -22,7 +22,7 @@ _SHOWN = {
 }
 
 
-def title_of(curve: Curve) -> str:
+def title_of(curve: LoadCurve) -> str:
     return f"{curve.kind.capitalize()}: {' on '.join(filter(None, (curve.model, curve.hardware)))}"
 
 
@@ -32,7 +32,7 @@ def sentences(results: Results) -> Iterator[str]:
         yield " ".join([f"{title_of(curve)}.", *limit, _knee(results.swept, curve)])
 
 
-def table_of(results: Results, curve: Curve) -> tuple[pl.DataFrame, str]:
+def table_of(results: Results, curve: LoadCurve) -> tuple[pl.DataFrame, str]:
     """The table and its title."""
     rows = [
         {
@@ -83,7 +83,7 @@ def _named(swept: str, point: Point) -> str:
     return name_of(swept, point.load) + (f" ({float(f'{rate:.3g}'):,.12g} requests/s)" if rate else "")
 
 
-def _limit(results: Results, curve: Curve) -> str:
+def _limit(results: Results, curve: LoadCurve) -> str:
     swept, targets = results.swept, parse_slo(results.slo or "").describe()
     if curve.highest_met is None:
         return f"No load keeps {targets}: {_miss(swept, curve.points[0])}."
@@ -102,7 +102,7 @@ def _miss(swept: str, point: Point) -> str:
     return f"{_named(swept, point)} misses{runs}, with {figures}"
 
 
-def _knee(swept: str, curve: Curve) -> str:
+def _knee(swept: str, curve: LoadCurve) -> str:
     if curve.knee is not None:
         return f"The knee is at {_named(swept, curve.at(curve.knee))}."
     best = most_powerful(curve.points)
