@@ -24,6 +24,7 @@ def main(arguments: list[str]) -> None:
         ["turns"],
         ["routing", *mooncake],
         ["generating"],
+        ["planning", *mooncake],
         ["accuracy"],
         ["simulating", *mooncake],
     ]
