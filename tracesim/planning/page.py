@@ -60,8 +60,11 @@ def _sizes(answer: PlanRecord, place: int, target: Target) -> Axes:
     from analysis.plots import style
 
     share, floor = isinstance(target, ShareWithin), answer.floor[place]
-    title = f"{target.name}{' in the worst window' if answer.window_s else ''}"
-    ax = _axes(answer, title, "replicas", "share of requests" if share else "ms")
+    unit, size = (
+        ("share of requests", 1) if share else ("seconds", 1000) if floor.limit >= 1000 else ("ms", 1)
+    )
+    title = f"Target: {target.describe()}{', in the worst window' if answer.window_s else ''}"
+    ax = _axes(answer, title, "replicas", unit)
     lines: dict[tuple[object, ...], list[Candidate]] = defaultdict(list)
     for each in answer.candidates:
         if each.checks[place].value is not None:
@@ -69,14 +72,15 @@ def _sizes(answer: PlanRecord, place: int, target: Target) -> Axes:
     searched = [line for line in lines.values() if len(line) > 1 or line[0].meets]
     for index, line in enumerate(searched):
         sizes, values = np.array([(each.replicas, each.checks[place].value) for each in line]).T
+        values = values / size
         look, marker = style.line(index), style.MARKERS[index % len(style.MARKERS)]
         name = style.label(_name(line[0], [other[0] for other in searched]), 48)
         ax.plot(sizes, values, marker=marker, markerfacecolor="white", markersize=5, label=name, **look)
         met = [each.meets for each in line]
         ax.plot(sizes[met], values[met], marker, markersize=5, color=look["color"])
-    ax.axhline(floor.limit, color="black", linewidth=1, label="target")
+    ax.axhline(floor.limit / size, color="black", linewidth=1, label="target")
     if floor.value is not None:
-        ax.axhline(floor.value, color="grey", linewidth=1, linestyle=":", label="floor")
+        ax.axhline(floor.value / size, color="grey", linewidth=1, linestyle=":", label="floor")
     if share:
         style.percent_axis(ax)
     else:

@@ -72,7 +72,9 @@ def findings(answer: PlanRecord) -> Iterator[str]:
         )
     if answer.cost_per_million_tokens is not None:
         yield f"A million tokens, in and out, cost {money(answer.cost_per_million_tokens)}."
-    if doubt := answer.uncertainty:
+    if (doubt := answer.uncertainty) and doubt.faster == doubt.slower == answer.replicas:
+        yield f"The answer is the same if steps are {doubt.step_error:.0%} slower or faster."
+    elif doubt:
         slower = (
             f"it takes {plural(doubt.slower, 'replica')}" if doubt.slower else "no fleet meets the targets"
         )
@@ -107,7 +109,6 @@ def fleets(answer: PlanRecord, setups: Sequence[Setup]) -> pl.DataFrame:
     """Columns that would be alike in every row are left out."""
     rows = []
     for setup in setups:
-        tier = f", CPU tier of {setup.offload_size} (unchecked)" if setup.offload_size else ""
         cost = setup.cost_per_million_tokens
         values = {check.target: check.shown() for check in setup.checks}
         rows.append(
@@ -115,12 +116,13 @@ def fleets(answer: PlanRecord, setups: Sequence[Setup]) -> pl.DataFrame:
                 "replicas": setup.replicas,
                 "GPUs": setup.gpus,
                 "profile": setup.profile,
-                "router": f"{setup.router}{tier}",
+                "router": setup.router,
                 "seqs": setup.max_num_seqs,
                 "step tokens": setup.max_num_batched_tokens,
                 **{check.target: values.get(check.target) for check in answer.floor},
                 "cache hits": f"{setup.hit_rate:.1%}" if setup.hit_rate else None,
                 "cost/M tokens": None if cost is None else money(cost),
+                "CPU tier": f"{setup.offload_size}, unchecked" if setup.offload_size else None,
             }
         )
     table = pl.DataFrame(rows, infer_schema_length=None)
