@@ -13,7 +13,6 @@ import pyarrow as pa
 from datasets.iterable_dataset import ArrowExamplesIterable
 
 import _datasys_trace_hook
-from traceio.common.ahead import read_ahead
 from traceio.common.errors import TraceError
 from traceio.swissai import dataset_files
 from traceio.swissai.locate import CONFIGS, CREDIT, DESCRIPTIONS, HOMEPAGE, OWN_ROWS, Provenance
@@ -44,6 +43,7 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
     DEFAULT_CONFIG_NAME = "trace"
     DEFAULT_WRITER_BATCH_SIZE = 20_000  # opening a data set touches the memory of each batch
 
+    _jobs: int | None = None
     hash: str | None
     info: datasets.DatasetInfo
 
@@ -78,7 +78,8 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
     def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
         self._follow_files()
         self._announce()
-        # The reader runs its own threads, and polars can hang in the forked processes of `num_proc`.
+        # `num_proc` gives the reader's threads, as polars can hang in forked processes.
+        self._jobs = kwargs.get("num_proc") or None
         super().download_and_prepare(*args, **kwargs | {"num_proc": None})
 
     def as_streaming_dataset(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,8 +117,7 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
             yield batch[0][0], pa.Table.from_pylist([row for _, row in batch], SCHEMAS[self._kind])
 
     def _generate_tables(self, files: list[str]) -> Iterator[tuple[int, pa.Table]]:
-        tables = (table for file in files for table in read_batches(file, self._kind))
-        yield from enumerate(read_ahead(tables))  # writing gigabytes keeps the kernel busy for seconds
+        yield from enumerate(read_batches(files, self._kind, self._jobs))
 
     def _prepare_split_single(
         self,

@@ -134,7 +134,7 @@ def traceio_batches(path: Path) -> int:
     from traceio.swissai.locate import CONFIGS
     from traceio.swissai.rows import read_batches
 
-    return sum(map(len, read_batches(path, CONFIGS[path.stem].kind)))
+    return sum(map(len, read_batches([path], CONFIGS[path.stem].kind)))
 
 
 WAYS: dict[str, tuple[Any, str]] = {

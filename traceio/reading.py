@@ -20,6 +20,7 @@ from traceio.common import cache
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.common.words import derivation
+from traceio.common.workers import Runner, Threads
 from traceio.formats.known import Options
 from traceio.ingest import sources
 from traceio.ingest.watching import changed_while_read
@@ -47,6 +48,7 @@ def read(
     keep_duplicates: bool = False,
     skip_bad: bool = False,
     cache: bool = True,
+    jobs: int | None = None,
 ) -> Trace:
     """Read a trace. Input that cannot be read for certain raises `TraceError`.
 
@@ -65,7 +67,9 @@ def read(
         keep_duplicates: Keep rows that repeat an earlier row's id and arrival.
         skip_bad: Leave out bad rows and list them, where the default is to stop at the first.
         cache: Keep a Parquet copy of files, and use it while they are unchanged.
+        jobs: How many parts to parse at once. By default, one for each core that this process may use.
     """
+    run = Threads(jobs)
     options = Options(
         format,
         dict(columns or {}),
@@ -85,10 +89,10 @@ def read(
     else:
         libraries = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
         if libraries & {"polars", "pandas", "pyarrow", "datasets"}:
-            trace = _build([source], type(source).__name__, options, None)
+            trace = _build([source], type(source).__name__, options, None, run)
         else:
             paths = sources.files(source if isinstance(source, list | tuple) else [source], tell=True)
-            trace = _read_files(paths, options, cache)
+            trace = _read_files(paths, options, cache, run)
             trace = dataclasses.replace(trace, files=tuple(path.absolute() for path in paths))
         _tell(trace)
     if shared_ids:
@@ -116,25 +120,27 @@ def _less_kept(options: Options, kept: Sequence[str]) -> Options:
     return dataclasses.replace(options, keep_columns=tuple(set(options.keep_columns) - set(kept)))
 
 
-def _read_files(paths: list[Path], options: Options, use_cache: bool) -> Trace:
+def _read_files(paths: list[Path], options: Options, use_cache: bool, run: Runner) -> Trace:
     try:
         name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
         if not all(path.is_file() for path in paths):
-            return _build([path if path.is_file() else _spool(path) for path in paths], name, options, None)
+            return _build(
+                [path if path.is_file() else _spool(path) for path in paths], name, options, None, run
+            )
         if len(paths) == 1 and sources.is_parquet(paths[0]) and (facts := stored.read_facts(paths[0])):
             return _converted(paths[0], facts, options, use_cache)
         stamps = [cache.stamp(path) for path in (*paths, *sources.companions(paths))]
     except OSError as error:
         raise TraceError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from error
     if not use_cache:
-        return _build(paths, name, options, None)
+        return _build(paths, name, options, None, run)
     source = cache.digest([(str(path.resolve()), path.name) for path in paths], options.key())
     state = cache.digest(stamps, _READER_VERSION, stored.FORMAT_VERSION)
     copy = cache.cache_dir() / "traces" / f"{source}-{state}.parquet"
     with suppress(OSError, TraceError, KeyError, TypeError, pl.exceptions.PolarsError):
         return _open(copy)  # a missing or damaged copy is made again
     cache.remove_unheld(path for path in copy.parent.glob(f"{source}-*.parquet") if path != copy)
-    return _build(paths, name, options, copy)
+    return _build(paths, name, options, copy, run)
 
 
 def _converted(path: Path, facts: dict[str, Any], options: Options, use_cache: bool) -> Trace:
@@ -198,12 +204,12 @@ def _spool(pipe: Path) -> Path:
     return path
 
 
-def _build(parts: Sequence[Any], name: str, options: Options, copy: Path | None) -> Trace:
+def _build(inputs: Sequence[Any], name: str, options: Options, copy: Path | None, run: Runner) -> Trace:
     """Read into the cache; failing that, into memory with the temporary folder's help; else without it."""
     from traceio.ingest.building import Build
 
     def attempt(folder: Callable[[], Path] | None, copy: Path | None) -> Trace:
-        build = Build(parts, name, options, folder)
+        build = Build(inputs, name, options, folder, run)
         if folder is None or not (copy or build.sorter.spilled):
             return stored.restore(pl.concat(build.windows()).lazy(), build.facts())
         stored.write(written := folder() / "copy", build.windows(), build.facts, "none")

@@ -174,7 +174,7 @@ def _records(path: Path, shape: _Shape) -> Iterator[tuple[int, list[str]]]:
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Numbered lines. As in a spreadsheet, a lone carriage return ends one too."""
     blocks = textfile.line_blocks(_chunks(path))
-    lines = (part for block in blocks for line in block.lines for part in line.splitlines(keepends=True))
+    lines = (part for block in blocks for line in block.lines() for part in line.splitlines(keepends=True))
     for number, line in enumerate(lines, start=1):
         if line == textfile.TOO_LONG:
             raise TraceError(f"{path.name}, line {number}: {textfile.TOO_LONG_MESSAGE}.")

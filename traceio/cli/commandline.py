@@ -69,6 +69,10 @@ _READ: dict[str, tuple[str, dict[str, Any]]] = {
     "keep_duplicates": ("--keep-duplicates", {"is_flag": True, "help": "Keep rows exported twice."}),
     "skip_bad": ("--skip-bad", {"is_flag": True, "help": "Go on past bad rows, and list them."}),
     "cache": ("--cache/--no-cache", {"default": True, "help": "Keep a Parquet copy for later reads."}),
+    "jobs": (
+        "--jobs",
+        {"type": click.IntRange(1), "metavar": "N", "help": "Cores that parse (default all)."},
+    ),
 }
 _SELECT: dict[str, tuple[str, dict[str, Any]]] = {
     "model": ("--only-model", {"multiple": True, "metavar": "NAME", "help": "Keep this model. Repeatable."}),

@@ -122,7 +122,7 @@ def _tables(paths: list[Path], kind: str, chosen: np.ndarray | None, scoped: boo
     start = 0
     for number, path in enumerate(paths):
         with progress(f"Exporting {path.name}") as advance:
-            for table in read_batches(path, kind):
+            for table in read_batches([path], kind):
                 end = start + len(table)
                 part = table if chosen is None else table.filter(chosen[start:end])
                 if len(part):

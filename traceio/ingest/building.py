@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -15,21 +15,22 @@ import xxhash
 
 from traceio import stored
 from traceio.common import cache
-from traceio.common.ahead import read_ahead
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
+from traceio.common.workers import Runner
 from traceio.formats import doubts, own
 from traceio.formats.known import Options
 from traceio.formats.record import Layout, kept_role
-from traceio.ingest.normalise import Normaliser, Tally
 from traceio.ingest.ordering import Sorter
 from traceio.ingest.origins import Origin, Origins
+from traceio.ingest.parts import Part, Typed
 from traceio.ingest.sources import is_parquet, shard_scope
 from traceio.ingest.survey import Survey
+from traceio.ingest.tally import Tally
 from traceio.ingest.watching import WatchedFile
 from traceio.parse import csvbatches, framebatches, jsonbatches, jsonlines, textfile
-from traceio.parse.batch import Batch, gather
+from traceio.parse.batch import Parse
 from traceio.trace import Condition, Quality, Trace
 from traceio.values import coerce
 
@@ -37,11 +38,27 @@ _MAY_BE_UNKNOWN = ("model", "latency_s", "input_tokens", "output_tokens", "token
 _SELDOM = ("session", "after", "think_s", "ttft_s", "cached_tokens", "user")  # a copy omits these if it can
 
 
+@dataclasses.dataclass
+class _Input:
+    """A file or table, from its opening until its last part has been taken in."""
+
+    name: str
+    layout: Layout | None = None  # None for one that holds no whole row
+    origin: Origin = dataclasses.field(default_factory=Origin)
+    tally: Tally = dataclasses.field(default_factory=Tally)
+    notes: Sequence[str] = ()
+
+
 class Build:
     """Takes in files, or one table. Go through `windows`, and only then ask for `facts`."""
 
     def __init__(
-        self, parts: Sequence[Any], name: str, options: Options, spill_folder: Callable[[], Path] | None
+        self,
+        sources: Sequence[Any],
+        name: str,
+        options: Options,
+        spill_folder: Callable[[], Path] | None,
+        run: Runner,
     ) -> None:
         self._name, self._options = name, options
         self.sorter, self._tally = Sorter(spill_folder, options.shared_ids), Tally()
@@ -55,13 +72,14 @@ class Build:
         self._kept = dict.fromkeys(options.keep_columns)
         self._known: Counter[str] = Counter()
         self._failed, self._own_ids, self._uncounted = False, 0, 0
+        self._opened: deque[_Input] = deque()
         try:
-            # Typing a batch overlaps with parsing the next.
-            with self.sorter.filling(), closing(read_ahead(self._batches(parts))) as batches:
-                for normalise, origin, batch in batches:
-                    first_row = self._tally.read
-                    if (typed := normalise(batch)).width:
-                        self.sorter.add(self._origins.note(origin, first_row, typed))
+            with self.sorter.filling(), closing(run(self._parts(sources))) as results:
+                for typed in results:
+                    if typed is None:
+                        self._finish(self._opened.popleft())
+                    else:
+                        self._take(self._opened[0], typed)
         except TraceError:
             self._refuse_rewritten()  # which is then the true cause
             raise
@@ -72,9 +90,8 @@ class Build:
                 self._tally.read += 1
                 self._tally.skipped["cut off"] += 1
                 self._tally.bad_rows.append(f"{file.name}: the archive is cut off, and the rest is lost")
-        self._tally.skipped.update(self._tally.no_requests)
         if not self.sorter.rows:
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._tally.skipped.items())
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._tally.skip_reasons().items())
             first = f" The first: {self._tally.bad_rows[0]}." if self._tally.bad_rows else ""
             rows = f"usable rows ({reasons})" if reasons else "rows"
             raise TraceError(f"{name} holds no {rows}.{first}")
@@ -84,37 +101,56 @@ class Build:
         for file in self._files:
             file.refuse_rewritten()
 
-    def _batches(self, parts: Sequence[Any]) -> Generator[tuple[Normaliser, Origin, Batch], None, None]:
-        files, skip_bad = isinstance(parts[0], Path), self._options.skip_bad
-        total = sum(path.stat().st_size for path in parts) if files else None
+    def _parts(self, sources: Sequence[Any]) -> Generator[Callable[[], Typed | None], None, None]:
+        """Each source's parts, and then a task that gives None. This may run ahead, in another thread."""
+        files = isinstance(sources[0], Path)
+        total = sum(path.stat().st_size for path in sources) if files else None
         with progress(f"Reading {self._name}", total, "bytes" if files else "rows") as advance:
-            for part in parts:
-                name, origin = str(part) if len(parts) > 1 else self._name, Origin()
-                with self._open(part, name, origin, advance) as opened:
-                    if opened is None:
-                        continue
-                    layout, pieces, place = opened
-                    if not layout.empty:
-                        self._admit(name, layout)
-                    if layout.format.id_scope == "trace":
-                        origin.scope = 0
-                    normalise = Normaliser(name, layout, skip_bad, self._tally, place)
-                    awaited = list(layout.awaited)
-                    self._survey.start(layout)
-                    for batch in gather(pieces, stop_at_fault=not skip_bad):
-                        self._survey.see(batch)
-                        awaited = [role for role in awaited if role not in batch.columns]
-                        yield normalise, origin, batch
-                if awaited:
-                    raise TraceError(layout.awaited[awaited[0]])
-                self._survey.finish()
+            for source in sources:
+                self._opened.append(into := _Input(str(source) if len(sources) > 1 else self._name))
+                with self._open(source, into, advance) as opened:
+                    if opened is not None:
+                        into.layout, parses, place = opened
+                        if not into.layout.empty:
+                            self._admit(into.name, into.layout)
+                        if into.layout.format.id_scope == "trace":
+                            into.origin.scope = 0
+                        for at, parse in enumerate(parses):
+                            yield Part(parse, into.layout, into.name, place, self._options.skip_bad, at == 0)
+                yield _nothing
+
+    def _take(self, into: _Input, typed: Typed) -> None:
+        first_row = self._tally.read + into.tally.read
+        into.tally.add(typed.tally)
+        sources = self._tally.sources | into.tally.sources
+        if len({s.block_size for s in sources} - {None}) > 1 or len({s.timed for s in sources}) > 1:
+            shown = " and ".join(sorted(f"({source})" for source in sources))
+            raise TraceError(f"{into.name}: rows of {shown} are not parts of one trace. Read them apart.")
+        if error := into.tally.wrong_size or into.tally.error:
+            raise TraceError(error)
+        if typed.frame.width:
+            frame = typed.frame.with_columns(typed.frame["source_row"] + first_row)
+            self.sorter.add(self._origins.note(into.origin, first_row, frame))
+
+    def _finish(self, done: _Input) -> None:
+        self._survey.tell(done.notes)
+        if (layout := done.layout) is None:
+            return
+        for role, error in layout.awaited.items():
+            if role not in done.tally.roles:
+                raise TraceError(error)
+        # A table has the column whether or not its source knew of waits.
+        done.origin.has_waits = "after" in done.tally.roles and not layout.read_before
+        done.tally.end_file()
+        self._survey.add(layout, done.tally)
+        self._tally.add(done.tally)
 
     @contextmanager
     def _open(
-        self, part: Any, name: str, origin: Origin, advance: Callable[[float], None]
-    ) -> Iterator[tuple[Layout, Iterator[Batch], str] | None]:
+        self, source: Any, into: _Input, advance: Callable[[float], None]
+    ) -> Iterator[tuple[Layout, Iterator[Parse], str] | None]:
         """None for a file that holds no whole row, and may be passed over."""
-        options = self._options
+        options, name, origin = self._options, into.name, into.origin
 
         def watch(data: bytes) -> None:
             self._content.update(data)
@@ -129,50 +165,50 @@ class Build:
                 advance(len(frame))
                 yield frame
 
-        if not isinstance(part, Path):
-            yield *framebatches.read(watch_frames(framebatches.slices(part)), name, options), "row"
+        if not isinstance(source, Path):
+            yield *framebatches.read(watch_frames(framebatches.slices(source)), name, options), "row"
             return
         try:
-            self._files.append(watched := WatchedFile(part, name))
-            file = part.open("rb")
+            self._files.append(watched := WatchedFile(source, name))
+            file = source.open("rb")
         except OSError as error:
             raise TraceError(f"Cannot open {name}: {error.strerror}.") from error
         with file:
-            if is_parquet(part):
+            if is_parquet(source):
                 for data in iter(lambda: file.read(textfile.CHUNK_BYTES), b""):
                     watch(data)
                 watched.may_grow = False
-                frames = framebatches.parquet_slices(part)
-                if not (facts := stored.read_facts(part)):
-                    origin.scope = shard_scope(part)
+                frames = framebatches.parquet_slices(source)
+                if not (facts := stored.read_facts(source)):
+                    origin.scope = shard_scope(source)
                 else:
-                    self._take_over(facts, origin)
+                    self._take_over(facts, into)
                     # The other options are for the files beside it.
                     options = Options(skip_bad=options.skip_bad, keep_columns=tuple(facts.get("kept", ())))
                     if (first := next(frames, None)) is None:  # a selection that left nothing
                         yield None
                         return
                     frames = (stored.self_described(rows, facts) for rows in itertools.chain([first], frames))
-                layout, batches = framebatches.read(frames, name, options, part)
+                layout, parses = framebatches.read(frames, name, options, source)
                 if origin.scope is not None:  # a shard's folder bears the name of its source
-                    model = layout.model or layout.format.model_of(part.absolute().parent.name)
+                    model = layout.model or layout.format.model_of(source.absolute().parent.name)
                     layout = dataclasses.replace(layout, model=model)
-                yield layout, batches, "row"
+                yield layout, parses, "row"
                 return
             text = watched.whole_lines(textfile.chunks(file, name, watch), options.skip_bad)
             if (head := next(text, None)) is None:
                 yield None
                 return
             read = jsonbatches.read if jsonlines.is_json(head) else csvbatches.read
-            yield *read(itertools.chain([head], text), name, options, part), "line"
+            yield *read(itertools.chain([head], text), name, options, source), "line"
 
-    def _take_over(self, facts: dict[str, Any], origin: Origin) -> None:
+    def _take_over(self, facts: dict[str, Any], into: _Input) -> None:
         """What a converted file knows beyond its rows."""
-        quality = facts["quality"]
+        quality, origin = facts["quality"], into.origin
         origin.real_ids = quality.get("own_ids", 0) >= quality["used"]
         self._kept |= dict.fromkeys(facts.get("kept", ()))
-        self._survey.tell(quality.get("notes", ()))
         self._derived += facts.get("derived", ())
+        into.notes = quality.get("notes", ())
         origin.rows_before_selection = quality["read"]
         origin.selected_from = cache.digest(facts["name"], quality) if facts["selection"] else None
         # Cache sizes are those of a sample, however it is joined.
@@ -227,7 +263,7 @@ class Build:
             read=tally.read,
             used=sorter.rows - sorter.copies,
             duplicates=sorter.copies,
-            skip_reasons=dict(tally.skipped),
+            skip_reasons=tally.skip_reasons(),
             bad_rows=tally.bad_rows,
             out_of_order=sorter.out_of_order,
             duplicates_that_differ=sorter.copies_that_differ(),
@@ -237,7 +273,7 @@ class Build:
             coerced=_nest(tally.coerced),
             own_ids=self._own_ids,
             stray_times=sorter.stray_times,
-            no_requests=dict(tally.no_requests),
+            no_requests=tally.no_requests_by_count(),
             **self._survey.facts(),
         )
         fresh = [layout for _, layout in self._layouts if not layout.read_before]
@@ -262,6 +298,10 @@ class Build:
             fingerprint=cache.digest(self._content.hexdigest(), self._options.key()),
         )
         return stored.describe(trace)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _kind(layout: Layout, named: bool = True) -> str:

@@ -14,47 +14,29 @@ from traceio import scopes
 from traceio.common.display import looks_like_key
 from traceio.common.errors import TraceError
 from traceio.formats import doubts
-from traceio.formats.record import COUNTS, DURATIONS, SPANS, BadRow, Layout, helper, kept_role
+from traceio.formats.record import COUNTS, DURATIONS, SPANS, TIMES, BadRow, Layout, helper, kept_role
 from traceio.formats.table import SourceFormat
+from traceio.ingest.tally import MAX_LISTED, NO_KEY, NO_STATUS, TIMELESS, Tally
 from traceio.parse.batch import Batch, first_known
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
 from traceio.values import blockcounts, coerce, parameters, vectors
 
-MAX_LISTED = 100
-
-
-@dataclass
-class Tally:
-    """What the batches of one source have shown so far."""
-
-    read: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    no_requests: Counter[str] = field(default_factory=Counter)
-    bad_rows: list[str] = field(default_factory=list)
-    spellings: Counter[tuple[str, str]] = field(default_factory=Counter)
-    coerced: Counter[tuple[str, str]] = field(default_factory=Counter)
-    sources: set[SourceFormat] = field(default_factory=set)  # of rows that were read before
-    doubted: doubts.Doubts = field(default_factory=Counter)
-    cached_past_input: int = 0
-    has_block_ids: bool = False
-    synthetic: bool = False
-
 
 @dataclass
 class Normaliser:
-    """Takes one file's batches in order."""
+    """Takes one part's batch, and fills in its tally."""
 
     _name: str
     _layout: Layout
     _skip_bad: bool
     _tally: Tally
-    _place: str  # what a row's number is called: "line" or "row"
-    _block_size_confirmed: bool = False
+    _place: str
+    _starts_file: bool
+    _refusals: dict[int, str] = field(default_factory=dict)  # rows that cast doubt on all others
 
     def __call__(self, batch: Batch) -> pl.DataFrame:
         layout, tally = self._layout, self._tally
-        rows = pl.int_range(tally.read, tally.read + len(batch), eager=True)
-        tally.read += len(batch)
+        rows = pl.int_range(len(batch), eager=True)
         self._batch = batch
         if batch.passed or layout.format.skips:
             rows = rows.filter(self._keep_requests())
@@ -130,6 +112,7 @@ class Normaliser:
             found = [column.cast(pl.String) if column.dtype == pl.Boolean else column for column in found]
             if role in layout.present or any(column.count() for column in found):
                 raw[role] = first_known([*found, raw[role]] if role in raw else found)
+                self._tally.roles.add(role)
 
     def _where(self, row: int) -> str:
         return f"{self._name}, {self._place} {self._batch.lines[row]}"
@@ -159,13 +142,15 @@ class Normaliser:
         arrival = self._time("arrival") if "arrival" in raw else pl.Series([], dtype=pl.Int64).clear(size)
         if not layout.timed:
             if arrival.count():
-                raise TraceError(
-                    f"{self._where(arrival.is_not_null().arg_true()[0])}: the row has a time, but the first "
-                    "rows have none. Give every row a time, or none."
+                self._refusals[arrival.is_not_null().arg_true()[0]] = (
+                    "the row has a time, but the first rows have none. Give every row a time, or none."
                 )
             arrival = arrival.fill_null(0)
         if layout.unit_assumed:
             self._check_unit(arrival)
+        for role in TIMES:
+            if role not in raw and (layout.timed or role == "arrival"):
+                self._tally.spellings[role, NO_KEY] += size
         columns = {"arrival": arrival.cast(pl.Datetime("ns", "UTC"))}
         for name, roles in SPANS.items():
             given = [role for role in roles if role in raw and (layout.timed or role in DURATIONS)]
@@ -188,14 +173,16 @@ class Normaliser:
         format, unit, name = self._layout.format, self._layout.time_unit, self._layout.spelled("arrival")
         if format.doubt_time_unit is None:
             return
-        for doubt, rows in format.doubt_time_unit(arrival, self._batch.lines[0] < 100).items():
+        for doubt, rows in format.doubt_time_unit(arrival, self._starts_file).items():
             if rows.any():
                 row = rows.arg_true()[0]
-                raise TraceError(
-                    f"{self._where(row)}: {name} {self._batch.columns['arrival'][row]} {doubt}, but "
+                self._refusals.setdefault(
+                    row,
+                    f"{name} {self._batch.columns['arrival'][row]} {doubt}, but "
                     f"{format.name} counts in {unit}. "
-                    f"Give --time-unit {'ms' if unit == 's' else 's'}, or --time-unit {unit} to confirm."
+                    f"Give --time-unit {'ms' if unit == 's' else 's'}, or --time-unit {unit} to confirm.",
                 )
+                return
 
     def _identity(self) -> dict[str, pl.Series]:
         raw = self._batch.columns
@@ -213,9 +200,9 @@ class Normaliser:
         if "after" in raw:
             texts, dtype = raw["after"].cast(pl.String), pl.List(pl.String)
             none = pl.Series([], dtype=dtype).clear(len(texts))
-            after = self._checked("after", vectors.complete(texts, none, coerce.request_ids, dtype))
-            # A table has the column whether or not its source knew of waits.
-            columns["after"] = after if self._layout.read_before else after.fill_null([])
+            columns["after"] = self._checked(
+                "after", vectors.complete(texts, none, coerce.request_ids, dtype)
+            )
         if "id" in columns and (rounded := _rounded(columns["id"])).any():
             self._tally.coerced["id", "rounded by a float: nulled"] += int(rounded.sum())
             columns["id"] = columns["id"].set(rounded, None)
@@ -242,23 +229,19 @@ class Normaliser:
             ).values
         if "source_format" in raw:
             self._tally.sources.update(filter(None, map(SourceFormat.parse, raw["source_format"].unique())))
-            sources = self._tally.sources
-            if len({s.block_size for s in sources} - {None}) > 1 or len({s.timed for s in sources}) > 1:
-                shown = " and ".join(sorted(f"({source})" for source in sources))
-                raise TraceError(
-                    f"{self._name}: rows of {shown} are not parts of one trace. Read them apart."
-                )
         return columns
 
     def _outcome(self, frame: pl.DataFrame) -> pl.Expr:
-        if "ok" in self._batch.columns:
-            ok = self._checked("ok", vectors.outcomes(self._batch.columns["ok"]))
-            if missing := set(ok.is_null().arg_true()) - self._batch.faults.keys():
-                self._tally.coerced["ok", "missing: taken as ok"] += len(missing)
-            return pl.lit(ok.fill_null(True)).alias("ok")
-        if self._layout.format.fails_without_output and "output_tokens" in frame:
-            return pl.col("output_tokens").ne_missing(0).alias("ok")
-        return pl.lit(True).alias("ok")
+        layout, raw, faults = self._layout, self._batch.columns, self._batch.faults
+        unstated = pl.lit(True)
+        if layout.format.fails_without_output and "output_tokens" in frame and "ok" not in layout.present:
+            unstated = pl.col("output_tokens").ne_missing(0)
+        ok = pl.Series([], dtype=pl.Boolean).clear(len(frame))
+        if "ok" in raw:
+            ok = self._checked("ok", vectors.outcomes(raw["ok"]))
+        if missing := ok.null_count() - (ok.gather(list(faults)).null_count() if faults else 0):
+            self._tally.coerced["ok", NO_STATUS] += missing
+        return pl.lit(ok).fill_null(unstated).alias("ok")
 
     def _without_error(self) -> pl.Expr:
         if "error" not in self._batch.columns:
@@ -278,6 +261,8 @@ class Normaliser:
         if flat:
             pairs = [pl.lit(f'"{column.name}": ') + column for column in flat]
             own = pl.select("{" + pl.concat_str(pairs, separator=", ", ignore_nulls=True) + "}").to_series()
+            if self._layout.present.isdisjoint(coerce.PARAMETERS):
+                own = own.replace("{}", None)
             texts = own if texts is None else texts.replace("null", None).fill_null(own)
         if texts is None:
             return pl.DataFrame()
@@ -315,24 +300,30 @@ class Normaliser:
         misfits = sized.filter(~blockcounts.fits(pl.col("tokens"), pl.col("ids"), size))
         # Short prompts fit any size and empty ones none, so only the others speak for or against this one.
         against = (misfits["tokens"] > 0).sum()
-        wrong_size = not self._block_size_confirmed and against > (sized["ids"] > 1).sum() / 2
-        if wrong_size:
-            misfits = misfits.filter(pl.col("tokens") > 0)
+        if against > (sized["ids"] > 1).sum() / 2:
+            row, ids, tokens = misfits.filter(pl.col("tokens") > 0).row(0)
+            advice = _advice(sized, "block_size" in frame)
+            self._tally.wrong_size = f"{self._where(row)}: {_misfit(ids, tokens, size)}. {advice}."
+        elif len(sized):
+            self._tally.wrong_size = ""
+        if misfits.is_empty():
+            return
         # Advice that fits one row only is worth giving once.
         other_size = blockcounts.fitting_size(misfits["tokens"][:1], misfits["ids"][:1])
         hint = f" (--block-size {other_size} fits this row, but not the others)" if other_size else ""
-        hint = "" if "block_size" in frame else hint
+        hint = self._tally.size_hint = "" if "block_size" in frame else hint
         for row, ids, tokens in misfits.iter_rows():
-            needed = blockcounts.needed(tokens, size)
-            problem = f"{ids:,} block ids for {tokens:,} tokens, where blocks of {size} need {needed:,}"
-            if wrong_size:
-                raise TraceError(f"{self._where(row)}: {problem}. {_advice(sized, 'block_size' in frame)}.")
-            faults.setdefault(row, BadRow("block ids do not fit the length", problem + hint))
+            faults.setdefault(
+                row, BadRow("block ids do not fit the length", _misfit(ids, tokens, size) + hint)
+            )
             hint = ""
-        self._block_size_confirmed |= len(sized) > 0
 
     def _used(self, frame: pl.DataFrame) -> pl.DataFrame:
         tally, faults = self._tally, self._batch.faults
+        if self._refusals:
+            row = min(self._refusals)
+            if self._skip_bad or row <= min(faults, default=row):
+                raise TraceError(f"{self._where(row)}: {self._refusals[row]}")
         for row in sorted(faults):
             if not self._skip_bad:
                 raise TraceError(
@@ -344,7 +335,7 @@ class Normaliser:
         if faults:
             frame = frame.filter(~pl.int_range(pl.len()).is_in(list(faults)))
         if timeless := frame["arrival"].null_count():
-            tally.skipped["no arrival time"] += timeless
+            tally.skipped[TIMELESS] += timeless
             frame = frame.drop_nulls("arrival")
         return frame
 
@@ -384,6 +375,11 @@ def _json_value(name: str, column: pl.Series, decimal: str | None) -> vectors.Co
 
     whole = column.cast(pl.String).cast(pl.Int64, strict=False).cast(pl.String)
     return vectors.complete(column, whole, spell, pl.String)
+
+
+def _misfit(ids: int, tokens: int, size: int) -> str:
+    needed = blockcounts.needed(tokens, size)
+    return f"{ids:,} block ids for {tokens:,} tokens, where blocks of {size} need {needed:,}"
 
 
 def _advice(sized: pl.DataFrame, stated: bool = False) -> str:

@@ -28,6 +28,7 @@ class Origin:
     real_ids: bool = False  # even an id that equals its `source_row` is the source's own
     rows_before_selection: int = 0
     selected_from: str | None = None  # the same for all converted selections of one source
+    has_waits: bool = False  # a row with no `after` then waited for nothing
     first_row: int = 0
     first_file: int = 0
     earlier_rows: list[pl.DataFrame] = field(default_factory=list)
@@ -114,6 +115,9 @@ class Origins:
             rows = rows.with_columns(
                 **{name: numbers.gather(rows[name]) for name in ("source_row", "copy_of")}
             )
+        if "after" in rows and (files := [origin.first_file for origin in self._origins if origin.has_waits]):
+            none = pl.when(pl.col("source_file").is_in(files)).then(pl.lit([], SCHEMA["after"]))
+            rows = rows.with_columns(pl.col("after").fill_null(none))
         scope = pl.lit(None, pl.Int64)
         if self._scopes is not None:
             keys = rows.select(_KEYS).join(

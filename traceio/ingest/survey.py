@@ -7,40 +7,35 @@ from typing import Any
 
 from traceio.formats import unread
 from traceio.formats.record import Layout
-from traceio.parse.batch import Batch
+from traceio.ingest.tally import Tally
+from traceio.values import coerce
 
 _MAX_NAMES = 500  # keys may be data themselves
 _MAX_NOTES = 20
 
 
 class Survey:
-    """For each file: `start`, `see` every batch, then `finish`."""
+    """`add` each file once it is read."""
 
     def __init__(self) -> None:
         self._used: dict[str, dict[str, None]] = {}
         self._unread: dict[str, None] = {}
         self._notes: dict[str, None] = {}
 
-    def start(self, layout: Layout) -> None:
-        self._layout, self._samples = layout, dict(layout.samples)
-        self._roles = set(layout.present) - (set() if layout.timed else {"arrival"})
+    def add(self, layout: Layout, tally: Tally) -> None:
+        samples = dict(layout.samples)
+        for name, value in tally.examples.items():
+            if len(samples) < _MAX_NAMES:
+                samples[name] = [] if coerce.is_missing(value) else [value]
+        roles = tally.filled | (layout.present - (set() if layout.timed else {"arrival"}))
         if layout.format.fails_without_output:
-            self._roles.add("ok")
-
-    def see(self, batch: Batch) -> None:
-        self._roles.update(role for role, column in batch.columns.items() if column.count())
-        for name, value in batch.examples.items():
-            if not self._samples.get(name) and len(self._samples) < _MAX_NAMES:
-                self._samples[name] = [value]
-
-    def finish(self) -> None:
-        layout, samples = self._layout, self._samples
+            roles.add("ok")
         for role, column in unread.used(layout, samples).items():
             self._used.setdefault(role, {})[column] = None
         self._unread |= {unread.spelled(layout, name): None for name in unread.unread(layout, samples)}
         self.tell(layout.format.notes)
         if not layout.read_before:
-            self.tell(unread.warnings(layout, samples, self._roles))
+            self.tell(unread.warnings(layout, samples, roles))
 
     def tell(self, notes: Iterable[str]) -> None:
         self._notes |= dict.fromkeys(notes)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Container, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import polars as pl
 
+from traceio.common import workers
+from traceio.common.errors import TraceError
 from traceio.formats.record import PROMPTS, REQUEST_KEYS, BadRow, Layout, NoRequest
 from traceio.values import coerce
 
 HEAD_ROWS = 200  # the rows from which a file's layout is decided
-BATCH_BYTES = 32 << 20
-_MAX_EXAMPLES = 200
+BATCH_BYTES = 16 << 20  # of a part
+_MAX_EXAMPLES = 500
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -26,10 +32,13 @@ class Batch:
     size: int  # about how many bytes the rows took
     faults: dict[int, BadRow] = field(default_factory=dict)  # rows that did not parse; they are all null
     passed: dict[int, str] = field(default_factory=dict)  # rows that are no requests, and why
-    examples: dict[str, Any] = field(default_factory=dict)  # a value of each key, where keys can be new
+    examples: dict[str, Any] = field(default_factory=dict)  # the first value of each key with no samples
 
     def __len__(self) -> int:
         return len(self.lines)
+
+
+Parse = Callable[[], Batch]  # the parsing that is left to do for one part
 
 
 def from_rows(
@@ -55,13 +64,22 @@ def from_rows(
     if layout.has_prompts or keys.intersection(layout.names(*PROMPTS, "body")):
         bodies = (_request(row, named, layout) for row, named in zip(rows, flat, strict=True))
         columns["body"] = pl.Series("body", list(bodies), pl.String)
-    examples = {}
-    for name in sorted(keys - objects)[:_MAX_EXAMPLES]:
-        if not layout.samples.get(name) and (
-            known := [row[name] for row in flat if row.get(name) is not None]
-        ):
-            examples[name] = known[0]
-    return Batch(columns, pl.Series(numbers), size, faults, passed, examples)
+    examples: dict[str, Any] = {}
+    new = {name for name in keys - objects if not layout.samples.get(name)}
+    for row in flat:
+        if not new.isdisjoint(row) and len(examples) < _MAX_EXAMPLES:
+            found = [name for name in row if name in new and row[name] is not None]
+            examples |= {name: row[name] for name in found}
+            new.difference_update(found)
+    return Batch(columns, pl.Series(numbers, dtype=pl.Int64), size, faults, passed, examples)
+
+
+def first_examples(*examples: Mapping[str, Any]) -> dict[str, Any]:
+    first: dict[str, Any] = {}
+    for name, value in itertools.chain.from_iterable(some.items() for some in examples):
+        if len(first) < _MAX_EXAMPLES:
+            first.setdefault(name, value)
+    return first
 
 
 def reached(row: Mapping[str, Any], objects: Container[str], prefix: str = "") -> dict[str, Any]:
@@ -110,23 +128,50 @@ def _request(row: Mapping[str, Any], flat: Mapping[str, Any], layout: Layout) ->
     return text
 
 
-def gather(pieces: Iterable[Batch], stop_at_fault: bool) -> Generator[Batch, None, None]:
-    """Join small batches into ones large enough for work on columns to pay."""
-    held: list[Batch] = []
-    size = 0
-    for piece in pieces:
-        held.append(piece)
-        size += piece.size
-        if stop_at_fault and piece.faults:
-            break
-        if size >= BATCH_BYTES:
-            yield _join(held)
-            held, size = [], 0
+def cut(
+    items: Iterable[Item], size: Callable[[Item], int], last: Callable[[Item], bool] = lambda _: False
+) -> Iterator[list[Item]]:
+    """The items in parts that are large enough for work on columns to pay."""
+    held: list[Item] = []
+    total = 0
+    try:
+        for item in items:
+            workers.check()
+            held.append(item)
+            total += size(item)
+            if last(item):
+                break
+            if total >= BATCH_BYTES:
+                yield held
+                held, total = [], 0
+    except TraceError:
+        if held:  # an error in an earlier row comes first
+            yield held
+        raise
     if held:
-        yield _join(held)
+        yield held
 
 
-def _join(pieces: list[Batch]) -> Batch:
+def parsed(pieces: Iterable[Batch], skip_bad: bool) -> Iterator[Parse]:
+    """The parts of a source that can only be parsed from its start on."""
+    for held in cut(pieces, lambda piece: piece.size, lambda piece: bool(piece.faults) and not skip_bad):
+        yield partial(join, held)
+
+
+def gather(pieces: Iterable[Batch], skip_bad: bool) -> Batch:
+    """Parse one part, up to the piece at which reading will stop."""
+    held = []
+    for piece in pieces:
+        workers.check()
+        held.append(piece)
+        if piece.faults and not skip_bad:
+            break
+    return join(held)
+
+
+def join(pieces: Sequence[Batch]) -> Batch:
+    if not pieces:
+        return Batch({}, pl.Series([], dtype=pl.Int64), 0)
     faults: dict[int, BadRow] = {}
     passed: dict[int, str] = {}
     start = 0
@@ -136,5 +181,5 @@ def _join(pieces: list[Batch]) -> Batch:
         start += len(piece)
     frames = (pl.DataFrame({**piece.columns, "line": piece.lines}) for piece in pieces)
     columns = pl.concat(frames, how="diagonal_relaxed").to_dict()
-    examples = {name: value for piece in pieces for name, value in piece.examples.items()}
+    examples = first_examples(*(piece.examples for piece in pieces))
     return Batch(columns, columns.pop("line"), sum(piece.size for piece in pieces), faults, passed, examples)

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +18,23 @@ from traceio.formats.choice import choose_format, choose_layout
 from traceio.formats.known import Options, recognise
 from traceio.formats.record import BadRow, Layout
 from traceio.parse import csvlines, textfile, unfolding
-from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
+from traceio.parse.batch import HEAD_ROWS, Batch, Parse, cut, first_known, from_rows, gather, parsed
 from traceio.parse.textfile import Block
 from traceio.values import coerce
 
 
 def read(
     text: Iterator[bytes], name: str, options: Options, path: Path | None = None
-) -> tuple[Layout, Iterator[Batch]]:
+) -> tuple[Layout, Iterator[Parse]]:
     blocks = textfile.line_blocks(text)
     lines: list[bytes] = []
     for block in blocks:
-        lines += block.lines
-        if len(lines) > csvlines.TITLE_LINES + HEAD_ROWS or textfile.TOO_LONG in block.lines:
+        lines += block.lines()
+        if len(lines) > csvlines.TITLE_LINES + HEAD_ROWS or textfile.TOO_LONG in block.data:
             break
     at, delimiter, header = _find_header(lines, name, options)
     table = _Table(name, delimiter, header)
-    first = Block(range(at + 2, len(lines) + 1), lines[at + 1 :])
+    first = Block(range(at + 2, len(lines) + 1), b"".join(lines[at + 1 :]))
     records = itertools.islice(table.records([first], whole=False), HEAD_ROWS)
     head = [row for _, row, _ in records if isinstance(row, dict)]
     head.insert(0, dict.fromkeys(header))
@@ -48,7 +49,7 @@ def read(
             raise TraceError(
                 f"{name}, line {at + 1}: two columns are named {column!r}. Remove or rename one."
             )
-    return layout, table.batches(itertools.chain([first], blocks), layout)
+    return layout, table.parts(itertools.chain([first], blocks), layout, options.skip_bad)
 
 
 def _find_header(lines: list[bytes], name: str, options: Options) -> tuple[int, str, list[str]]:
@@ -71,21 +72,35 @@ class _Table:
         self._file, self._delimiter, self._header = name, delimiter, [cell.strip() for cell in header]
         self.names = [coerce.fold(cell) for cell in header]
 
-    def batches(self, blocks: Iterator[Block], layout: Layout) -> Iterator[Batch]:
+    def parts(self, blocks: Iterator[Block], layout: Layout, skip_bad: bool) -> Iterator[Parse]:
+        parts = cut(blocks, Block.size)
+        for held in parts:
+            if any(b'"' in block.data for block in held):  # from here on, a line may end inside a field
+                rest = itertools.chain(held, itertools.chain.from_iterable(parts))
+                yield from parsed(self._batches(rest, layout), skip_bad)
+                return
+            yield partial(self._parse, held, layout, skip_bad)
+
+    def _parse(self, blocks: list[Block], layout: Layout, skip_bad: bool) -> Batch:
+        return gather(self._batches(iter(blocks), layout), skip_bad)
+
+    def _batches(self, blocks: Iterator[Block], layout: Layout) -> Iterator[Batch]:
         for block in blocks:
             if (batch := self._regular(block, layout)) is not None:
                 yield batch
                 continue
-            # A quoted field may run on into the next block.
-            quoted = any(b'"' in line for line in block.lines)
             held: list[tuple[int, dict[str, Any] | BadRow, int]] = []
             size = 0
-            for record in self.records(itertools.chain([block], blocks if quoted else [])):
-                held.append(record)
-                size += record[2]
-                if size >= textfile.CHUNK_BYTES or isinstance(record[1], BadRow):
-                    yield self._plain(held, size, layout)
-                    held, size = [], 0
+            try:
+                for record in self.records(itertools.chain([block], blocks if b'"' in block.data else [])):
+                    held.append(record)
+                    size += record[2]
+                    if size >= textfile.CHUNK_BYTES or isinstance(record[1], BadRow):
+                        yield self._plain(held, size, layout)
+                        held, size = [], 0
+            except TraceError:
+                yield self._plain(held, size, layout)  # an error in an earlier row comes first
+                raise
             if held:
                 yield self._plain(held, size, layout)
 
@@ -96,10 +111,10 @@ class _Table:
         return from_rows(rows, [line for line, _, _ in records], size, layout)
 
     def _regular(self, block: Block, layout: Layout) -> Batch | None:
-        data, mark, width = b"".join(block.lines), self._delimiter.encode(), len(self.names)
+        data, mark, width = block.data, self._delimiter.encode(), len(self.names)
         if layout.has_prompts or not data or b'"' in data or b"#" in data or not data.isascii():
             return None
-        if data.count(mark) != (width - 1) * len(block.lines):
+        if data.count(mark) != (width - 1) * len(block.numbers):
             return None
         try:
             schema = {str(at): pl.String for at in range(width)}
@@ -110,12 +125,14 @@ class _Table:
         odd = pl.all_horizontal(pl.all().is_null()) | (
             pl.first().str.to_lowercase() == self._header[0].lower()
         )
-        if len(frame) != len(block.lines) or cells.select(odd.any()).item():
+        if len(frame) != len(block.numbers) or cells.select(odd.any()).item():
             return None
         named = dict(zip(self.names, cells, strict=True))
         found = {role: [named[n] for n in layout.names(role) if n in named] for role in layout.columns}
         columns = {role: first_known(some).alias(role) for role, some in found.items() if some}
-        return Batch(columns, pl.Series(block.numbers), len(data))
+        late = (name for name, column in named.items() if not layout.samples.get(name) and column.count())
+        examples = {name: named[name].drop_nulls()[0] for name in late}
+        return Batch(columns, pl.Series(block.numbers), len(data), examples=examples)
 
     def records(
         self, blocks: Iterable[Block], whole: bool = True

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from traceio.formats.choice import choose_format, choose_layout
 from traceio.formats.known import Options
 from traceio.formats.record import DURATIONS, Layout
 from traceio.parse import unfolding
-from traceio.parse.batch import HEAD_ROWS, Batch, as_text, first_known, from_rows, reached
+from traceio.parse.batch import HEAD_ROWS, Batch, Parse, as_text, cut, first_known, from_rows, gather, reached
 from traceio.values import coerce, vectors
 
 _SLICE_ROWS = 20_000
@@ -110,7 +111,7 @@ def parquet_slices(path: Path) -> Iterator[pl.DataFrame]:
 
 def read(
     frames: Iterator[pl.DataFrame], name: str, options: Options, path: Path | None = None
-) -> tuple[Layout, Iterator[Batch]]:
+) -> tuple[Layout, Iterator[Parse]]:
     first = next((frame for frame in frames if len(frame)), None)
     if first is None:
         raise TraceError(f"{name} holds no rows.")
@@ -122,7 +123,7 @@ def read(
     if (format := choose_format(rows, options)) and format.unfold:
         return unfolding.read(enumerate(_records(frames), 1), format, name, options, path, "row")
     layout = _with_durations(choose_layout(name, rows, options), first, name, options)
-    return layout, _batches(frames, layout)
+    return layout, _parts(frames, layout)
 
 
 def _records(frames: Iterator[pl.DataFrame]) -> Iterator[dict[str, Any]]:
@@ -147,8 +148,18 @@ def _with_durations(layout: Layout, frame: pl.DataFrame, name: str, options: Opt
     return layout
 
 
-def _batches(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Batch]:
+def _parts(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Parse]:
     start = 1
+    for held in cut(frames, lambda frame: int(frame.estimated_size())):
+        yield partial(_parse, held, start, layout)
+        start += sum(map(len, held))
+
+
+def _parse(frames: list[pl.DataFrame], start: int, layout: Layout) -> Batch:
+    return gather(_batches(frames, start, layout), skip_bad=True)
+
+
+def _batches(frames: Iterable[pl.DataFrame], start: int, layout: Layout) -> Iterator[Batch]:
     for frame in frames:
         numbers, size = range(start, start + len(frame)), int(frame.estimated_size())
         start += len(frame)

@@ -7,7 +7,8 @@ nothing and rejects anything else, and a block that it rejects goes the plain wa
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +20,26 @@ import pyarrow as pa
 from traceio.common.errors import TraceError
 from traceio.formats.choice import choose_format, choose_layout
 from traceio.formats.known import Options
-from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, TIMES, BadRow, Layout
+from traceio.formats.record import BadRow, Layout
 from traceio.parse import jsonlines, unfolding
-from traceio.parse.batch import HEAD_ROWS, Batch, first_known, from_rows
+from traceio.parse.batch import HEAD_ROWS, Batch, Parse, cut, first_examples, from_rows, gather
+from traceio.parse.jsonkeys import Field, Keys, is_numeric
 from traceio.parse.textfile import Block, is_blank, numbered
 from traceio.values import coerce
 
-_NESTED_ROLES = ("parameters", "block_ids", "after")
-_MAX_KEYS = 200
 _NULL = msgspec.Raw(b"null")
 
 
 def read(
     text: Iterator[bytes], name: str, options: Options, path: Path | None = None
-) -> tuple[Layout, Iterator[Batch]]:
+) -> tuple[Layout, Iterator[Parse]]:
     start = next(text)
     blocks = jsonlines.blocks(itertools.chain([start], text), name, _holds_pages(start, name, options))
     taken: list[Block] = []
     head: list[dict[str, Any] | BadRow] = []
     for block in blocks:
         taken.append(block)
-        head += map(_parse, itertools.islice(itertools.filterfalse(is_blank, block.lines), HEAD_ROWS))
+        head += map(_parse, itertools.islice(itertools.filterfalse(is_blank, block.lines()), HEAD_ROWS))
         if any(isinstance(row, dict) for row in head) or (head and not options.skip_bad) or len(taken) > 8:
             break
     rows = [row for row in head if isinstance(row, dict)]
@@ -53,33 +53,48 @@ def read(
         records = ((number, _parse(line)) for number, line in numbered(blocks) if not is_blank(line))
         return unfolding.read(records, format, name, options, path)
     layout = choose_layout(name, rows, options, keys_vary=True)
-    return layout, batches(blocks, layout, rows)
+    return layout, parts(blocks, layout, rows, options.skip_bad)
 
 
 def _holds_pages(start: bytes, name: str, options: Options) -> bool:
     """Whether the rows are inside `data`. A log's own rows may start with such a key too."""
     if not jsonlines.is_paged(start):
         return False
-    lines = next(jsonlines.blocks(iter([start]), name, paged=True), Block([], [])).lines[:HEAD_ROWS]
+    lines = next(jsonlines.blocks(iter([start]), name, paged=True), Block([], b"")).lines()[:HEAD_ROWS]
     rows = [row for row in map(_parse, lines) if isinstance(row, dict)]
     return bool(rows) and choose_format(rows, options) is not None
 
 
-def batches(blocks: Iterator[Block], layout: Layout, head: Sequence[dict[str, Any]] = ()) -> Iterator[Batch]:
-    decoder = _Decoder(layout)
-    decoder.learn(head)
+def parts(
+    blocks: Iterable[Block], layout: Layout, head: Sequence[dict[str, Any]], skip_bad: bool
+) -> Iterator[Parse]:
+    keys = Keys(layout).with_rows(head)
+    for held in cut(blocks, Block.size):
+        yield partial(_parse_part, held, keys, skip_bad)
+
+
+def _parse_part(blocks: list[Block], keys: Keys, skip_bad: bool) -> Batch:
+    batch = gather(_batches(blocks, keys), skip_bad)
+    batch.examples = first_examples(keys.examples, batch.examples)
+    return batch
+
+
+def _batches(blocks: Iterable[Block], keys: Keys) -> Iterator[Batch]:
+    decoder = _Decoder(keys)
     for block in blocks:
-        batch = decoder.decode(block)
-        if batch is None and any(map(is_blank, block.lines)):
-            kept = [at for at, line in enumerate(block.lines) if not is_blank(line)]
+        numbers, lines = block.numbers, block.lines()
+        batch = decoder.decode(numbers, lines)
+        if batch is None and any(map(is_blank, lines)):
+            kept = [at for at, line in enumerate(lines) if not is_blank(line)]
             if not kept:
                 continue
-            block = Block([block.numbers[at] for at in kept], [block.lines[at] for at in kept])
-            batch = decoder.decode(block)
+            numbers, lines = [numbers[at] for at in kept], [lines[at] for at in kept]
+            batch = decoder.decode(numbers, lines)
         if batch is None:
-            rows = list(map(_parse, block.lines))
-            decoder.learn([row for row in rows if isinstance(row, dict)])
-            batch = from_rows(rows, block.numbers, sum(map(len, block.lines)), layout)
+            rows = list(map(_parse, lines))
+            batch = from_rows(rows, numbers, block.size(), keys.layout)
+            if (more := keys.with_rows([row for row in rows if isinstance(row, dict)])) is not keys:
+                keys, decoder = more, _Decoder(more)
         yield batch
 
 
@@ -91,74 +106,41 @@ def _parse(line: bytes) -> dict[str, Any] | BadRow:
 
 
 class _Decoder:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._seen: dict[str, bool] = {}  # key -> whether it has held a list or an object
-        self._fields: list[tuple[str | None, bool]] = []  # each field's role, and whether it stays JSON text
-        self._places: dict[str, int] = {}  # folded name -> its field
-        self._decode: Callable[[bytes], Any] | None = None
-
-    def learn(self, rows: Sequence[dict[str, Any]]) -> None:
-        layout, before = self._layout, dict(self._seen)
-        if layout.has_prompts or len(before) > _MAX_KEYS:
-            return
-        for row in rows:
-            for key, value in row.items():
-                self._seen[key] = self._seen.get(key, False) or isinstance(value, list | dict)
-        if self._seen == before:
-            return
-        roles: dict[str, list[str]] = {}
-        for role in layout.columns:
-            for name in layout.names(role):
-                roles.setdefault(name, []).append(role)
-        # Keys left out here are unknown to the record, so rows that have them go the plain way.
-        plain_only = {outer for name in roles for outer in coerce.outer_names(name)}
-        plain_only.update(layout.names(*PROMPTS, "body"))
-        fields: list[tuple[str, Any, Any]] = []
-        keys, self._fields = {}, []
-        self._places = {}
-        for key, nested in list(self._seen.items())[:_MAX_KEYS]:
-            name, field = coerce.fold(key), f"f{len(fields)}"
-            if name in plain_only or not key.isprintable() or '"' in key or "\\" in key:
-                continue
-            played = roles.get(name, [])
-            whole = [role for role in played if role in _NESTED_ROLES]
-            if whole and len(played) > 1:
-                continue
-            if played:
-                plain_only.update([name, *layout.names(*whole)])
-                self._places[name] = len(fields)
-            raw = bool(whole) or (nested and not played)
-            kind = (
-                int | float | str | None if any(map(_is_numeric, played)) else bool | int | float | str | None
-            )
-            fields.append((field, msgspec.Raw, _NULL) if raw else (field, kind, None))
-            keys[field] = key
-            self._fields.append((played[0] if played else None, raw))
-        record = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        fields = [(f"f{at}", *_declared(field)) for at, field in enumerate(keys.fields)]
+        names = {f"f{at}": field.key for at, field in enumerate(keys.fields)}
+        record = msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=True, gc=False)
         self._decode = msgspec.json.Decoder(record).decode
 
-    def decode(self, block: Block) -> Batch | None:
-        if self._decode is None:
+    def decode(self, numbers: Sequence[int], lines: list[bytes]) -> Batch | None:
+        fields = self._keys.fields
+        if not fields:
             return None
-        columns: dict[str, list[pl.Series]] = {}
         try:
             # Slicing one list of all cells is over twice as fast as asking each row for each field.
             cells: list[Any] = []
-            for row in map(msgspec.structs.astuple, map(self._decode, block.lines)):
+            for row in map(msgspec.structs.astuple, map(self._decode, lines)):
                 cells += row
-            width = len(self._fields)
+            width = len(fields)
             texts = {
-                at: _json_texts(cells[at::width], role) for at, (role, raw) in enumerate(self._fields) if raw
+                at: _json_texts(cells[at::width], field.role) for at, field in enumerate(fields) if field.raw
             }
-            for role, names in self._layout.columns.items():
-                for at in (self._places[name] for name in names if name in self._places):
-                    column = texts[at] if at in texts else _scalars(cells[at::width], role)
-                    columns.setdefault(role, []).append(column)
+            columns = self._keys.columns(
+                lambda at, role: texts[at] if at in texts else _scalars(cells[at::width], role)
+            )
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
-        merged = {role: first_known(found) for role, found in columns.items()}
-        return Batch(merged, pl.Series(block.numbers), sum(map(len, block.lines)))
+        return Batch(columns, pl.Series(numbers), sum(map(len, lines)))
+
+
+def _declared(field: Field) -> tuple[Any, Any]:
+    """The field's type and default."""
+    if field.only_null:
+        return None, None
+    if field.raw:
+        return msgspec.Raw, _NULL
+    return int | float | str | None if field.numeric else bool | int | float | str | None, None
 
 
 def _json_texts(values: list[msgspec.Raw], role: str | None) -> pl.Series:
@@ -176,11 +158,8 @@ def _json_texts(values: list[msgspec.Raw], role: str | None) -> pl.Series:
     if not joined.isascii():
         joined.decode()  # msgspec does not check the UTF-8 of what it leaves raw
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
-    return pl.Series(pa.Array.from_buffers(pa.large_string(), len(values), buffers))
-
-
-def _is_numeric(role: str) -> bool:
-    return role in COUNTS or role in DURATIONS or role in TIMES or role == "reuse_percentage"
+    texts = pl.Series(pa.Array.from_buffers(pa.large_string(), len(values), buffers))
+    return texts.set(texts == "null", None) if role and (sizes == len(_NULL)).any() else texts
 
 
 def _scalars(values: list[Any], role: str) -> pl.Series:
@@ -188,7 +167,7 @@ def _scalars(values: list[Any], role: str) -> pl.Series:
     try:
         if isinstance(first, str):
             return pl.Series(role, values, pl.String)
-        if _is_numeric(role) and type(first) is int:
+        if is_numeric(role) and type(first) is int:
             return pl.Series(role, values, pl.Int64)
     except (TypeError, OverflowError):
         pass

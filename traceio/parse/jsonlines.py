@@ -157,6 +157,6 @@ def _spread_rows(text: Iterable[bytes], name: str, paged: bool) -> Iterator[Bloc
             numbers.append(number)
             lines.append(b"{")  # reads as the cut-off row that it stands for
         if lines:
-            yield Block(numbers, lines)
+            yield Block(numbers, b"".join(lines))
         if problem:
             raise TraceError(f"{name}, {problem}.")

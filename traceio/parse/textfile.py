@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from traceio.common.errors import TraceError
 
 MAX_LINE_BYTES = 64 << 20
@@ -45,7 +47,13 @@ class CutOff(TraceError):
 
 class Block(NamedTuple):
     numbers: Sequence[int]  # the line in the file where each entry starts, from 1
-    lines: list[bytes]
+    data: bytes  # an entry a line. Only a file's last may lack its line end
+
+    def lines(self) -> list[bytes]:
+        return io.BytesIO(self.data).readlines()
+
+    def size(self) -> int:
+        return len(self.data)
 
 
 class _Watched(io.RawIOBase):
@@ -161,31 +169,30 @@ def line_blocks(text: Iterable[bytes], limit: int | None = None) -> Iterator[Blo
     number, size, dropping, limit = 1, 0, False, limit or MAX_LINE_BYTES
     unfinished: list[bytes] = []
     for chunk in text:
-        lines = io.BytesIO(chunk).readlines()
-        rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
-        if lines:
-            if dropping:
-                del lines[0]
-            elif size + len(lines[0]) > limit:
-                lines[0] = TOO_LONG
+        first, last = chunk.find(b"\n") + 1, chunk.rfind(b"\n") + 1
+        whole: list[bytes | memoryview] = []
+        if last:
+            if dropping or size + first > limit:
+                whole = [b"" if dropping else TOO_LONG, memoryview(chunk)[first:last]]
             else:
-                lines[0] = b"".join([*unfinished, lines[0]])
+                whole = [*unfinished, memoryview(chunk)[:last]]
             unfinished, size, dropping = [], 0, False
-        if rest and not dropping:
-            unfinished.append(rest)
-            size += len(rest)
+        if last < len(chunk) and not dropping:
+            unfinished.append(chunk[last:])
+            size += len(chunk) - last
         if size > limit:
-            lines.append(TOO_LONG)
+            whole.append(TOO_LONG)
             unfinished, size, dropping = [], 0, True
-        if lines:
-            yield Block(range(number, number + len(lines)), lines)
-            number += len(lines)
+        if data := b"".join(whole):
+            count = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))  # `bytes.count` is slow
+            yield Block(range(number, number + count), data)
+            number += int(count)
     if unfinished:
-        yield Block([number], [b"".join(unfinished)])
+        yield Block([number], b"".join(unfinished))
 
 
 def numbered(blocks: Iterable[Block]) -> Iterator[tuple[int, bytes]]:
-    return itertools.chain.from_iterable(zip(*block, strict=True) for block in blocks)
+    return itertools.chain.from_iterable(zip(block.numbers, block.lines(), strict=True) for block in blocks)
 
 
 def is_blank(line: bytes) -> bool:

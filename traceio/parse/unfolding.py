@@ -23,7 +23,7 @@ from traceio.formats.record import (
     Unfolded,
     misfit,
 )
-from traceio.parse.batch import HEAD_ROWS, Batch, from_rows, reached
+from traceio.parse.batch import HEAD_ROWS, Batch, Parse, from_rows, parsed, reached
 from traceio.values import coerce
 
 _PIECE_ROWS = 2_000
@@ -44,7 +44,7 @@ def read(
     options: Options,
     path: Path | None,
     place: str = "line",
-) -> tuple[Layout, Iterator[Batch]]:
+) -> tuple[Layout, Iterator[Parse]]:
     notes = dict.fromkeys(format.notes)  # it grows until the last record is read
     format = dataclasses.replace(format, notes=notes)
     if unused := [role for role in format.settled if role in options.columns]:
@@ -64,7 +64,7 @@ def read(
         if len(head) >= HEAD_ROWS or len(taken) >= _MAX_HEAD:
             break
     layout = choose_layout(name, head, options, keys_vary=True, format=format)
-    return layout, _batches(itertools.chain(taken, rows), layout)
+    return layout, parsed(_batches(itertools.chain(taken, rows), layout), options.skip_bad)
 
 
 def _rows(records: Iterator[tuple[int, Any]], format: Format, reading: Reading, place: str) -> Unfolded:
@@ -76,7 +76,7 @@ def _rows(records: Iterator[tuple[int, Any]], format: Format, reading: Reading, 
     wanted = set(map(coerce.fold, (*mapped, *reading.options["keep_columns"])))
     objects = {outer for name in wanted for outer in coerce.outer_names(name)}
 
-    def parsed() -> Records:
+    def sound() -> Records:
         nonlocal line
         for line, record in records:
             if isinstance(record, BadRow):
@@ -89,7 +89,7 @@ def _rows(records: Iterator[tuple[int, Any]], format: Format, reading: Reading, 
                     line.named = {k: v for k, v in reached(record, objects).items() if k in wanted}
                 yield line, record
 
-    source = parsed()
+    source = sound()
     try:
         for at, row in format.unfold(source, reading):
             while unparsed:

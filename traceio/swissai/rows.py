@@ -8,14 +8,15 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from traceio.common.ahead import read_ahead
+from traceio.common import workers
 from traceio.common.errors import TraceError
 from traceio.formats.known import Options, recognise
 from traceio.formats.record import BadRow, Layout, flatten
@@ -28,7 +29,7 @@ from traceio.values import coerce
 if TYPE_CHECKING:
     import polars as pl
 
-    from traceio.parse.batch import Batch
+    from traceio.parse.batch import Parse
 
 Source = str | os.PathLike[str] | IO[bytes]
 
@@ -50,7 +51,7 @@ def _parameters(value: Any) -> dict[str, Any]:
 
 
 def _bucket_ids(value: Any) -> list[int]:
-    return coerce.block_ids(value) or []
+    return coerce.block_ids(value if isinstance(value, list) else coerce.text(value)) or []
 
 
 # Each key's coercion, and the role under which the fast parser knows what kind of value to expect.
@@ -111,15 +112,20 @@ def read_rows(source: Source, kind: str, name: str | None = None) -> Iterator[di
                 raise TraceError(f"{name}, line {number}: {field}{error}.") from None
 
 
-def read_batches(source: Source, kind: str, name: str | None = None) -> Iterator[pa.Table]:
-    """The same rows as Arrow tables of some tens of megabytes."""
+def read_batches(sources: Iterable[Source], kind: str, jobs: int | None = None) -> Iterator[pa.Table]:
+    """The same rows, of several files, as Arrow tables of some megabytes."""
+    return workers.Threads(jobs)(_parts(sources, kind))
+
+
+def _parts(sources: Iterable[Source], kind: str) -> Generator[Callable[[], pa.Table], None, None]:
     from traceio.parse import jsonbatches
-    from traceio.parse.batch import gather
 
     layout = Layout(SWISSAI, {_KEYS[key][1]: [key] for key in _KINDS[kind]})
-    with _blocks(source, kind, name) as (name, blocks):
-        for batch in read_ahead(gather(jsonbatches.batches(blocks, layout), stop_at_fault=True)):
-            yield _table(batch, kind, name)
+    for source in sources:
+        with _blocks(source, kind, None) as (name, blocks):
+            first = next(blocks)
+            for parse in jsonbatches.parts(itertools.chain([first], blocks), layout, _head(first), False):
+                yield partial(_table, parse, kind, name)
 
 
 @contextmanager
@@ -143,19 +149,24 @@ def _blocks(source: Source, kind: str, name: str | None) -> Iterator[tuple[str, 
         yield name, itertools.chain([first], blocks)
 
 
-def _first_keys(block: Block) -> dict[str, Any]:
-    keys: dict[str, Any] = {}
-    for line in block.lines[:200]:
+def _head(block: Block) -> list[dict[str, Any]]:
+    rows = []
+    for line in block.lines()[:200]:
         with suppress(BadRow):
-            keys |= flatten(jsonlines.parse(line), 0)
-    return keys
+            rows.append(jsonlines.parse(line))
+    return rows
 
 
-def _table(batch: Batch, kind: str, name: str) -> pa.Table:
+def _first_keys(block: Block) -> dict[str, Any]:
+    return {key: value for row in _head(block) for key, value in flatten(row, 0).items()}
+
+
+def _table(parse: Parse, kind: str, name: str) -> pa.Table:
     import polars as pl
 
     from traceio.values import parameters, vectors
 
+    batch = parse()
     rules = parameters.RULES | {"max_tokens": (coerce.text, pl.String)}
     faults = {at: str(fault) for at, fault in batch.faults.items()}
     columns: dict[str, pl.Series] = {}

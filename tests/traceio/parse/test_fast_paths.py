@@ -170,7 +170,9 @@ def test_builder_batches_equal_its_rows(rows):
         # The same rows again and again, so that the fast decoder meets each once it knows the keys.
         patch.setattr(textfile, "CHUNK_BYTES", 300)
         data *= 4096 // len(data) + 2
-        fast = outcome(lambda: [r for t in read_batches(io.BytesIO(data), "buckets") for r in t.to_pylist()])
+        fast = outcome(
+            lambda: [r for t in read_batches([io.BytesIO(data)], "buckets") for r in t.to_pylist()]
+        )
         assert fast == outcome(lambda: list(read_rows(io.BytesIO(data), "buckets")))
 
 
@@ -275,9 +277,9 @@ def test_parsing_stops_at_the_first_bad_row(tmp_path, monkeypatch):
     monkeypatch.setattr(textfile, "CHUNK_BYTES", 5000)
     decode, blocks = jsonbatches._Decoder.decode, []
 
-    def counted(decoder, block):
+    def counted(decoder, *block):
         blocks.append(block)
-        return decode(decoder, block)
+        return decode(decoder, *block)
 
     monkeypatch.setattr(jsonbatches._Decoder, "decode", counted)
     assert "line 2" in refusal(write(tmp_path / "t.jsonl", [swiss(0), "{", *map(swiss, range(300))]))
