@@ -9,15 +9,15 @@ from analysis.cache.pool import free_blocks
 from analysis.routing.rules import KV_AWARE
 from traceio.common.jit import announce, kernel, step
 from tracesim.engine.events import END, FIRST_TOKEN, Agenda, next_event_s, push
-from tracesim.engine.routing import Routing, lacks_space
+from tracesim.engine.routing import Balancer, lacks_space
 from tracesim.engine.scheduler import count_gap, hold_blocks, name_blocks, plan, settle
-from tracesim.engine.sending import Sender, take_event
+from tracesim.engine.sending import Caller, take_event
 from tracesim.engine.state import NONE, PASSED, Fleet, wide
 from tracesim.engine.timing import launch
 
 
 @kernel
-def advance(fleet: Fleet, sender: Sender, routing: Routing, ranks: Array, turns: int) -> bool:
+def advance(fleet: Fleet, sender: Caller, routing: Balancer, ranks: Array, turns: int) -> bool:
     """Run for so many turns, so that Ctrl-C is heard. Gives whether work is left.
 
     An event waits until no replica is due by its time, so it follows every first token and end before it.

@@ -12,8 +12,8 @@ from analysis.routing.rules import BY_LOAD, ROUND_ROBIN, ROUTERS, rule_of
 from traceio.common.errors import TraceError
 from tracesim.engine import state
 from tracesim.engine.clock import advance
-from tracesim.engine.routing import Routing
-from tracesim.engine.sending import Sender
+from tracesim.engine.routing import Balancer
+from tracesim.engine.sending import Caller
 from tracesim.engine.state import Costs, Fleet, Rules
 from tracesim.engine.traffic import Traffic
 
@@ -76,8 +76,8 @@ def run_fleet(
         log=np.zeros((log_rows, 4), np.int64),
     )
     rule = rule_of(router) if replicas > 1 else ROUND_ROBIN
-    routing = Routing.of(rule, traffic, numbers, replicas, cache_tokens)
-    sender = Sender.of(traffic, rules.concurrency, costs.accept / replicas, rule in BY_LOAD)
+    routing = Balancer.of(rule, traffic, numbers, replicas, cache_tokens)
+    sender = Caller.of(traffic, rules.concurrency, costs.accept / replicas, rule in BY_LOAD)
     unfinished, ranks = True, np.arange(-replicas, replicas)
     while unfinished:
         routing = routing.with_space()

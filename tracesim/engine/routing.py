@@ -37,7 +37,7 @@ _LOAD = record("", "in_flight prefill active")
 _PROMPT = record("", "tokens id_tokens prefill", "i4")
 
 
-class Routing(NamedTuple):
+class Balancer(NamedTuple):
     """A block of the pool is one id. The arrays that go by request are empty unless the rule reads them."""
 
     rule: int
@@ -50,7 +50,7 @@ class Routing(NamedTuple):
     turn: Array  # where the search among equals begins
 
     @classmethod
-    def of(cls, rule: int, traffic: Traffic, numbers: Array, replicas: int, cache_tokens: int) -> Routing:
+    def of(cls, rule: int, traffic: Traffic, numbers: Array, replicas: int, cache_tokens: int) -> Balancer:
         read = slice(None if rule in BY_PROMPT else 0)
         tokens, id_tokens = traffic.prompts[read].astype(np.int64), traffic.id_tokens[read].astype(np.int64)
         prompts, claims = np.zeros(len(tokens), _PROMPT), np.zeros(len(tokens), CLAIM)
@@ -65,19 +65,19 @@ class Routing(NamedTuple):
         loads, turn = np.zeros(replicas, _LOAD), np.zeros(1, np.int64)
         return cls(rule, int(listed.max(initial=0)), pool, claims, prompts, keys, loads, turn)
 
-    def with_space(self) -> Routing:
+    def with_space(self) -> Balancer:
         """What is in flight has no bound, so the pool grows whenever it `lacks_space`."""
         return self._replace(pool=self.pool.with_space(self.longest))
 
 
 @step
-def lacks_space(routing: Routing) -> bool:
+def lacks_space(routing: Balancer) -> bool:
     pool, stock = routing.pool, routing.pool.stock[0]
     return min(len(pool.blocks) - stock["new_block"], len(pool.holds) - stock["new_hold"]) < routing.longest
 
 
 @step
-def route(routing: Routing, index: int) -> int:
+def route(routing: Balancer, index: int) -> int:
     """Choose a request's replica, and count it as in flight there."""
     if routing.rule == CACHE_AWARE:
         number = _by_match(routing, index)
@@ -102,12 +102,12 @@ def route(routing: Routing, index: int) -> int:
 
 
 @step
-def hear_first_token(routing: Routing, index: int, number: int) -> None:
+def hear_first_token(routing: Balancer, index: int, number: int) -> None:
     routing.loads[number]["prefill"] -= routing.prompts[index]["prefill"]
 
 
 @step
-def hear_end(routing: Routing, index: int, number: int) -> None:
+def hear_end(routing: Balancer, index: int, number: int) -> None:
     load, pool = routing.loads[number], routing.pool
     load["in_flight"] -= 1
     if len(routing.claims):
@@ -118,7 +118,7 @@ def hear_end(routing: Routing, index: int, number: int) -> None:
 
 
 @step
-def _by_match(routing: Routing, index: int) -> int:
+def _by_match(routing: Balancer, index: int) -> int:
     loads, prompt = routing.loads, routing.prompts[index]
     idlest = most = matched = longest = wide(0)
     for number in range(len(loads)):
@@ -135,7 +135,7 @@ def _by_match(routing: Routing, index: int) -> int:
 
 
 @step
-def _cheapest(routing: Routing, index: int, first: int) -> int:
+def _cheapest(routing: Balancer, index: int, first: int) -> int:
     count, best, least = len(routing.loads), first, wide(2**62)
     for place in range(first, first + count):
         number = place if place < count else place - count
@@ -149,7 +149,7 @@ def _cheapest(routing: Routing, index: int, first: int) -> int:
 
 
 @step
-def _kv_cost(routing: Routing, index: int, number: int, least: int) -> int:
+def _kv_cost(routing: Balancer, index: int, number: int, least: int) -> int:
     """Exact where it is below `least`. An id saves at most twice its tokens, so one probe rules most out."""
     load, claim, prompt = routing.loads[number], routing.claims[index], routing.prompts[index]
     tokens, size = prompt["tokens"], prompt["id_tokens"]
@@ -161,7 +161,7 @@ def _kv_cost(routing: Routing, index: int, number: int, least: int) -> int:
 
 
 @step
-def _known_past(routing: Routing, index: int, number: int, few: int) -> int:
+def _known_past(routing: Balancer, index: int, number: int, few: int) -> int:
     """How many leading ids a replica is thought to have if they are over `few`, else 0. Tails leave first."""
     claim = routing.claims[index]
     low, high, middle = few, wide(claim["listed"]), few
@@ -175,6 +175,6 @@ def _known_past(routing: Routing, index: int, number: int, few: int) -> int:
 
 
 @step
-def _unlisted(routing: Routing, index: int) -> int:
+def _unlisted(routing: Balancer, index: int) -> int:
     prompt = routing.prompts[index]
     return max(prompt["tokens"] - routing.claims[index]["listed"] * prompt["id_tokens"], 0)

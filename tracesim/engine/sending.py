@@ -12,7 +12,7 @@ import numpy as np
 from analysis.cache.blocks import Array
 from traceio.common.jit import step
 from tracesim.engine.events import ACCEPT, END, FIRST_TOKEN, SEND, START, Agenda, pop, push
-from tracesim.engine.routing import Routing, hear_end, hear_first_token, route
+from tracesim.engine.routing import Balancer, hear_end, hear_first_token, route
 from tracesim.engine.state import NONE, record, wide
 from tracesim.engine.traffic import Traffic
 
@@ -24,7 +24,7 @@ _NODE = record("earliest_s think_s", "session waits first_follower")
 _PROGRESS = record("began_s", "started accepted first last")
 
 
-class Sender(NamedTuple):
+class Caller(NamedTuple):
     listens: bool  # whether any send depends on a reply
     on_clock: int  # how many sessions start at their `start_s`. Each later one starts as another ends
     each_s: float  # one connection's time over the number of replicas, as a burst is taken to spread evenly
@@ -35,7 +35,7 @@ class Sender(NamedTuple):
     progress: Array
 
     @classmethod
-    def of(cls, traffic: Traffic, concurrency: int, each_s: float, by_load: bool) -> Sender:
+    def of(cls, traffic: Traffic, concurrency: int, each_s: float, by_load: bool) -> Caller:
         start_s, nodes, followers = _graph(traffic)
         on_clock = min(concurrency or len(start_s), len(start_s))
         agenda = Agenda.of(2 * len(traffic.prompts) + len(nodes) + 2, start_s[0] if on_clock else np.inf)
@@ -63,7 +63,7 @@ def _graph(traffic: Traffic) -> tuple[Array, Array, Array]:
 
 
 @step
-def take_event(sender: Sender, routing: Routing, requests: Array) -> int:
+def take_event(sender: Caller, routing: Balancer, requests: Array) -> int:
     """Gives the request that a replica has accepted with it, or NONE."""
     now, kind, index = pop(sender.agenda)
     if kind == ACCEPT:
@@ -85,7 +85,7 @@ def take_event(sender: Sender, routing: Routing, requests: Array) -> int:
 
 
 @step
-def _start(sender: Sender, session: int, now: float) -> int:
+def _start(sender: Caller, session: int, now: float) -> int:
     """Gives the session's node."""
     sender.start_s[session] = now
     if session + 1 < sender.on_clock:
@@ -96,7 +96,7 @@ def _start(sender: Sender, session: int, now: float) -> int:
 
 
 @step
-def _end(sender: Sender, index: int, now: float) -> None:
+def _end(sender: Caller, index: int, now: float) -> None:
     if len(sender.nodes):
         session = sender.nodes[_node_of(sender, sender.nodes[index]["session"])]
         session["waits"] -= 1
@@ -109,12 +109,12 @@ def _end(sender: Sender, index: int, now: float) -> None:
 
 
 @step
-def _node_of(sender: Sender, session: int) -> int:
+def _node_of(sender: Caller, session: int) -> int:
     return len(sender.nodes) - 1 - len(sender.start_s) + session
 
 
 @step
-def _tell_followers(sender: Sender, index: int, count: int, now: float) -> None:
+def _tell_followers(sender: Caller, index: int, count: int, now: float) -> None:
     for place in range(sender.nodes[index]["first_follower"], sender.nodes[index + 1]["first_follower"]):
         follower = sender.followers[place]
         node = sender.nodes[follower]
@@ -129,7 +129,7 @@ def _tell_followers(sender: Sender, index: int, count: int, now: float) -> None:
 
 
 @step
-def _connect(sender: Sender, requests: Array, index: int, now: float) -> None:
+def _connect(sender: Caller, requests: Array, index: int, now: float) -> None:
     progress = sender.progress[0]
     progress["began_s"] = max(progress["began_s"] + sender.each_s, now)
     if progress["first"] == NONE:
@@ -141,7 +141,7 @@ def _connect(sender: Sender, requests: Array, index: int, now: float) -> None:
 
 
 @step
-def _accept(sender: Sender, requests: Array, now: float) -> int:
+def _accept(sender: Caller, requests: Array, now: float) -> int:
     """A front end accepts every connection of a burst before it reads one, so each waits for the others."""
     progress = sender.progress[0]
     index = progress["first"]
