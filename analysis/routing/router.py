@@ -102,7 +102,11 @@ class Router:
         if self._rule == rules.CACHE_AWARE and not unbalanced:
             lacking = [self._added(request, prompt, n)[0] for n in live]
             if request.tokens - min(lacking) > rules.LEAST_MATCH * request.tokens:
-                costs, least = lacking, min(lacking)
+                fewest = min(lacking)
+                costs = [
+                    load if lack == fewest else most + 1 for load, lack in zip(costs, lacking, strict=True)
+                ]
+                least = min(costs)
         return [replica for replica, cost in zip(live, costs, strict=True) if cost == least]
 
     def _has_key(self, request: Routable) -> bool:

@@ -125,7 +125,8 @@ def _by_match(routing: Balancer, index: int) -> int:
         most = max(most, loads[number]["in_flight"])
         if loads[number]["in_flight"] < loads[idlest]["in_flight"]:
             idlest = number
-        known = _known_past(routing, index, number, longest)
+        wins_tie = longest > 0 and loads[number]["in_flight"] < loads[matched]["in_flight"]
+        known = _known_past(routing, index, number, longest - wins_tie)
         if known:
             matched, longest = number, known
     least = loads[idlest]["in_flight"]

@@ -66,6 +66,16 @@ def test_the_66th_held_request_with_one_prefix_is_the_first_to_leave_under_cache
     assert choices(Router("cache-aware", 2, 1), [prompt(1, 2, 3)] * 66) == [0] * 65 + [1]
 
 
+def test_cache_aware_takes_the_least_loaded_of_equal_matches():
+    router, request = Router("cache-aware", 4, 1), prompt(1, 2, 3)
+    for routed in [router.send(request) for _ in range(66)]:
+        router.end(routed)
+    for _ in range(3):
+        router.end(alone := router.send(request))
+        assert alone.replica == 0
+    assert choices(router, [request] * 4) == [0, 1, 0, 1]
+
+
 def test_ids_of_another_scope_are_no_match():
     assert choices(Router("cache-aware", 2, 1), [prompt(1, 2), prompt(1, 2, scope="other")]) == [0, 1]
 

@@ -42,7 +42,7 @@ class PlainRouter:
             matches = [self.matched(sent, replica) for replica in self.replicas]
             unbalanced = max(loads) - min(loads) > 64 and max(loads) > 1.5 * min(loads)
             follows = not unbalanced and max(matches) > 0.3 * sent.tokens
-            return matches.index(max(matches)) if follows else loads.index(min(loads))
+            return min(self.replicas, key=lambda n: (-matches[n] * follows, loads[n]))
         cost = {"least-loaded": loads.__getitem__, "kv-aware": lambda n: self.kv_cost(sent, n)}
         in_turn = [(self.last + 1 + step) % len(loads) for step in self.replicas]
         self.last = min(in_turn, key=cost.get(self.name, lambda n: 0))
