@@ -11,7 +11,7 @@ from replay.backends.engine import Engine
 from replay.backends.engine_options import EngineCommand, engine_options
 from replay.planning.options import load_options
 from replay.report.terminal import print_run, wrapped
-from traceio.cli.commandline import print_json, trace_options
+from traceio.cli.commandline import print_json, rare_collection, trace_options
 from traceio.common.display import note, print_table, printable
 from traceio.common.words import plural
 from traceio.text.request import thinking_option
@@ -46,6 +46,7 @@ def main() -> None:
 @load_options(rows="The default.", max_gap="inf")
 @thinking_option(default=None, help="Set enable_thinking for rows with their own messages.")
 @click.option("--json", "as_json", is_flag=True, help="Print summary.json.")
+@rare_collection()
 @trace_options
 def simulate(
     trace: Trace, profile: str, out: str | None, tokenizer: str | None, as_json: bool, **options: Any

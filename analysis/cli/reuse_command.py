@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import re
 import runpy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +12,7 @@ import click
 import analysis
 from analysis.cli import terminal
 from analysis.cli.terminal import by_option, json_option, only_for, out_option, parse_seconds
-from traceio.cli.commandline import print_json, trace_options
+from traceio.cli.commandline import print_json, rare_collection, trace_options
 from traceio.common.display import print_table, printable
 from traceio.common.overwrite import refuse_source
 
@@ -69,18 +66,6 @@ def _policies(context: click.Context, parameter: click.Parameter, values: tuple[
     return policies
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Loading numba makes a great many objects and no garbage, and the collector adds a third to its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @click.command("reuse")
 @click.option("--table", type=click.Choice(TABLE_NAMES.split()), help="Show this table, not the overview.")
 @by_option
@@ -119,7 +104,7 @@ def _without_collection() -> Iterator[None]:
     ".svg or .pdf. Repeatable."
 )
 @json_option
-@_without_collection()
+@rare_collection()
 @trace_options
 def reuse_command(
     trace: Trace, table: str | None, by: str | None, out: tuple[Path, ...], as_json: bool, **options: Any

@@ -10,8 +10,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -158,6 +158,17 @@ def print_json(value: Any) -> None:
     )
     # In ASCII, so that any output can take it.
     print(re.sub(r"[^\x00-\x7e]+", lambda run: json.dumps(run[0])[1:-1], msgspec.json.format(text).decode()))
+
+
+@contextmanager
+def rare_collection() -> Iterator[None]:
+    """Loading numba makes a great many objects and no garbage, and the collector adds a third to its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def run_command(
