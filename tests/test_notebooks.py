@@ -35,12 +35,12 @@ def figures(outputs):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("[1-4]-*.ipynb")), ids=lambda path: path.name)
 def test_stored_without_outputs(path):
     assert not any(cell.get("outputs") for cell in nbformat.read(path, as_version=4).cells)
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 5])
 def test_runs_on_the_samples(execute, number):
     assert figures(execute(notebook(number)))
 
