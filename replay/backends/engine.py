@@ -291,11 +291,16 @@ def _config(path: object) -> VllmOptions:
     return config
 
 
+def usual_share(card_bytes: int) -> float:
+    """Of a card's memory, for a server that we start. Qwen3-32B needs 95% of an 80 GB card."""
+    return 0.95 if card_bytes > 70 * GIB else 0.9
+
+
 def _memory_share(gpus: list[Gpu]) -> float | None:
-    """Qwen3-32B needs 95% of an 80 GB card. vLLM refuses a share that is not free."""
+    """vLLM refuses a share that is not free."""
     if not gpus or not all(gpu.total_bytes for gpu in gpus):
         return None
-    wanted = 0.95 if gpus[0].total_bytes > 70 * GIB else 0.9
+    wanted = usual_share(gpus[0].total_bytes)
     free = min((gpu.free_bytes - GIB) / gpu.total_bytes for gpu in gpus)
     return max(0.05, min(wanted, math.floor(free * 100) / 100))
 

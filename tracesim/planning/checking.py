@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from dataclasses import replace
 from decimal import Decimal
@@ -10,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from replay.backends.engine import usual_share
 from traceio import stored
-from traceio.reading import read
 from tracesim.planning.answer import Commands, Stretch
 from tracesim.planning.demand import PlanDemand
 from tracesim.planning.designs import Design
@@ -47,10 +48,11 @@ def write_stretch(best: Design, replicas: int, served: Times, simulator: Simulat
         arrivals = plan.workload.lengths["arrival"].filter(plan.to_send())[rows]
         since, until = (_instant(ns, trace.relative_clock) for ns in (arrivals[0], arrivals[-1] + 1))
         trace, settings = trace.select(since=since, until=until), replace(settings, limit=None, all=True)
-    stored.convert(trace, folder / STRETCH_FILE)
+    stored.convert(trace, file := folder / STRETCH_FILE)
     if isinstance(deployment.profile, Profile):
         deployment.profile.save(folder / PROFILE_FILE)
-    stretch = replace(simulator, trace=read(folder / STRETCH_FILE), deployment=deployment, settings=settings)
+    written = stored.restore(stored.scan(file), stored.read_facts(file) or {})
+    stretch = replace(simulator, trace=written, deployment=deployment, settings=settings)
     demand = PlanDemand.of(*stretch.prepare()[:2]).without_long()
     return Stretch(from_s, to_s, len(demand), best.trials.run(demand, deployment, Goal(best.goal.slo)).checks)
 
@@ -96,10 +98,12 @@ def commands(best: Design, replicas: int, simulator: Simulator, folder: Path) ->
 
 
 def _serve(deployment: Deployment, gpus: int) -> list[str]:
-    limits = deployment.limits
+    """A profile that names its card's size is taken to be of a server that we started, with that memory."""
+    limits, card = deployment.limits, re.search(r"(\d{1,4}) ?Gi?B", deployment.measured.hardware or "")
     tier_gib = deployment.offload_blocks * deployment.load_block_s * deployment.gb_per_s * 1e9 / 2**30
     words = _flags(
         tensor_parallel_size=gpus if gpus > 1 else None,
+        gpu_memory_utilization=usual_share(int(card[1]) * 2**30) if card else None,
         max_model_len=deployment.context,
         max_num_seqs=limits.max_num_seqs,
         max_num_batched_tokens=limits.max_num_batched_tokens,

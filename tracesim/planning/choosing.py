@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 
 from analysis.cache import sizes
 from analysis.routing.rules import ROUTERS
@@ -41,18 +40,20 @@ def within_reach(base: Design) -> Design:
 
 def designs_of(base: Design, routers: list[str]) -> list[Design]:
     """All that were tried for one profile. The first has the limits that were asked for."""
-    first = base.varied(router=routers[0]).search()
-    designs = [
-        first,
-        *base.trials.map(lambda name: base.varied(router=name).search(first.replicas), routers[1:]),
-    ]
+    first, *others = designs = [base.varied(router=name) for name in routers]
+    if first.scout():
+        base.trials.map(lambda design: design.scout(first), others)
+        base.trials.map(Design.search, designs[::-1])  # the slowest to simulate go first
+    else:
+        first.search()
+        base.trials.map(lambda design: design.search(first), others)
     plain = tuned = min(designs, key=_promise)
     for limit in _LIMITS:
         designs += _tuned(tuned, limit)
         tuned = min(designs, key=_promise) if best_of(designs).rank < plain.rank else plain
     if size := tuned.replicas if tuned is not plain else None:
         others = [tuned.varied(router=name) for name in routers if name != tuned.deployment.router]
-        designs += base.trials.map(partial(_searched_if_it_meets, size), others)
+        designs += _searched_if_they_meet(size, tuned, others)
     return designs
 
 
@@ -79,8 +80,12 @@ def runners_up(best: Design, designs: list[Design]) -> list[Design]:
 
 def confirm(best: Design) -> None:
     """Look longer below the answer, and at the two sizes above it."""
-    size = best.search(best.replicas, patient=True).replicas or best.max_replicas
-    best.trials.map(best.outcome, range(size + 1, min(size + 2, best.max_replicas) + 1))
+
+    def look_around(size: int) -> None:
+        best.trials.map(best.outcome, range(max(size - 2, 1), min(size + 2, best.max_replicas) + 1))
+
+    look_around(best.replicas or 0)
+    look_around(best.search(best, patient=True).replicas or 0)
 
 
 def with_tier(best: Design) -> Design | None:
@@ -90,7 +95,7 @@ def with_tier(best: Design) -> Design | None:
         return None
     if _reuse(best) - best.tried[best.replicas].hit_rate < _LEAST_REUSE:
         return None
-    return best.varied(offload_size=f"{_TIER_GIB * best.offer.gpus}GiB").search(best.replicas)
+    return best.varied(offload_size=f"{_TIER_GIB * best.offer.gpus}GiB").search(best)
 
 
 def _reuse(design: Design) -> float:
@@ -105,12 +110,16 @@ def _tuned(best: Design, limit: str) -> list[Design]:
         return []
     reached = best.outcome(fewer).most_seqs
     values = _seq_limits(deployment, reached) if limit == "max_num_seqs" else _token_limits(deployment)
+    return _searched_if_they_meet(fewer, best, [best.varied(**{limit: value}) for value in values])
 
-    return best.trials.map(partial(_searched_if_it_meets, fewer), [best.varied(**{limit: v}) for v in values])
 
-
-def _searched_if_it_meets(size: int, design: Design) -> Design:
-    return design.search(size) if design.outcome(size).meets else design
+def _searched_if_they_meet(size: int, like: Design, designs: list[Design]) -> list[Design]:
+    """Of a large demand's designs, only the one that the scout favours, if it is expected to meet."""
+    if like.scouted and designs:
+        like.trials.map(lambda design: design.scout(like), designs)
+        favourite = min(designs, key=Design.scout)
+        return [favourite.search(like)] if (favourite.expected(like) or 0) <= size else []
+    return like.trials.map(lambda each: each.search(like) if each.outcome(size).meets else each, designs)
 
 
 def _promise(design: Design) -> tuple[float, float]:

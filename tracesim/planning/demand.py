@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -14,6 +15,10 @@ from tracesim.engine.traffic import Traffic
 from tracesim.slo import Times
 
 _BATCH = 20_000  # requests whose ids are looked at together
+_LARGE = 100_000  # requests, from which a scout pays
+_PERIODS, _SHORTEST_PERIOD_S = 2000, 60
+_GRADE = 10  # each of a scout's periods stands for about a tenth more than the one before
+_LARGEST_SCOUT = 0.4  # of the requests
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +26,13 @@ class PlanDemand:
     """`at_s` has the arrival of each request of the `traffic`, and `long_s` of each past the context.
 
     They are the trace's times, even where turns wait. They ascend, unless sessions start at a set rate.
+    A scout's `traffic` is only a part, and `stand_ins` says which of it gives each request its times.
     """
 
     traffic: Traffic
     at_s: Array
     long_s: Array
+    stand_ins: Array | None = None
 
     @classmethod
     def of(cls, plan: Plan, traffic: Traffic) -> PlanDemand:
@@ -67,12 +74,34 @@ class PlanDemand:
             turns = replace(turns, **{name: getattr(turns, name) / speed for name in times})
         return replace(self, traffic=replace(self.traffic, sent_s=self.traffic.sent_s / speed, turns=turns))
 
+    @cached_property
+    def scout(self) -> PlanDemand | None:
+        """A few periods of a large demand, to guess at a size: the busiest, and ever fewer of the others."""
+        if len(self) < _LARGE or self.traffic.turns:
+            return None
+        length_s = max(self.at_s[-1] / _PERIODS, _SHORTEST_PERIOD_S)
+        _, firsts, period, counts = np.unique(self.at_s // length_s, True, True, True)
+        work = sum(
+            np.bincount(period, each) / each.sum() for each in (self.traffic.prompts, self.traffic.outputs)
+        )
+        by_work = np.argsort(-np.asarray(work), kind="stable")
+        grades = (_GRADE * np.log1p(np.arange(len(by_work)) / _GRADE)).round()
+        middles = (np.searchsorted(grades, grades) + np.searchsorted(grades, grades, "right") - 1) // 2
+        chosen = by_work[middles][np.argsort(by_work)][period]
+        rows, stand_ins = np.unique(
+            firsts[chosen] + (np.arange(len(self)) - firsts[period]) % counts[chosen], return_inverse=True
+        )
+        if len(rows) > _LARGEST_SCOUT * len(self):
+            return None
+        return replace(self, traffic=_part(self.traffic, rows), stand_ins=stand_ins)
+
     def periods(self, length_s: float) -> list[float]:
         """The starts of those that hold a request."""
         return (np.unique(self.at_s // length_s) * length_s).tolist()
 
     def with_misses(self, served: Times) -> tuple[Times, Array]:
         """Every request's times and arrival, in the order of arrival."""
+        served = served if self.stand_ins is None else served.take(self.stand_ins)
         at_s, missed = np.concatenate([self.long_s, self.at_s]), np.full(len(self.long_s), np.inf)
         order = np.argsort(at_s, kind="stable")
         return Times(*(np.concatenate([missed, values])[order] for values in served)), at_s[order]
@@ -83,24 +112,28 @@ class PlanDemand:
         first = np.full(int(traffic.numbers.max(initial=0)) + 1, len(self), np.int32)
         known = np.zeros(len(self), np.int64)
         for start in range(0, len(self), _BATCH):
-            starts, counts = traffic.starts[start:][:_BATCH], traffic.counts[start:][:_BATCH]
+            counts = traffic.counts[start:][:_BATCH]
             owners = np.repeat(np.arange(start, start + len(counts), dtype=np.int32), counts)
-            places = np.arange(len(owners)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
-            numbers = traffic.numbers[places]
+            numbers = _numbers(traffic, slice(start, start + _BATCH))
             np.minimum.at(first, numbers, owners)
             known += np.bincount(owners[first[numbers] < owners], minlength=len(self))
         return np.minimum(known * traffic.id_tokens, traffic.prompts)
 
 
+def _numbers(traffic: Traffic, rows: slice | Array) -> Array:
+    """The ids of these requests, one after the other."""
+    starts, counts = traffic.starts[rows], traffic.counts[rows]
+    return traffic.numbers[np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)]
+
+
 def _part(traffic: Traffic, rows: slice | Array) -> Traffic:
-    sent_s, starts, counts = traffic.sent_s[rows], traffic.starts[rows], traffic.counts[rows]
-    low, high, keys = starts.min(), (starts + counts).max(), traffic.session_keys
+    sent_s, counts, keys = traffic.sent_s[rows], traffic.counts[rows], traffic.session_keys
     return Traffic(
         sent_s - sent_s[0],
         traffic.prompts[rows],
         traffic.outputs[rows],
-        traffic.numbers[low:high],
-        starts - low,
+        _numbers(traffic, rows),
+        np.cumsum(counts) - counts,
         counts,
         traffic.id_tokens[rows],
         session_keys=keys if isinstance(keys, int) else keys[rows],

@@ -95,6 +95,7 @@ class Design:
     trials: Trials
     tried: dict[int, TrialOutcome] = field(default_factory=dict, init=False)
     replicas: int | None = field(default=None, init=False)
+    scouted: int | None = field(default=None, init=False)
 
     def varied(self, **changes: Any) -> Design:
         return replace(self, deployment=replace(self.deployment, **changes))
@@ -125,11 +126,32 @@ class Design:
             self.tried[replicas] = self.trials.run(self.demand, self.sized(replicas), self.goal)
         return self.tried[replicas]
 
-    def search(self, near: int | None = None, patient: bool = False) -> Design:
-        """Set `replicas`. `near` is the size that a like design needs."""
-        start, stride = (near, near // 16) if near else (self._guess(), self._guess() // 2)
-        cheap = _CHEAP // max(len(self.demand), _OVERHEAD)
-        self.replicas = search.smallest(self.outcome, start, self.most, max(stride, 1), cheap, patient)
+    def scout(self, like: Design | None = None) -> int:
+        """The size that a large demand's scout needs. It steers the search, and decides nothing."""
+        if self.scouted is None and (part := self.demand.scout):
+            start, stride = self._start(like.scouted if like else None)
+
+            def passes(size: int) -> bool:
+                return self.trials.run(part, self.sized(size), self.goal).meets
+
+            self.scouted = search.edge(passes, start, self.most, stride) or self.most
+        return self.scouted or 0
+
+    def expected(self, like: Design | None) -> int | None:
+        """From the size that a like design needs, or from the scout and its error there."""
+        known = like.replicas if like else None
+        if not self.scout(like):
+            return known
+        return round(self.scout() * known / like.scout()) if like and known else self.scouted
+
+    def search(self, like: Design | None = None, patient: bool = False) -> Design:
+        """Set `replicas`. With a scout, only a `patient` search looks past the first miss."""
+        start, stride = self._start(self.expected(like))
+        if self.scouted and not patient:
+            self.replicas = search.edge(lambda size: self.outcome(size).meets, start, self.most)
+        else:
+            cheap = _CHEAP // max(len(self.demand), _OVERHEAD)
+            self.replicas = search.smallest(self.outcome, start, self.most, stride, cheap, patient)
         return self
 
     @property
@@ -165,7 +187,9 @@ class Design:
             for size, found in sorted(self.tried.items())
         ]
 
-    def _guess(self) -> int:
-        """Prompts take about a third of a busy fleet's time."""
-        span_s = max(float(np.ptp(self.demand.at_s)), 1.0)
-        return math.ceil(3 * self.alone.ttft.sum() / 1000 / span_s)
+    def _start(self, near: int | None) -> tuple[int, int]:
+        """A size to try first, and a stride. Prompts take about a third of a busy fleet's time."""
+        if near:
+            return near, max(near // 16, 1)
+        guess = math.ceil(3 * self.alone.ttft.sum() / 1000 / max(float(np.ptp(self.demand.at_s)), 1.0))
+        return guess, max(guess // 2, 1)

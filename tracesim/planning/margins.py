@@ -9,10 +9,12 @@ import msgspec
 
 from analysis.cache.blocks import Array
 from tracesim.planning.answer import Autoscaling, Growth, Hour, TrialOutcome
+from tracesim.planning.demand import PlanDemand
 from tracesim.planning.designs import Design
 from tracesim.planning.search import edge
 from tracesim.planning.trial import with_step_times
 from tracesim.profile import Profile
+from tracesim.slo import Times
 
 HOUR_S = 3600
 MOST_HOURS = 93 * 24
@@ -26,21 +28,25 @@ def step_error(profile: Profile) -> float:
 
 
 def needed_with(best: Design, factor: float) -> int | None:
-    design = best.on(with_step_times(best.deployment, factor))
-    near = round((best.replicas or 1) * factor)
-    return design.search(near).replicas if design.floor.meets else None
+    alone = Times(*(ms * factor for ms in best.alone))
+    design = replace(best, deployment=with_step_times(best.deployment, factor), alone=alone)
+    return design.search(best).replicas if design.floor.meets else None
 
 
 def growth(best: Design, replicas: int) -> Growth:
     @cache
-    def outcome(power: int) -> TrialOutcome:
-        return best.trials.run(best.demand.faster(_SPEEDS[power]), best.sized(replicas), best.goal)
+    def outcome(power: int, demand: PlanDemand) -> TrialOutcome:
+        return best.trials.run(demand.faster(_SPEEDS[power]), best.sized(replicas), best.goal)
 
-    first = edge(lambda power: not outcome(power).meets, 1, len(_SPEEDS) - 1)
+    def first_miss(demand: PlanDemand, start: int) -> int | None:
+        return edge(lambda power: not outcome(power, demand).meets, start, len(_SPEEDS) - 1)
+
+    scout = best.demand.scout
+    first = first_miss(best.demand, (first_miss(scout, 1) or len(_SPEEDS)) if scout else 1)
     last = (first or len(_SPEEDS)) - 1
     traffic = _SPEEDS[last]
     if last and best.demand.traffic.turns:
-        spread_s = outcome(last).spread_s
+        spread_s = outcome(last, best.demand).spread_s
         traffic = round(best.outcome(replicas).spread_s / spread_s, 2) if spread_s else 1.0
     return Growth(_SPEEDS[last], _SPEEDS[first] if first else None, traffic)
 

@@ -10,8 +10,9 @@ import numpy as np
 from traceio.common.words import duration, plural
 from tracesim.planning.answer import Nearest
 from tracesim.planning.designs import Design
-from tracesim.planning.trial import windows
-from tracesim.slo import ShareWithin, Slo, Target, time_of
+from tracesim.planning.trial import times_of, windows
+from tracesim.simulation.simulate import run_deployment
+from tracesim.slo import ShareWithin, Slo, Target, Times, time_of
 
 _ROOM = 1.25  # over the floor, as the last few percent take a replica for each request
 
@@ -33,16 +34,26 @@ def reason(base: Design, designs: list[Design]) -> str:
 
 
 def nearest(base: Design, routers: list[str]) -> Nearest | None:
-    """One quick search, with the limits that fail raised to somewhat above their floor."""
+    """One quick search, with the limits that fail raised to somewhat above their floor.
+
+    The floor's cache never evicts. Where that is out of reach, the closest fleet's own times take its place.
+    """
     if base.floor.meets:
         return None
     design = replace(base, demand=base.demand.without_long())
     excludes = base.floor.strain == math.inf or design.floor.meets
     design = design if excludes else base
-    slo = Slo(tuple(_eased(design, target) for target in base.goal.slo.targets))
-    design = replace(design, goal=replace(base.goal, slo=slo))
-    design = design.varied(router="least-loaded" if "least-loaded" in routers else routers[0]).search()
-    return Nearest(str(slo), excludes, design.setup(design.replicas))
+    design = design.varied(router="kv-aware" if "kv-aware" in routers else routers[0])
+
+    def searched(times: Times) -> Design:
+        slo = Slo(tuple(_eased(replace(design, alone=times), target) for target in base.goal.slo.targets))
+        return replace(design, goal=replace(base.goal, slo=slo)).search()
+
+    found = searched(design.alone)
+    if not found.replicas:
+        closest = design.sized(min(found.tried, key=lambda size: found.tried[size].strain))
+        found = searched(times_of(run_deployment(design.demand.traffic, closest, None, quiet=True)))
+    return Nearest(str(found.goal.slo), excludes, found.setup(found.replicas))
 
 
 def _eased(design: Design, target: Target) -> Target:

@@ -18,7 +18,7 @@ import traceio
 import tracesim
 from analysis.routing.rules import ROUTERS
 from traceio import TraceError
-from tracesim.planning import designs
+from tracesim.planning import demand, designs
 from tracesim.planning.trial import run_trial
 from tracesim.profile import load_profile
 
@@ -172,6 +172,21 @@ def test_the_replay_that_it_prints_runs(plan, loopback):
     assert len(summary["replicas"]) == found.replicas
 
 
+def test_a_scout_saves_whole_simulations_and_decides_nothing(plan, simulate, monkeypatch):
+    bursts = [steady(rate, 50, rate, start=3000 * rate) for rate in (9, 14, 22)]
+    trace = pl.concat([steady(0.1, 86_400), *bursts]).sort("arrival_s")
+    whole = plan(trace, "ttft_p99=1s,tpot_p99=50ms")
+    monkeypatch.setattr(demand, "_LARGE", 0)
+    found = plan(trace, "ttft_p99=1s,tpot_p99=50ms")
+    assert len(found.candidates) < len(whole.candidates) * 0.6
+    assert (found.replicas, found.uncertainty) == (whole.replicas, whole.uncertainty)
+    for each in [found, *found.runners_up]:
+        fleet = {name: getattr(each, name) for name in ("router", *FIXED)}
+        runs = [simulate(trace, replicas=each.replicas - less, **fleet) for less in (0, 1)]
+        assert [keeps(run, 1000, 50) for run in runs] == [True, False]
+        assert each.checks[0].value == pytest.approx(runs[0].summary["ttft_ms"]["p99"])
+
+
 def test_a_cpu_tier_is_shown_but_is_not_the_answer(plan):
     found = plan(chats(), "ttft_p90=1.5s", **PLAIN)
     (tier,) = found.runners_up
@@ -237,6 +252,12 @@ def test_a_target_below_the_floor_is_explained_with_what_can_be_had(plan, slo):
     assert plan(trace, found.nearest.slo, **PLAIN).replicas == found.nearest.fleet.replicas > 0
 
 
+def test_what_can_be_had_does_not_count_on_hits_that_no_cache_keeps(plan):
+    trace, small = chats(200, rate=0.01), {"kv_blocks": 600, **PLAIN}
+    found = plan(trace, "ttft_p50=10ms", **small)
+    assert plan(trace, found.nearest.slo, **small).replicas == found.nearest.fleet.replicas == 1
+
+
 def test_the_floor_is_each_request_alone_with_every_hit(plan, simulate):
     trace = chats(60)
     alone = simulate(trace, concurrency=1, kv_blocks=10**6).summary
@@ -288,7 +309,7 @@ def test_cost_counts_gpus_and_prices_choose_between_profiles(plan):
     found = plan(trace, "ttft_p99=2s", gpu_price=2.5, gpus_per_replica=4, **PLAIN)
     assert found.gpus == 4 * found.replicas
     assert found.cost_per_million_tokens == pytest.approx(found.gpus * 2.5 * hours / tokens * 1e6)
-    assert "--tensor-parallel-size 4" in found.commands.serve
+    assert "--tensor-parallel-size 4 --gpu-memory-utilization 0.95 " in found.commands.serve
     unpriced = plan(trace, "ttft_p99=2s", [LARGE, SMALL], **PLAIN)
     assert (unpriced.profile, unpriced.cost_per_million_tokens) == (SMALL, None)
     assert plan(trace, "ttft_p99=2s", [LARGE, SMALL], gpu_price=[1, 20], **PLAIN).profile == LARGE
