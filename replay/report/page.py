@@ -193,7 +193,7 @@ def _sessions(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
     yield from _figure(
         plots.cdfs(whole, "Time for a whole session", "Seconds", "sessions"),
         "session-time",
-        "From its first sending to its last end, with think times. Sessions with a failure are left out.",
+        "From its first sending to its last end, with think times. Of those with no failure or break.",
     )
 
 

@@ -103,7 +103,8 @@ def by_group(table: pl.DataFrame, columns: list[str], title: str, y: str) -> Axe
     ax = style.axes(style.blank(), title=title, x=names.name.capitalize(), y=y)
     for index, name in enumerate(known):
         label, colour = name.partition(",")[0], style.COLOURS[index]
-        ax.plot(table[name].to_numpy(), "ox"[index], color=colour, label=label, clip_on=False)
+        marker, size = (("o", 6), ("x", 10))[index]  # the cross shows round an equal dot
+        ax.plot(table[name].to_numpy(), marker, ms=size, color=colour, label=label, clip_on=False)
     step = -(-len(names) // _TICKS)
     ax.set_xticks(range(0, len(names), step), names.gather_every(step).to_list())
     ax.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, max(ax.dataLim.y1 * 1.1, 1)))
