@@ -29,6 +29,7 @@ from replay.wire.endpoint import is_ready
 PEER = "vllm-router==0.1.17"
 WORKERS = 4
 AGREEMENT = 95
+BUSIEST_OFF = 20  # %. Ties count as agreement, so a wrong rule for them shows only in the balance.
 _START_S = 120
 
 
@@ -98,10 +99,14 @@ def compare(results: Results, label: str, trace: traceio.Trace, pace: dict[str, 
     results.at_least(f"{label}: same worker, of {len(verdicts):,}", share(verdicts), AGREEMENT, "%")
     results.show(f"  of the {len(single):,} with no tie", f"{share(single):.2f}%")
     results.show("  a rule that ignores prefixes would score", f"{share(blind):.2f}%")
+    busiest = []
     for name, rows in (("vllm-router", theirs), ("ours", ours)):
         counts = sorted(rows["worker"].value_counts()["count"])
         hit_rate = int(rows["real_cached"].sum()) / int(rows["sent_input"].sum())
         results.show(f"  {name} on its own: hit rate, requests by worker", f"{hit_rate:.1%}, {counts}")
+        busiest.append(counts[-1])
+    off = 100 * abs(busiest[1] / busiest[0] - 1)
+    results.at_most("  our busiest worker's requests differ by", off, BUSIEST_OFF, "%")
 
 
 def hot_prefix(rows: int) -> traceio.Trace:
@@ -116,11 +121,11 @@ def hot_prefix(rows: int) -> traceio.Trace:
 def main(mooncake: str | None, rows: int) -> None:
     results = Results(f"cache-aware against {PEER}, on {WORKERS} loopback servers")
     paced = {"ttft_s": 0.1, "tpot_s": 0.03}
-    buckets = traceio.read(synthetic("qwen3-32b-buckets", rows, span_s=rows / 20))
+    buckets = traceio.read(synthetic("qwen3-32b-buckets", rows, span_s=rows / 40))
     compare(results, "synthetic buckets", buckets, paced, all=True, max_output=16)
     compare(results, "synthetic hot prefix", hot_prefix(rows), {"ttft_s": 4.01}, all=True)
     if mooncake:
-        compare(results, "Mooncake", traceio.read(mooncake), paced, limit=rows, speed=4.0, max_output=16)
+        compare(results, "Mooncake", traceio.read(mooncake), paced, limit=rows, speed=8.0, max_output=16)
     results.finish()
 
 
