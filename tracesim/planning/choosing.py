@@ -74,6 +74,7 @@ def runners_up(best: Design, designs: list[Design]) -> list[Design]:
     for offer in dict.fromkeys(design.offer for design in designs):
         own = [design for design in designs if design.offer is offer]
         plain = [design for design in own if design.deployment.limits == own[0].deployment.limits]
+        plain = plain[:1] if plain[0].replicas == 1 else plain  # one replica needs no router
         shown += dict.fromkeys([*plain, best_of(own)])
     return [design for design in shown if design is not best]
 

@@ -20,6 +20,8 @@ from tracesim.slo import ShareWithin, Target, parse_slo
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_SHOWN = 8  # times the limit; an overloaded fleet's times would flatten the others
+
 
 def write_plan_page(answer: PlanRecord, folder: Path) -> None:
     subtitle = f"Simulated{', on a synthetic trace' if answer.synthetic else ''}. No server ran."
@@ -84,6 +86,8 @@ def _sizes(answer: PlanRecord, place: int, target: Target) -> Axes:
     if share:
         style.percent_axis(ax)
     else:
+        least, most = ax.dataLim.intervaly
+        ax.set_ylim(least / 1.2, min(most * 1.2, _SHOWN * floor.limit / size))
         style.log_axis(ax, "y")
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     style.legend(ax)

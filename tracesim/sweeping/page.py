@@ -69,6 +69,9 @@ def _curves(results: Results, metrics: Mapping[str, str], title: str) -> Axes:
                 x = [point.offered_requests_per_s if by_rate else point.load for point in known]
                 label = f"{curve.kind} {name}".strip()
                 _line(ax, curve, known, np.array(x), metric, style.line(index)["color"], label)
+    for mark in [line for line in ax.lines if line.get_linestyle() == "None"]:  # last in the legend
+        mark.remove()
+        ax.add_line(mark)
     return ax
 
 
@@ -123,6 +126,11 @@ def _runs(results: Results) -> pl.DataFrame:
 
 
 def _intervals(results: Results) -> list[Titled]:
-    known = points_of(results).drop_nulls("low").sort("metric", "load")
+    known = (
+        points_of(results)
+        .drop_nulls("low")
+        .filter(pl.col("mean").max().over("metric") > 0)
+        .sort("metric", "load")
+    )
     table = known.select("metric", pl.col("load").alias(results.swept), "mean", "low", "high")
     return [Titled(table, "95% intervals of the real runs")] if len(table) else []

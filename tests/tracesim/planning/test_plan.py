@@ -266,6 +266,11 @@ def test_the_floor_is_each_request_alone_with_every_hit(plan, simulate):
     assert [check.value for check in found.floor] == pytest.approx(wanted, rel=0.01)
 
 
+def test_one_replica_has_no_routers_to_compare(plan):
+    found = plan(steady(1, 20), "ttft_p99=2s")
+    assert (found.replicas, found.router, found.runners_up) == (1, "round-robin", [])
+
+
 def test_too_few_replicas_allowed(plan):
     found = plan(steady(14, 60), "ttft_p99=1s", max_replicas=2)
     assert (found.replicas, found.cost_per_million_tokens) == (None, None)
