@@ -121,6 +121,7 @@ def scaling(setting: Setting) -> None:
     small, large = runs
     results.at_most("peak memory", large.peak_gb, 6, " GB")
     results.at_most("time for ten times the requests", large.wall_s / small.wall_s, 12)
+    results.show("  in CPU time", f"{large.cpu_s / small.cpu_s:.2f}x")
     rate = requests / large.wall_s
     results.at_least(
         "requests a second, our whole process against its simulation", rate * their_s / len(base), 30

@@ -80,6 +80,14 @@ def legend(ax: Axes) -> None:
         )
 
 
+def fix_margins(ax: Axes) -> None:
+    """For lone axes with numbers as ticks and up to two lines of legend. They draw twice as fast."""
+    figure = ax.figure.figure
+    (width, height), below = figure.get_size_inches(), 1 if ax.get_legend() else 0.55
+    figure.set_layout_engine(None)
+    figure.subplots_adjust(0.95 / width, below / height, 1 - 0.3 / width, 1 - 0.45 / height)
+
+
 def log_axis(ax: Axes, which: Literal["x", "y"], *, zero: bool = False) -> None:
     """A log scale with plain numbers (10, 1k, 1M). With `zero`, the stretch from 0 to 1 is linear."""
     scale = ax.set_xscale if which == "x" else ax.set_yscale

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from msgspec.structs import asdict
 
 from analysis.pages.page import Element, Figure, Section, Titled, write_page
-from analysis.plots.style import mark_synthetic
+from analysis.plots.style import fix_margins, mark_synthetic
 from replay.report import plots
 from replay.report.plots import OK, collect
 from replay.report.terminal import (
@@ -57,8 +57,10 @@ def write_report(run: Run) -> Path:
         "derived trace": bool(summary.trace.derived),
     }
     for block in (block for section in sections for block in section.blocks):
-        if isinstance(block, Figure) and any(marks.values()):
-            mark_synthetic(block.axes, ", ".join(filter(marks.get, marks)))
+        if isinstance(block, Figure):
+            fix_margins(block.axes)
+            if any(marks.values()):
+                mark_synthetic(block.axes, ", ".join(filter(marks.get, marks)))
     server = summary.server
     version = f"server version {server.version}" if server.version else None
     facts = (server.model, server.hardware, version, f"started {summary.started_at}")

@@ -1,5 +1,6 @@
 """requests.parquet: its columns, and writing it a batch at a time, so that memory stays flat."""
 
+import re
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -31,6 +32,7 @@ COLUMNS: dict[str, Any] = {
     "captures": pl.String,
     "replica": pl.Int64,
 }
+_EACH_ITS_OWN = re.compile("id|source_row|.*_m?s")
 
 
 def planned_columns(batch: pl.DataFrame) -> pl.DataFrame:
@@ -63,7 +65,11 @@ class TableWriter:
         with replacing(path) as temporary, progress("Comparing", self._rows) as advance:
             tables = (self._completed(batch).to_arrow() for batch in batches)
             first = next(tables)
-            with pq.ParquetWriter(temporary, first.schema, compression="zstd") as writer:
+            # A dictionary of values that never repeat only costs time and room.
+            repetitive = [name for name in first.column_names if not _EACH_ITS_OWN.fullmatch(name)]
+            with pq.ParquetWriter(
+                temporary, first.schema, compression="zstd", use_dictionary=repetitive
+            ) as writer:
                 for table in chain([first], tables):
                     writer.write_table(table)
                     advance(len(table))
