@@ -35,11 +35,12 @@ def _serve(command, folder, **settings):
 
 @pytest.fixture(scope="session")
 def vllm_url(vllm_command, tmp_path_factory):
-    """A context of 2,048 tokens and room to spare in the cache."""
+    """A context of 2,048 tokens and room to spare in the cache. A request may bring its own chat template."""
     if running := os.environ.get("DATASYS_TEST_VLLM_URL"):
         yield running
         return
-    with _serve(vllm_command, tmp_path_factory.mktemp("vllm"), max_model_len=2048) as server:
+    settings = {"max_model_len": 2048, "vllm_args": ("--trust-request-chat-template",)}
+    with _serve(vllm_command, tmp_path_factory.mktemp("vllm"), **settings) as server:
         yield server.url
 
 

@@ -9,6 +9,7 @@ import pytest
 import analysis
 import traceio
 from tests.replay.text_support import MODEL, write_rows
+from traceio.text.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.vllm
 
@@ -17,6 +18,19 @@ RULES = (
 )
 STORY = "Once upon a time, in a village by the river, there lived a miller who had three sons and a cat 🙂"
 TOOLS = [{"type": "function", "function": {"name": "track", "parameters": {"type": "object"}}}]
+FIND = {
+    "strict": True,
+    "parameters": {"required": [], "type": "object"},
+    "description": "Où?",
+    "name": "find",
+}
+# The model's own template prints no tools.
+WITH_TOOLS = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.tool_call_id }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}"
+    "{% endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"
+)
 CALL = {"id": "c1", "type": "function", "function": {"name": "track", "arguments": '{"parcel": 7}'}}
 
 
@@ -39,6 +53,8 @@ def requests():
         ),
         chat(("system", f"x-anthropic-billing-header: cch=1\n{RULES}"), first[1]),
         with_tools,
+        with_tools | {"messages": with_tools["messages"][:2]},
+        with_tools | {"tools": [*TOOLS, {"function": FIND, "type": "function"}]},
         chat(("user", STORY)),
         chat(*first, cache_salt="another team"),
         {"prompt": STORY},
@@ -59,10 +75,19 @@ def usage(url, row, salt):
     return counts["prompt_tokens"], counts["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_the_text_sent_one_at_a_time_gives_the_cached_tokens_that_the_ids_predict(vllm_url, tmp_path):
+@pytest.mark.parametrize("template", [None, WITH_TOOLS], ids=["own template", "with tools"])
+def test_the_text_sent_one_at_a_time_gives_the_cached_tokens_that_the_ids_predict(
+    vllm_url, template, tmp_path
+):
+    tokenizer, sent = MODEL, requests()
+    if template:
+        tokenizer, pretrained = tmp_path / "tokenizer", load_tokenizer(MODEL).pretrained
+        pretrained.save_pretrained(tokenizer)
+        (tokenizer / "chat_template.jinja").write_text(template)
+        sent = [row | {"chat_template": template} if "messages" in row else row for row in sent]
     log = write_rows(tmp_path / "log.jsonl", [row | {"completion_tokens": 1} for row in requests()])
-    trace = traceio.bucketize(log, tmp_path / "trace.parquet", tokenizer=MODEL)
+    trace = traceio.bucketize(log, tmp_path / "trace.parquet", tokenizer=tokenizer)
     predicted = analysis.Reuse(trace).engine(1000, by="request")["cached_tokens"]
     lengths, salt = trace.requests.collect()["token_count"], os.urandom(8).hex()
-    assert [usage(vllm_url, row, salt) for row in requests()] == list(zip(lengths, predicted, strict=True))
+    assert [usage(vllm_url, row, salt) for row in sent] == list(zip(lengths, predicted, strict=True))
     assert predicted.n_unique() >= 4 and predicted[-3:].to_list() == [0, 16, 32]
