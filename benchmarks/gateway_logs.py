@@ -11,7 +11,6 @@ from typing import Any
 
 from benchmarks.harness import Results, measure, scratch
 
-REQUESTS = 100_000
 TURNS = 20  # in a session
 Records = Iterator[dict[str, Any]]
 _READ = "import sys, traceio; print(traceio.read(sys.argv[1]).num_requests)"
@@ -60,12 +59,18 @@ def _claude_lines(n: int) -> Records:
         yield line | {"message": {"role": role, **more}}
 
 
-_LOGS = {"litellm": _spend_row, "otel": _span_batch, "weka": _weka_session, "claude-code": _claude_lines}
+# Each with the requests of its smaller size.
+_LOGS = {
+    "litellm": (_spend_row, 30_000),
+    "otel": (_span_batch, 100_000),
+    "weka": (_weka_session, 30_000),
+    "claude-code": (_claude_lines, 30_000),
+}
 
 
-def _scale(results: Results, name: str, records: Callable[[int], Records]) -> None:
+def _scale(results: Results, name: str, records: Callable[[int], Records], size: int) -> None:
     runs = []
-    for requests in (REQUESTS, 10 * REQUESTS):
+    for requests in (size, 10 * size):
         with scratch() as folder:
             path = Path(folder, "log.jsonl")
             with path.open("w") as file:
@@ -82,7 +87,7 @@ def main(names: list[str]) -> None:
         sys.exit(f"{__doc__}\nThe formats: {', '.join(_LOGS)}")
     results = Results("Synthetic logs, first read")
     for name in names or _LOGS:
-        _scale(results, name, _LOGS[name])
+        _scale(results, name, *_LOGS[name])
     results.finish()
 
 
