@@ -98,7 +98,10 @@ def peer(setting: Setting) -> None:
 
 
 def repeated(base: pl.DataFrame, times: int, path: Path) -> Path:
-    span_ms, ids = base.select(pl.max("timestamp") + 1, pl.col("hash_ids").list.max().max() + 1).row(0)
+    """The ids are numbered without gaps first, so that all fit 32 bits, as those of the real file do."""
+    distinct = base["hash_ids"].explode(empty_as_null=False).unique().sort()
+    span_ms, ids = base["timestamp"][-1] + 1, len(distinct)
+    base = base.with_columns(pl.col("hash_ids").list.eval(pl.element().replace_strict(distinct, range(ids))))
     with pq.ParquetWriter(path, base.to_arrow().schema) as writer:
         for number in range(times):
             later = pl.col("timestamp") + number * span_ms, pl.col("hash_ids") + number * ids
