@@ -1,4 +1,4 @@
-"""How long a plan takes: python -m benchmarks.planning [hour] [week] [peer] --mooncake FILE --azure FILE"""
+"""How long a plan takes: python -m benchmarks.planning [PART ...] --mooncake FILE --azure FILE"""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from benchmarks import aisimulate
@@ -15,6 +16,8 @@ from tracesim.profile import load_profile
 PROFILE = "h100-qwen3-32b"
 STRICT = "ttft_p99=2s,tpot_p99=50ms"
 LONG_PROMPTS = "ttft_p90=8s,tpot_p90=80ms"  # Mooncake's longest take over 2 s to read
+PARTS = ("hour", "week", "bursty-week", "peer")
+WEEK_S = 7 * 86_400
 WEEK_ROWS = 1_125_000  # a million once duplicates are dropped
 
 
@@ -34,6 +37,18 @@ def whole(results: Results, name: str, trace: Path, slo: str, most_s: float) -> 
     results.check(f"{name}: a fleet is found", found["replicas"] is not None)
     results.at_most(f"{name}: time", took.wall_s, most_s, " s")
     results.at_most(f"{name}: memory", took.peak_gb, 6, " GB")
+
+
+def smooth_week(path: Path) -> Path:
+    """A million requests of about Azure's lengths, nine times as dense at noon as at night."""
+    random = np.random.default_rng(0)
+    at_s = random.uniform(0, WEEK_S, 2_000_000)
+    at_s = np.sort(at_s[random.random(len(at_s)) < 0.5 + 0.4 * np.sin(at_s / 86_400 * 2 * np.pi)])
+    prompts, outputs = (random.lognormal(mean, 0.7, len(at_s)).astype(int) + 1 for mean in (6.8, 5.1))
+    pl.DataFrame({"arrival_s": at_s.round(3), "input_tokens": prompts, "output_tokens": outputs}).write_csv(
+        path
+    )
+    return path
 
 
 def beside_peer(results: Results, mooncake: Path) -> None:
@@ -60,11 +75,11 @@ def beside_peer(results: Results, mooncake: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["hour", "week", "peer"])
+    parser.add_argument("parts", nargs="*", default=PARTS)
     parser.add_argument("--mooncake", type=Path, help="conversation_trace.jsonl")
     parser.add_argument("--azure", type=Path, help="AzureLLMInferenceTrace_conv.csv")
     given = parser.parse_args()
-    if unknown := set(given.parts) - {"hour", "week", "peer"}:
+    if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}")
     results = Results("Planning")
     plan(ROOT / "data/qwen3-32b-buckets.jsonl", STRICT, "--limit", 50)  # compiles the simulator
@@ -74,8 +89,11 @@ def main() -> None:
         if trace and "hour" in given.parts:
             whole(results, name, trace.resolve(), slo, 30)
     if "week" in given.parts:
-        week = synthetic("qwen3-32b-buckets", WEEK_ROWS, span_s=7 * 86_400)
-        whole(results, "A synthetic week", week, STRICT, 300)
+        with scratch() as folder:
+            whole(results, "A synthetic week of lengths", smooth_week(Path(folder, "week.csv")), STRICT, 300)
+    if "bursty-week" in given.parts:
+        week = synthetic("qwen3-32b-buckets", WEEK_ROWS, span_s=WEEK_S)
+        whole(results, "A synthetic week of bursts, with ids", week, STRICT, 300)
     if given.mooncake and "peer" in given.parts:
         beside_peer(results, given.mooncake)
     results.finish()

@@ -80,23 +80,28 @@ def runners_up(best: Design, designs: list[Design]) -> list[Design]:
 
 
 def confirm(best: Design) -> None:
-    """Look longer below the answer, and at the two sizes above it."""
+    """Look longer below the answer, and at the two sizes above it. For a large demand, at one."""
+    reach = 1 if best.scouted else 2
 
     def look_around(size: int) -> None:
-        best.trials.map(best.outcome, range(max(size - 2, 1), min(size + 2, best.max_replicas) + 1))
+        best.trials.map(best.outcome, range(max(size - reach, 1), min(size + reach, best.max_replicas) + 1))
 
     look_around(best.replicas or 0)
     look_around(best.search(best, patient=True).replicas or 0)
 
 
 def with_tier(best: Design) -> Design | None:
-    """The answer with a CPU tier, where it has none and its caches miss prefixes that come again."""
+    """The answer with a CPU tier, where it has none and its caches miss prefixes that come again.
+
+    For a large demand, only if its scout does with less.
+    """
     deployment = best.deployment
     if deployment.offload_size or not sizes.built_in(deployment.measured.model) or not best.replicas:
         return None
     if _reuse(best) - best.tried[best.replicas].hit_rate < _LEAST_REUSE:
         return None
-    return best.varied(offload_size=f"{_TIER_GIB * best.offer.gpus}GiB").search(best)
+    design = best.varied(offload_size=f"{_TIER_GIB * best.offer.gpus}GiB")
+    return None if best.scouted and design.scout(best) >= best.scouted else design.search(best)
 
 
 def _reuse(design: Design) -> float:
@@ -116,10 +121,11 @@ def _tuned(best: Design, limit: str) -> list[Design]:
 
 def _searched_if_they_meet(size: int, like: Design, designs: list[Design]) -> list[Design]:
     """Of a large demand's designs, only the one that the scout favours, if it is expected to meet."""
-    if like.scouted and designs:
-        like.trials.map(lambda design: design.scout(like), designs)
-        favourite = min(designs, key=Design.scout)
-        return [favourite.search(like)] if (favourite.expected(like) or 0) <= size else []
+    if (scout := like.demand.scout) and like.scouted and designs:
+        at = max(like.scouted + size - (like.replicas or like.scouted), 1)
+        seen = like.trials.map(lambda each: each.trials.run(scout, each.sized(at), each.goal), designs)
+        found, favourite = min(zip(seen, designs, strict=True), key=lambda pair: pair[0].strain)
+        return [favourite.search(like)] if found.meets else []
     return like.trials.map(lambda each: each.search(like) if each.outcome(size).meets else each, designs)
 
 

@@ -16,8 +16,9 @@ from tracesim.slo import Times
 
 _BATCH = 20_000  # requests whose ids are looked at together
 _LARGE = 100_000  # requests, from which a scout pays
-_PERIODS, _SHORTEST_PERIOD_S = 2000, 60
-_GRADE = 10  # each of a scout's periods stands for about a tenth more than the one before
+_PERIODS, _SHORTEST_PERIOD_S = 2000, 300
+_LEAD_S = 90  # before each period, so that it does not meet an empty fleet
+_GRADE = 8  # each of a scout's periods stands for about an eighth more than the one before
 _LARGEST_SCOUT = 0.4  # of the requests
 
 
@@ -88,9 +89,12 @@ class PlanDemand:
         grades = (_GRADE * np.log1p(np.arange(len(by_work)) / _GRADE)).round()
         middles = (np.searchsorted(grades, grades) + np.searchsorted(grades, grades, "right") - 1) // 2
         chosen = by_work[middles][np.argsort(by_work)][period]
-        rows, stand_ins = np.unique(
-            firsts[chosen] + (np.arange(len(self)) - firsts[period]) % counts[chosen], return_inverse=True
-        )
+        sources = firsts[chosen] + (np.arange(len(self)) - firsts[period]) % counts[chosen]
+        taken = np.zeros(len(self), np.bool_)
+        for number in np.unique(chosen):
+            start_s = self.at_s[firsts[number]] // length_s * length_s
+            taken[np.searchsorted(self.at_s, start_s - _LEAD_S) : firsts[number] + counts[number]] = True
+        rows, stand_ins = np.flatnonzero(taken), np.cumsum(taken)[sources] - 1
         if len(rows) > _LARGEST_SCOUT * len(self):
             return None
         return replace(self, traffic=_part(self.traffic, rows), stand_ins=stand_ins)

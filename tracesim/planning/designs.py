@@ -127,7 +127,7 @@ class Design:
         return self.tried[replicas]
 
     def scout(self, like: Design | None = None) -> int:
-        """The size that a large demand's scout needs. It steers the search, and decides nothing."""
+        """The size that a large demand's scout needs. A size is met only on the whole demand."""
         if self.scouted is None and (part := self.demand.scout):
             start, stride = self._start(like.scouted if like else None)
 
@@ -145,9 +145,9 @@ class Design:
         return round(self.scout() * known / like.scout()) if like and known else self.scouted
 
     def search(self, like: Design | None = None, patient: bool = False) -> Design:
-        """Set `replicas`. With a scout, only a `patient` search looks past the first miss."""
+        """Set `replicas`. With a scout, the search does not look past the first miss."""
         start, stride = self._start(self.expected(like))
-        if self.scouted and not patient:
+        if self.scouted:
             self.replicas = search.edge(lambda size: self.outcome(size).meets, start, self.most)
         else:
             cheap = _CHEAP // max(len(self.demand), _OVERHEAD)

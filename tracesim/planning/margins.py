@@ -28,9 +28,14 @@ def step_error(profile: Profile) -> float:
 
 
 def needed_with(best: Design, factor: float) -> int | None:
+    """For a large demand, the answer times the change that its scout finds."""
     alone = Times(*(ms * factor for ms in best.alone))
     design = replace(best, deployment=with_step_times(best.deployment, factor), alone=alone)
-    return design.search(best).replicas if design.floor.meets else None
+    if not design.floor.meets:
+        return None
+    if best.scouted and design.scout(best) < design.most:
+        return (max if factor > 1 else min)(design.expected(best) or 1, best.replicas or 1)
+    return design.search(best).replicas
 
 
 def growth(best: Design, replicas: int) -> Growth:

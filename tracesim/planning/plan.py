@@ -199,6 +199,11 @@ def _with_fleet(
     ]
     tier, slower, faster, growth, (served, sent_s, notes) = best.trials.map(lambda job: job(), jobs)
     hours = margins.by_hour(best, replicas, sent_s)
+    if best.scouted:
+        notes.append(
+            "The trace is large, so the replicas for slower and faster steps are estimated from a sample of "
+            "its periods, which also chose the limits to try. Each fleet shown was simulated on all of it."
+        )
     if not hours:
         notes.append(
             f"Replicas by the hour are given for up to {margins.MOST_HOURS:,} hours. Use --since and --until."

@@ -172,14 +172,16 @@ def test_the_replay_that_it_prints_runs(plan, loopback):
     assert len(summary["replicas"]) == found.replicas
 
 
-def test_a_scout_saves_whole_simulations_and_decides_nothing(plan, simulate, monkeypatch):
+def test_a_scout_saves_whole_simulations_and_finds_the_same_fleet(plan, simulate, monkeypatch):
     bursts = [steady(rate, 50, rate, start=3000 * rate) for rate in (9, 14, 22)]
     trace = pl.concat([steady(0.1, 86_400), *bursts]).sort("arrival_s")
     whole = plan(trace, "ttft_p99=1s,tpot_p99=50ms")
     monkeypatch.setattr(demand, "_LARGE", 0)
     found = plan(trace, "ttft_p99=1s,tpot_p99=50ms")
     assert len(found.candidates) < len(whole.candidates) * 0.6
-    assert (found.replicas, found.uncertainty) == (whole.replicas, whole.uncertainty)
+    assert found.replicas == whole.replicas
+    assert found.uncertainty.slower == pytest.approx(whole.uncertainty.slower, abs=1)
+    assert "are estimated" in " ".join(found.notes)
     for each in [found, *found.runners_up]:
         fleet = {name: getattr(each, name) for name in ("router", *FIXED)}
         runs = [simulate(trace, replicas=each.replicas - less, **fleet) for less in (0, 1)]
