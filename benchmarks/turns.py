@@ -88,6 +88,7 @@ def lag(results: Results, scale: float) -> None:
                 text = f"{rate:,.0f}/s, lag p50 {lags['p50']:.1f} ms, p99 {lags['p99']:.1f} ms; {process}"
                 results.show(f"--turns {turns}, {requests['selected']:,} requests", text)
                 results.check("  every request succeeded", requests["ok"] == requests["selected"])
+                results.at_least("  the rate was held, or its lag is no measure", rate, 0.95 * LIVE, "/s")
                 if turns == "wait":
                     results.show(
                         "  p99 at the servers, with their own lateness", f"{seen_by(servers, think_s):.1f} ms"
