@@ -2,10 +2,13 @@
 
 import random
 
+import polars as pl
 import pytest
 
 import replay
+import traceio
 from tests.replay.replaying import blocks, trace_of, write_lines
+from traceio.trace import Quality, Trace
 
 pytestmark = pytest.mark.vllm
 
@@ -62,3 +65,28 @@ def test_the_expected_count_of_every_text_request_is_the_servers(vllm_url, tmp_p
     path = write_lines(tmp_path / "log.jsonl", rows)
     logged = replay.run(path, url=vllm_url, out=tmp_path / "log", max_output=3, strict=True)
     assert logged.requests["real_input"].to_list() == logged.requests["sent_input"].to_list() != [None] * 2
+
+
+def assert_exact_on_each(run, count):
+    assert_real_equals_sent(run, count)
+    assert run.requests["predicted_cached"].to_list() == run.requests["real_cached"].to_list()
+    assert run.summary["metrics"]["agrees"]
+    assert all(0 < one["real_hit_rate"] < 1 for one in run.summary["replicas"])
+
+
+def test_two_replicas_are_exact_on_a_real_weka_session(vllm_url, small_cache_vllm_url, real_traces, tmp_path):
+    # One token stands for four blocks, so the session and its two sub-agents fit with all their branches.
+    rows = traceio.read(real_traces / "weka/trace_0291.json").requests
+    ids = pl.col("block_ids").list.gather_every(4)
+    rows = rows.with_columns(block_ids=ids, input_tokens=ids.list.len().cast(pl.Int64))
+    trace = Trace(rows, Quality(32, 32), block_size=1)
+    urls = [vllm_url, small_cache_vllm_url]
+    run = replay.run(trace, url=urls, out=tmp_path, concurrency=1, turns="clock", max_output=2)
+    assert_exact_on_each(run, 32)
+
+
+def test_two_replicas_are_exact_on_the_bucket_sample(vllm_url, small_cache_vllm_url, samples, tmp_path):
+    options = {"limit": 24, "concurrency": 1, "max_output": 2, "over_context": "clip", "router": "kv-aware"}
+    urls = [vllm_url, small_cache_vllm_url]
+    run = replay.run(samples / "qwen3-32b-buckets.jsonl", url=urls, out=tmp_path, **options)
+    assert_exact_on_each(run, 24)
