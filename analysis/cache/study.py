@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from analysis.cache import capacity, eviction, fleet, recorded, sharing, sizes, 
 from analysis.cache.demand import Demand
 from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.rows import By, listed, whole_number
+from analysis.core.several import Traces, each
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
@@ -20,13 +21,15 @@ _TABLES = "curve needed policies time_to_reuse ttl working_set popularity prefix
 _GROUPED = ("totals", "traced", "sessions")
 
 
-def reuse(trace: Trace, by: By = None, *, table: str = "totals", **settings: Any) -> Table:
+def reuse(trace: Traces, by: By = None, *, table: str = "totals", **settings: Any) -> Table:
     """One table on reuse. The default is bucket reuse and prefix reuse, by blocks and by tokens.
 
     by: "request", or any keys of `analysis.latency`, such as "model", "session" or "day".
     table: a method of `Reuse`, such as "curve", run with its defaults. `settings` go to `Reuse`, which is
         the way to choose sizes and to get several tables from one pass.
     """
+    if isinstance(trace, Mapping):
+        return each(trace, by, lambda one, keys: reuse(one, keys, table=table, **settings))
     if table in _GROUPED:
         return getattr(Reuse(trace, **settings), table)(by)
     if table not in _TABLES.split():

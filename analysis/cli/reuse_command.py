@@ -118,7 +118,11 @@ def reuse_command(
     )
     name = table or ("totals" if by else "curve")
     result = _table(study, name, by, capacities, options)
-    terminal.save_table(result, out, lambda ax: analysis.plots.reuse(study, by, table=name, ax=ax))
+    terminal.save_table(
+        result,
+        out,
+        lambda ax: analysis.plots.reuse(study, by, table=name, ax=ax, policies=options["policies"] or None),
+    )
 
     groups = result if by else None
     if as_json:

@@ -72,7 +72,7 @@ class Rows:
             raise TraceError(f"Expected a Trace, got {type(trace).__name__}. Use traceio.read(source) first.")
         names, known = keys_of(by), dict.fromkeys((*BY_NAMES, *labels.names(trace)))
         for name in names:
-            if name not in known:
+            if name not in known and name not in PERIODS:
                 raise TraceError(
                     f"Cannot group by {name!r}. Choose from {', '.join(known)}. "
                     "For another column of the source, read it with --keep-column NAME."
@@ -252,16 +252,11 @@ class Kept:
             frame, note = frame.clear(), self._why_none()
         keys = [key for key in rows.keys if key in frame.columns]
         frame, renamed = labels.shown(frame.select(*keys, pl.exclude(keys)))
-        table = Table.of(
-            frame,
-            name,
-            title,
-            used=self.used,
-            left_out=self.left_out,
-            note=" ".join(
-                filter(None, (note.strip(), rows.note, self._selection(), derivation(rows.trace.derived)))
-            ),
-        )
+        remarks = [
+            *filter(None, (note.strip(), rows.note, self._selection(), derivation(rows.trace.derived)))
+        ]
+        table = Table.of(frame, name, title, used=self.used, left_out=self.left_out, note=" ".join(remarks))
+        table._remarks = remarks
         table._series = tuple(renamed.get(key, key) for key in rows.series)
         table._period, table._marks = rows.period, marks(rows.trace)
         return table

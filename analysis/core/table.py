@@ -27,6 +27,8 @@ class Table(pl.DataFrame):
     note: str = ""
     _series: Sequence[str] = ()  # the columns that tell the lines of a figure apart
     _period: str = ""
+    _traces: Sequence[str] = ()  # where several stand side by side, all their names
+    _remarks: Sequence[str] = ()  # the parts of the note
     _marks: Sequence[str] = ()  # what its figure must say of the data, as it travels alone
 
     @classmethod
@@ -42,6 +44,7 @@ class Table(pl.DataFrame):
     ) -> Table:
         table = cls(frame.get_columns())
         table.name, table.title, table.used, table.note = name, title, used, note
+        table._remarks = [note] if note else []
         table.left_out = {reason: rows for reason, rows in (left_out or {}).items() if rows}
         return table
 

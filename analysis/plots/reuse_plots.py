@@ -2,92 +2,119 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import polars as pl
 from matplotlib.axes import Axes
 
+from analysis.core import several
 from analysis.core.distribution import cdf
-from analysis.core.measures import partition
 from analysis.core.rows import By, marks
 from analysis.core.table import Table
-from analysis.plots import shapes, style
+from analysis.plots import canvas, shapes, style
 from traceio.common import words
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
 if TYPE_CHECKING:
+    from analysis.cache.eviction import Policies
     from analysis.cache.study import Reuse
 
 _POINTS = 300
-_MOST_BARS = 12
 _NO_REUSE = "No prefix is reused."
-_KINDS = {"bucket_rate": "Bucket reuse", "prefix_rate": "Prefix reuse"}
-# For the tables that can be grouped: what the rates are of, the rates, and the one that tells groups apart.
+_HITS = {"blocks": ("hit_rate", "Blocks hit"), "tokens": ("token_hit_rate", "Prompt tokens hit")}
+_POLICIES = {"lru": "LRU", "fifo": "FIFO", "lfu": "LFU", "s3fifo": "S3-FIFO", "optimal": "Optimum"}
+_KINDS = {"prefix_rate": "Prefix reuse", "bucket_rate": "Bucket reuse"}
+# For the tables that can be grouped: what the rates are of, and the rates. The first tells groups apart.
 _RATES = {
-    "reuse.totals": ("Blocks reused", _KINDS, "prefix_rate"),
-    "reuse.traced": (
-        "Prompt tokens",
-        {"traced_rate": "Traced hits", "ceiling_rate": "Ceiling"},
-        "traced_rate",
-    ),
+    "reuse.totals": ("Blocks reused", _KINDS),
+    "reuse.traced": ("Prompt tokens", {"traced_rate": "Traced hits", "ceiling_rate": "Ceiling"}),
     "reuse.sessions": (
         "Prompt tokens reused",
         {"within_rate": "Within the session", "across_rate": "Across sessions"},
-        "within_rate",
     ),
 }
+_TOKEN_RATES = "Prompt tokens reused", {key.replace("_", "_token_"): name for key, name in _KINDS.items()}
+_GROUPED = ("totals", "working_set", "traced", "sessions")
 
 
-def reuse(source: Trace | Reuse, by: By = None, *, table: str | None = None, ax: Axes | None = None) -> Axes:
-    """One figure on reuse. Pass an `analysis.Reuse` to choose settings, or to draw several from one pass.
+def reuse(
+    source: Trace | Reuse | Mapping[str, Trace | Reuse],
+    by: By = None,
+    *,
+    table: str | None = None,
+    ax: Axes | None = None,
+    label: str | None = None,
+    title: str | None = None,
+    policies: Policies | None = None,
+    share_of: str | None = None,
+) -> Axes:
+    """One figure on reuse. Pass an `analysis.Reuse` to choose settings, or a dict to draw several.
 
     table: "curve" (the default), "policies", "ttl", "popularity", "working_set" (by a period), "totals"
         (the default with `by`: "request", a key such as "model", a period, or both), "traced" or "sessions".
+    label, title: as for `draw`.
+    policies: as for `Reuse.policies`.
+    share_of: "blocks", or "tokens", which is the default for a dict, as block sizes may differ.
     """
     from analysis.cache.study import Reuse
 
-    table = table or ("totals" if by else "curve")
-    if table not in _FIGURES and table not in ("totals", "working_set", "traced", "sessions"):
-        raise TraceError(
-            f"The table {table!r} has no figure. Choose totals, working_set, traced, sessions, "
-            f"{', '.join(_FIGURES)}."
+    table = table or ("totals" if by else "curve" if policies is None else "policies")
+    share_of = share_of or ("tokens" if isinstance(source, Mapping) else "blocks")
+    _check(table, by, policies, share_of)
+    sources = several.named(source) if isinstance(source, Mapping) else {"": source}
+    studies = {name: one if isinstance(one, Reuse) else Reuse(one) for name, one in sources.items()}
+    said = [mark for study in studies.values() for mark in marks(study.trace)]
+    with style.drawing(ax, label, title, list(dict.fromkeys(said))) as ax:
+        if table in _GROUPED and by != "request":
+            _grouped(studies, table, by, share_of, ax)
+            return ax
+        in_gib = all(study.bytes_per_token for study in studies.values())
+        if table in ("curve", "policies") and canvas.of(ax).units.setdefault("gib", in_gib) > in_gib:
+            raise TraceError(
+                "These axes are in GiB. Pass analysis.Reuse(trace, kv_model=...), or draw this first."
+            )
+        figure = (
+            partial(_policies, wanted=policies) if policies is not None else _FIGURES.get(table, _requests)
         )
-    if by and table in _FIGURES:
-        raise TraceError(f"The figure {table!r} is of one cache and cannot be grouped. Select rows instead.")
-    study = source if isinstance(source, Reuse) else Reuse(source)
-    if table == "working_set":
-        ax = _working_set(study, by or "period", ax)
-    elif table == "totals":
-        totals = study.totals(by or "period")
-        draw = _requests if "id" in totals.columns else _over_time if "period" in totals.columns else _groups
-        ax = draw(totals, ax)
-    elif table in ("traced", "sessions"):
-        rates = getattr(study, table)(by)
-        if "id" in rates.columns:
-            raise TraceError(f"The table {table!r} has no figure by request. Save it as .csv or .parquet.")
-        ax = (_over_time if rates._period else _groups)(rates, ax)
-    else:
-        ax = _FIGURES[table](study, ax)
-    if said := marks(study.trace):
-        style.mark_synthetic(ax, ", ".join(said))
+        prefix, titles = canvas.of(ax).label, []
+        for name, study in studies.items():
+            canvas.begin(ax, ", ".join(filter(None, (prefix, name and style.label(name)))))
+            figure(study, ax, share_of)
+            titles.append(ax.get_title(loc="left"))
+        style.set_title(ax, ", ".join(dict.fromkeys(part for text in titles for part in text.split(", "))))
     return ax
 
 
-def _capacity_axes(study: Reuse, ax: Axes | None, title: str) -> tuple[Axes, str]:
-    if study.bytes_per_token is None:
-        column, unit = "capacity_tokens", f"tokens, in blocks of {study.block_size}"
-    else:
+def _check(table: str, by: By, policies: object, share_of: str) -> None:
+    if table not in (*_GROUPED, *_FIGURES):
+        raise TraceError(f"The table {table!r} has no figure. Choose {', '.join([*_GROUPED, *_FIGURES])}.")
+    if by and table in _FIGURES:
+        raise TraceError(f"The figure {table!r} is of one cache and cannot be grouped. Select rows instead.")
+    if by == "request" and table != "totals":
+        raise TraceError(f"The table {table!r} has no figure by request. Save it as .csv or .parquet.")
+    if policies is not None and table != "policies":
+        raise TraceError(f"policies goes with table='policies', not {table!r}.")
+    if share_of not in _HITS:
+        raise TraceError(f"share_of is {share_of!r}. Choose blocks or tokens.")
+
+
+def _capacity_axes(study: Reuse, ax: Axes, title: str, share_of: str) -> str:
+    """Labels the axes, and gives the column of sizes."""
+    column, unit = "capacity_tokens", f"tokens, in blocks of {study.block_size}"
+    if canvas.of(ax).units["gib"]:
         column, unit = "capacity_gib", f"GiB, at {study.bytes_per_token:,} bytes a token"
+    if canvas.of(ax).label or canvas.is_narrow(ax):
+        unit = unit.partition(",")[0]
     # A figure travels without its table's note.
     models = len(study._demand.models)
-    if models > 1:
-        title += f", {models:,} models in one cache"
-    if study._demand.sampled:
-        title += ", for a sample"
-    return style.axes(ax, title=title, x=f"Cache capacity ({unit})", y="Blocks hit"), column
+    title += f", {models:,} models in one cache" if models > 1 else ""
+    title += ", for a sample" if study._demand.sampled else ""
+    style.axes(ax, title=title, x=f"Cache capacity ({unit})", y=_HITS[share_of][1])
+    return column
 
 
 def _sizes(study: Reuse, points: int) -> list[int]:
@@ -96,137 +123,126 @@ def _sizes(study: Reuse, points: int) -> list[int]:
     return np.unique(np.geomspace(low, high * 1.5, points).round().astype(int)).tolist() if high else []
 
 
-def _finish_rates(ax: Axes) -> Axes:
-    ax.set_ylim(0, min(ax.get_ylim()[1] * 1.06, 1.03))
-    style.percent_axis(ax)
-    style.legend(ax)
-    return ax
+def _with_ceiling(ax: Axes, x: Any, rates: Any, name: str) -> None:
+    alone = not (canvas.of(ax).label or ax.has_data())
+    ax.plot(x, rates, **style.series(ax, 0, "" if canvas.of(ax).label else name))
+    if alone:
+        style.guide(ax, rates[-1], f"Ceiling, {rates[-1]:.1%}")
+    shapes.rescale(ax, "y", "share")
 
 
-def _ceiling(ax: Axes, rate: float) -> None:
-    ax.axhline(rate, color="#57606a", linewidth=1, linestyle=":", label=f"Ceiling, {rate:.1%}")
-
-
-def _curve(study: Reuse, ax: Axes | None) -> Axes:
-    ax, x = _capacity_axes(study, ax, "LRU hit rate at every capacity")
+def _curve(study: Reuse, ax: Axes, share_of: str) -> None:
+    x, y = _capacity_axes(study, ax, "LRU hit rate at every capacity", share_of), _HITS[share_of][0]
     if not (sizes := _sizes(study, _POINTS)):
-        return style.empty(ax, _NO_REUSE)
-    curve = study.curve(sizes)
-    ax.plot(curve[x], curve["hit_rate"], label="LRU", **style.line(0))
-    _ceiling(ax, curve["hit_rate"][-1])
-    for index, row in enumerate(study.needed().iter_rows(named=True)):
-        size = f"{words.number(row[x])} {'GiB' if x == 'capacity_gib' else 'tokens'}"
-        label = f"{row['target']:.0%} of the ceiling: {size}"
-        ax.plot(row[x], row["hit_rate"], "os^"[index], color=style.COLOURS[1], markersize=5, label=label)
+        style.empty(ax, _NO_REUSE)
+        return
+    alone, curve = not (canvas.of(ax).label or ax.has_data()), study.curve(sizes)
+    _with_ceiling(ax, curve[x], curve[y], "LRU")
     style.log_axis(ax, "x")
-    return _finish_rates(ax)
+    for index, row in enumerate(study.needed().iter_rows(named=True) if alone else ()):
+        size = (
+            f"{words.number(row[x])} GiB"
+            if x == "capacity_gib"
+            else f"{style.short(float(f'{row[x]:.3g}'))} tokens"
+        )
+        name = f"{row['target']:.0%}{'' if canvas.is_narrow(ax) else ' of the ceiling'}: {size}"
+        look: dict[str, Any] = style.line(0) | style.marked(ax, index, 0.8) | {"linestyle": ""}
+        ax.plot(row[x], row[y], label=name, gid=canvas.GUIDE, **look)
 
 
-def _policies(study: Reuse, ax: Axes | None) -> Axes:
-    ax, x = _capacity_axes(study, ax, "Eviction policies")
+def _policies(study: Reuse, ax: Axes, share_of: str, wanted: Policies = ("lru", "fifo", "optimal")) -> None:
+    x = _capacity_axes(study, ax, "Eviction policies", share_of)
     if not (sizes := _sizes(study, 12)):
-        return style.empty(ax, _NO_REUSE)
-    table = study.policies(sizes)
-    for index, (policy, label) in enumerate({"lru": "LRU", "fifo": "FIFO", "optimal": "Optimum"}.items()):
-        part = table.filter(policy=policy)
-        ax.plot(part[x], part["hit_rate"], label=label, marker=".", **style.line(index))
+        style.empty(ax, _NO_REUSE)
+        return
+    parts = study.policies(sizes, wanted).partition_by("policy")
+    canvas.of(ax).one_colour = bool(canvas.of(ax).label)
+    for index, part in enumerate(parts):
+        name = style.label(_POLICIES.get(part["policy"][0], part["policy"][0]))
+        look = style.marked(ax, index, 0.5) | style.series(ax, index, name)
+        ax.plot(part[x], part[_HITS[share_of][0]], **look)
     style.log_axis(ax, "x")
-    return _finish_rates(ax)
+    shapes.rescale(ax, "y", "share")
 
 
-def _ttl(study: Reuse, ax: Axes | None) -> Axes:
-    ax = style.axes(ax, title="Hit rate by time to live", x="Time a block is kept after use", y="Blocks hit")
+def _ttl(study: Reuse, ax: Axes, share_of: str) -> None:
+    column, y = _HITS[share_of]
+    style.axes(ax, title="Hit rate by time to live", x="Time a block is kept after use", y=y)
     gaps = study.time_to_reuse()
     if gaps.is_empty() or (longest := gaps["max_s"][0]) is None:
-        return style.empty(ax, gaps.note if gaps.is_empty() else _NO_REUSE)
+        style.empty(ax, gaps.note if gaps.is_empty() else _NO_REUSE)
+        return
     high = max(longest * 1.5, 1)
     table = study.ttl(np.geomspace(min(0.1, high / 1000), high, _POINTS))
-    ax.plot(table["ttl_s"], table["hit_rate"], label="Unbounded cache", **style.line(0))
-    _ceiling(ax, table["hit_rate"][-1])
+    _with_ceiling(ax, table["ttl_s"], table[column], "Unbounded cache")
     ax.set_xscale("log")
     style.duration_axis(ax)
-    return _finish_rates(ax)
 
 
-def _series(table: pl.DataFrame, keys: Sequence[str]) -> list[tuple[str, pl.DataFrame]]:
-    """Each group's name and lines, busiest first."""
-    return [(shapes.key_name(key), part) for key, part in partition(table, keys).items() if key]
+def _grouped(studies: Mapping[str, Reuse], name: str, by: By, share_of: str, ax: Axes) -> None:
+    by = by or ("period" if name in ("totals", "working_set") else None)
+    traces = {key: replace(study.trace) for key, study in studies.items()}  # studies may share a trace
+    of_trace = dict(zip(traces.values(), studies.values(), strict=True))
 
+    def make(trace: Trace, keys: By) -> Table:
+        return getattr(of_trace[trace], name)(keys)
 
-def _rates(table: Table) -> tuple[str, dict[str, str], str]:
-    """A rate that is unknown throughout is not drawn, as it would read as 0."""
-    unit, kinds, main = _RATES[table.name]
-    return (
-        unit,
-        {column: label for column, label in kinds.items() if column == main or table[column].count()},
-        main,
-    )
-
-
-def _over_time(table: Table, ax: Axes | None) -> Axes:
+    table = shapes.on_same_periods(ax, by, lambda keys: several.each(traces.get("", traces), keys, make))
+    style.set_title(ax, table.title)
     if table.is_empty():
-        return style.empty(style.axes(ax, title=table.title), table.note)
-    series = _series(table, table._series)
-    unit, kinds, main = _rates(table)
-    lines = [(name, part, main) for name, part in series[: len(style.COLOURS)]]
-    y = kinds.get(main, unit) + (f", the {len(lines)} busiest" if len(lines) < len(series) else "")
-    ax = style.axes(ax, title=table.title, y=y if series else unit)
-    shapes.time_series(ax, table, lines or [(label, table, column) for column, label in kinds.items()])
-    return _finish_rates(ax)
+        style.empty(ax, table.note)
+    elif name == "working_set":
+        _working_set(table, ax, {study.block_size for study in studies.values()})
+    else:
+        unit, kinds = _TOKEN_RATES if (name, share_of) == ("totals", "tokens") else _RATES[table.name]
+        # A rate that is unknown throughout is not drawn, as it would read as 0.
+        kinds = {key: kind for n, (key, kind) in enumerate(kinds.items()) if not n or table[key].count()}
+        (partial(shapes.over_time, scale="share") if table._period else _groups)(table, ax, kinds, unit)
+    shapes.name_the_absent(table, ax)
 
 
-def _working_set(study: Reuse, period: By, ax: Axes | None) -> Axes:
-    table = study.working_set(period)
-    ax = style.axes(ax, title=f"Working set, per {table._period}", y=f"Blocks of {study.block_size} tokens")
-    if table.is_empty():
-        return style.empty(ax, table.note)
+def _working_set(table: Table, ax: Axes, block_sizes: set[int]) -> None:
+    style.set_title(ax, f"Working set, per {table._period}")
     names = {"working_set_blocks": "Working set", "new_blocks": "New", "distinct_so_far": "Distinct so far"}
-    shapes.time_series(ax, table, [(label, table, column) for column, label in names.items()])
-    style.log_axis(ax, "y", zero=any((table[column] == 0).any() for column in names))
-    style.legend(ax)
-    return ax
+    unit = f"Blocks of {min(block_sizes)} tokens"
+    if canvas.of(ax).label or table._series:  # blocks of different sizes would not compare
+        names, unit = {"working_set_tokens": ""}, "Tokens"
+    shapes.over_time(table, ax, names, unit, "count")
 
 
-def _groups(table: Table, ax: Axes | None) -> Axes:
-    if table.is_empty():
-        return style.empty(style.axes(ax, title=table.title), table.note)
-    series = _series(table.head(_MOST_BARS), table._series) or [("all", table)]
-    unit, kinds, _ = _rates(table)
-    title = table.title + (f", the {len(series)} busiest" if len(series) < table.height else "")
-    ax = style.axes(ax, title=title, x=unit)
-    places = np.arange(len(series))
-    for index, (column, label) in enumerate(kinds.items()):
-        rates = [part[column][0] or 0 for _, part in series]
-        ax.barh(places + 0.4 * index - 0.2, rates, 0.38, color=style.COLOURS[index], label=label)
-    ax.set_yticks(places, [name for name, _ in series])
-    ax.invert_yaxis()
-    ax.set_xlim(0, 1)
+def _groups(table: Table, ax: Axes, columns: shapes.Columns, label: str) -> None:
+    shown = shapes.first_rows(table, ax)
+    places, height = shapes.categories(table, shown, ax), 0.8 / len(columns)
+    for place, (column, name) in enumerate(columns.items()):
+        index, entry = shapes.kind(ax, name)
+        middles, rates = places - 0.4 + (place + 0.5) * height, shown[column].fill_null(0)
+        ax.barh(middles, rates, 0.95 * height, color=style.line(index)["color"], label=entry)
+    ax.set_xlabel(label)
+    style.reach(ax, "x", 0, 1)
     style.percent_axis(ax, "x")
-    style.legend(ax)
-    return ax
 
 
-def _requests(table: Table, ax: Axes | None) -> Axes:
-    x, y = "Share of the request's blocks reused", "Requests at or below"
-    ax = style.axes(ax, title="Reuse per request", x=x, y=y)
-    for index, (column, label) in enumerate(_KINDS.items()):
+def _requests(study: Reuse, ax: Axes, share_of: str) -> None:
+    style.axes(ax, title="Reuse per request", x=f"Share of its {share_of} reused", y="Requests at or below")
+    table, kinds = study.totals("request"), _TOKEN_RATES[1] if share_of == "tokens" else _KINDS
+    canvas.of(ax).one_colour = bool(canvas.of(ax).label)
+    for index, (column, name) in enumerate(kinds.items()):
         if table[column].count():
-            shapes.cdf_line(ax, index, label, cdf(table.lazy().drop_nulls(column), column).collect(), column)
-    ax.set_xlim(-0.05, 1.05)
+            shapes.cdf_line(ax, index, name, cdf(table.lazy().drop_nulls(column), column).collect(), column)
+    style.reach(ax, "x", 1e-9, 1)
     style.percent_axis(ax, "x")
-    return _finish_rates(ax)
+    shapes.rescale(ax, "y", "share")
 
 
-def _popularity(study: Reuse, ax: Axes | None) -> Axes:
-    ax = style.axes(ax, title="Bucket popularity", x="Requests that hold the id, from", y="Share")
+def _popularity(study: Reuse, ax: Axes, share_of: str) -> None:
+    style.axes(ax, title="Bucket popularity", x="Requests that hold the id, from", y="Share")
     table = study.popularity()
-    places = np.log2(table["requests_from"].to_numpy())
-    for index, (column, label) in enumerate((("share_of_ids", "Distinct ids"), ("share_of_uses", "Uses"))):
-        ax.bar(places + 0.4 * index - 0.2, table[column], 0.38, color=style.COLOURS[index], label=label)
-    top = int(places.max(initial=0))
-    powers = range(0, top + 1, top // 8 + 1)
-    ax.set_xticks(powers, [f"{2**power:,}" for power in powers])
-    return _finish_rates(ax)
+    canvas.of(ax).one_colour = bool(canvas.of(ax).label)
+    for index, (column, name) in enumerate((("share_of_ids", "Distinct ids"), ("share_of_uses", "Uses"))):
+        look = style.marked(ax, index, 0.6) | style.series(ax, index, name)
+        ax.plot(table["requests_from"], table[column], **look)
+    shapes.rescale(ax, "x", "log")
+    shapes.rescale(ax, "y", "share")
 
 
 _FIGURES = {"curve": _curve, "policies": _policies, "ttl": _ttl, "popularity": _popularity}

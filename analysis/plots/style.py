@@ -1,16 +1,21 @@
-"""What all figures share. Nothing here changes matplotlib's global settings."""
+"""What all figures share. It follows the user's matplotlib settings, and changes none."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, cast
 
 import matplotlib as mpl
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from analysis.plots import canvas, legends
+from analysis.plots.legends import is_set
+from analysis.plots.ticks import Decades, Fitted
 from traceio.common import words
 from traceio.common.atomic import replacing
 from traceio.common.errors import TraceError
@@ -21,41 +26,138 @@ FORMATS = ("png", "svg", "pdf")
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 2)))
 MARKERS = "osD^vPX"
-COLOUR_MAP = "viridis"
+GREY = "#7a828b"  # shows on white and on black
+_LOOK = ("prop_cycle", "grid", "facecolor", "edgecolor", "linewidth", "spines.top", "spines.right")
+_MARK, _EMPTY = "mark", "empty"  # the `gid` of those texts
 _ROUND_SECONDS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 21600, 86400, 604800, 8640000)
 
 
-def blank(size: tuple[float, float] = SIZE) -> Axes:
+def blank(size: tuple[float, float] | None = None) -> Axes:
     """Axes on a figure that pyplot does not track: for pages and files, with no display and no leak."""
-    return Figure(figsize=size, layout="constrained").add_subplot()
+    return Figure(figsize=size or _size(), layout="constrained").add_subplot()
+
+
+def _size() -> tuple[float, float]:
+    return tuple(mpl.rcParams["figure.figsize"]) if is_set("figure.figsize") else SIZE
 
 
 def axes(ax: Axes | None = None, *, title: str = "", x: str = "", y: str = "") -> Axes:
     """`ax`, or new pyplot axes (which a notebook shows), titled and labelled in the common style."""
-    if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.subplots(figsize=SIZE, layout="constrained")[1]
+    ax = _given(ax)
     set_title(ax, title)
     ax.set(xlabel=x, ylabel=y)
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.grid(True, color="#e6e6e6", linewidth=0.6)
-    ax.set_axisbelow(True)
-    ax.tick_params(labelsize=9)
+    if not ax.has_data() and not is_set(*(f"axes.{key}" for key in _LOOK)):
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.grid(True, color="#e6e6e6", linewidth=0.6)
+        ax.set_axisbelow(True)
     return ax
 
 
-def set_title(ax: Axes, title: str) -> None:
-    ax.set_title(title, loc="left", fontsize=11)
+def _given(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=_size(), layout="constrained")[1]
+
+
+@contextmanager
+def drawing(ax: Axes | None, name: object, title: str | None, marks: Sequence[str]) -> Iterator[Axes]:
+    """One figure, on axes that may hold others. It gets new colours, and the user's own labels stay."""
+    ax = _given(ax)
+    canvas.forget_if_cleared(ax)
+    state, before = canvas.begin(ax, "" if name is None else label(name, 60)), _texts(ax)
+    for reason in [text for text in ax.texts if text.get_gid() == _EMPTY]:
+        reason.remove()
+        ax.tick_params(bottom=True, left=True, labelbottom=True, labelleft=True)
+    try:
+        yield axes(ax)
+    except Exception:
+        _set_texts(ax, before)
+        raise
+    width, height = canvas.room(ax)
+    beside = max(map(len, state.rows), default=0) * canvas.CHARACTER_EM + 1 if state.rows else 5
+    under = 9 if len(ax.get_legend_handles_labels()[1]) > 3 else 5
+    # Beside long row labels, a title ends with the axes and may begin over the labels.
+    flush_right = bool(state.rows) and canvas.is_narrow(ax)
+    ems = {"title": width - (2 if flush_right else beside + 1), "x": width - beside, "y": height - under}
+    texts = _texts(ax)
+    for slot, text in texts.items():
+        if before[slot] != state.written.get(slot, "") or (slot == "title" and ax.get_title()):
+            texts[slot] = before[slot]
+            continue
+        said = state.texts.setdefault(slot, [])
+        said += [text] if text and text not in said else []
+        texts[slot] = state.written[slot] = canvas.wrapped(" / ".join(said), ems[slot])
+    _set_texts(ax, texts if title is None else texts | {"title": title})
+    if flush_right and title is None and ax.get_title(loc="left") == state.written.get("title"):
+        set_title(ax, texts["title"], x=1, ha="right")
+    if marks:
+        state.marks += [mark for mark in marks if mark not in state.marks]
+        mark_synthetic(ax, ", ".join(state.marks))
+    legend(ax)
+
+
+def _texts(ax: Axes) -> dict[str, str]:
+    return {"title": ax.get_title(loc="left"), "x": ax.get_xlabel(), "y": ax.get_ylabel()}
+
+
+def _set_texts(ax: Axes, texts: dict[str, str]) -> None:
+    set_title(ax, texts["title"])
+    ax.set(xlabel=texts["x"], ylabel=texts["y"])
+
+
+def set_title(ax: Axes, title: str, x: float = 0, ha: str = "left") -> None:
+    usual = "medium" if canvas.is_narrow(ax) else 1.1 * mpl.rcParams["font.size"]
+    ax.set_title(
+        title,
+        loc="left",
+        x=x,
+        ha=ha,
+        fontsize=mpl.rcParams["axes.titlesize"] if is_set("axes.titlesize") else usual,
+    )
 
 
 def line(index: int) -> dict[str, Any]:
     """Keyword arguments of `ax.plot` for the series with this index."""
-    return {
-        "color": COLOURS[index % len(COLOURS)],
-        "linestyle": DASHES[index % len(DASHES)],
-        "linewidth": 1.5,
-    }
+    look = {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)]}
+    if is_set("axes.prop_cycle"):
+        cycle = list(mpl.rcParams["axes.prop_cycle"])
+        look |= cycle[index % len(cycle)]
+    return look
+
+
+def series(ax: Axes, index: int, name: str = "") -> dict[str, Any]:
+    """As `line`, for one series of the figure being drawn, with its entry in the legend."""
+    state = canvas.of(ax)
+    look = line(state.colour(index))
+    if state.one_colour:
+        look = line(state.first) | {"linestyle": DASHES[index % len(DASHES)]}
+    return look | {"label": named(ax, name)}
+
+
+def marked(ax: Axes, index: int, size: float) -> dict[str, Any]:
+    """A series' marker. `size` is a share of the style's."""
+    state = canvas.of(ax)
+    marker = MARKERS[(index if state.one_colour else state.colour(index)) % len(MARKERS)]
+    return {"marker": marker, "markersize": size * mpl.rcParams["lines.markersize"]}
+
+
+def named(ax: Axes, name: str) -> str:
+    return ", ".join(filter(None, (canvas.of(ax).label, name)))
+
+
+def guide(ax: Axes, height: float, name: str) -> None:
+    if name not in ax.get_legend_handles_labels()[1]:
+        ax.axhline(height, color=GREY, linewidth=1, linestyle=":", label=name, gid=canvas.GUIDE)
+
+
+def reach(ax: Axes, which: Literal["x", "y"], *values: float) -> None:
+    """Keep these in view, 0 with no margin. Limits stay automatic, so later figures are not cut off."""
+    ax.update_datalim([(value, value) for value in values], updatex=which == "x", updatey=which == "y")
+    if 0 in values and ax.lines:
+        getattr(ax.lines[-1].sticky_edges, which).append(0)
+    ax.autoscale_view()
 
 
 def label(text: object, width: int = 38) -> str:
@@ -65,19 +167,7 @@ def label(text: object, width: int = 38) -> str:
 
 
 def legend(ax: Axes) -> None:
-    """A legend under the axes, where it covers no data."""
-    handles, labels = ax.get_legend_handles_labels()
-    if handles:
-        columns = 4 if max(map(len, labels)) < 16 else 2
-        below = ax.transAxes + mpl.transforms.ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
-        ax.legend(
-            loc="upper center",
-            bbox_to_anchor=(0.5, 0),
-            bbox_transform=below,
-            ncols=columns,
-            fontsize=8,
-            frameon=False,
-        )
+    legends.place(ax)
 
 
 def fix_margins(ax: Axes) -> None:
@@ -96,21 +186,9 @@ def log_axis(ax: Axes, which: Literal["x", "y"], *, zero: bool = False) -> None:
     else:
         scale("log")
     axis = ax.xaxis if which == "x" else ax.yaxis
-    for set_formatter in (axis.set_major_formatter, axis.set_minor_formatter):
-        set_formatter(lambda value, _: short(value))
-    axis.set_minor_locator(ticker.NullLocator() if zero else _BetweenDecades())
-    axis.set_tick_params(which="minor", labelsize=9)
-
-
-class _BetweenDecades(ticker.LogLocator):
-    """Minor ticks only where too few decades are in view to read the axis by. They are slow to draw."""
-
-    def tick_values(self, vmin: float, vmax: float) -> Any:
-        low, high = sorted((vmin, vmax))
-        if high > low * 100:
-            return []
-        self.set_params(subs=(2, 5) if high > low * 4 else tuple(range(2, 10)))
-        return super().tick_values(vmin, vmax)
+    axis.set_major_formatter(lambda value, _: short(value))
+    axis.set_major_locator(Decades(zero))
+    axis.set_minor_locator(ticker.NullLocator())
 
 
 def short(value: float) -> str:
@@ -127,10 +205,9 @@ def percent_axis(ax: Axes, which: Literal["x", "y"] = "y") -> None:
 
 def duration_axis(ax: Axes) -> None:
     """Round lengths of time as the ticks of a logarithmic x axis in seconds."""
-    first, last = ax.get_xlim()
-    ticks = [seconds for seconds in _ROUND_SECONDS if first <= seconds <= last]
-    ax.set_xticks(ticks, [words.duration(seconds) for seconds in ticks])
-    ax.set_xticks([], minor=True)
+    ax.xaxis.set_major_locator(Fitted(_ROUND_SECONDS))
+    ax.xaxis.set_major_formatter(lambda seconds, _: words.duration(seconds))
+    ax.xaxis.set_minor_locator(ticker.NullLocator())
 
 
 def time_unit(span_s: float) -> tuple[str, int]:
@@ -141,29 +218,59 @@ def time_unit(span_s: float) -> tuple[str, int]:
 
 def mark_synthetic(ax: Axes, words: str = "synthetic data") -> None:
     """A figure travels without its page, so it says itself that its data is made up."""
-    text = ax.text(0.99, 0.02, words, ha="right", color="grey", fontsize=7, transform=ax.transAxes)
-    text.set_bbox({"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1})
-    text.set_zorder(1.75)  # over maps, bars and the grid, but never over a line or a marker
+    for old in [text for text in ax.texts if text.get_gid() == _MARK]:
+        old.remove()
+    size = 0.85 * legends.small()
+    text = ax.text(
+        0.99, 0.02, words, ha="right", va="bottom", color=GREY, fontsize=size, transform=ax.transAxes
+    )
+    text.set_bbox({"facecolor": ax.get_facecolor(), "edgecolor": "none", "alpha": 0.85, "pad": 1})
+    text.set(gid=_MARK, zorder=1.75)  # over maps, bars and the grid, but never over a line or a marker
+
+
+def absent(ax: Axes, name: str) -> None:
+    """A legend's entry for what has nothing to draw, which would else go unnoticed."""
+    ax.plot([], [], " ", label=f"{name}: no data", gid=canvas.GUIDE, color=GREY)
 
 
 def empty(ax: Axes, reason: str) -> Axes:
     """Say on the axes why there is nothing to draw."""
-    ax.text(0.5, 0.5, label(reason, 200), ha="center", va="center", wrap=True, transform=ax.transAxes)
-    ax.set(xticks=[], yticks=[])
+    if not (canvas.series(ax) or ax.patches or ax.collections):
+        said = canvas.wrapped(label(reason, 200), canvas.room(ax)[0] - 4)
+        ax.text(0.5, 0.5, said, ha="center", va="center", transform=ax.transAxes, gid=_EMPTY)
+        ax.tick_params(bottom=False, left=False, labelbottom=False, labelleft=False)
+        if not canvas.of(ax).label:
+            return ax
+    absent(ax, canvas.of(ax).label or ax.get_title(loc="left"))
     return ax
 
 
-def write(ax: Axes, target: Path | IO[bytes], kind: str) -> None:
+def write(ax: Axes | Figure, target: Path | IO[bytes], kind: str) -> None:
     # Publishers refuse Type 3 fonts. With a fixed salt and no date, the same figure gives the same bytes.
-    settings: Any = {"pdf.fonttype": 42, "svg.hashsalt": "datasys-trace"}
+    settings: Any = {"pdf.fonttype": 42, "pdf.use14corefonts": False, "svg.hashsalt": "datasys-trace"}
     metadata = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
     with mpl.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # model names come in any script
-        ax.figure.figure.savefig(target, format=kind, dpi=200, metadata=metadata)
+        _lay_out(figure := ax.figure.figure)
+        figure.savefig(target, format=kind, dpi=None if is_set("savefig.dpi") else 200, metadata=metadata)
 
 
-def save(ax: Axes, path: str | Path) -> Path:
-    """Write the figure that holds `ax` as PNG, SVG or PDF, by the path's suffix."""
+def _lay_out(figure: Figure) -> None:
+    """Make room for the labels of a figure that nobody has arranged."""
+    sides = ("left", "right", "bottom", "top")
+    usual = all(
+        getattr(figure.subplotpars, side) == mpl.rcParamsDefault[cast(Any, f"figure.subplot.{side}")]
+        for side in sides
+    )
+    if figure.get_layout_engine() is None and usual and all(ax.get_subplotspec() for ax in figure.axes):
+        figure.set_layout_engine("tight")
+        for ax in figure.axes:
+            if (old := ax.get_legend()) is not None and old.get_gid() == legends.OURS:
+                legend(ax)
+
+
+def save(ax: Axes | Figure, path: str | Path) -> Path:
+    """Write a figure, or the one that holds `ax`, as PNG, SVG or PDF with embedded TrueType fonts."""
     path = Path(path)
     kind = path.suffix.lower().lstrip(".")
     if kind not in FORMATS:

@@ -9,15 +9,15 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from analysis.core.rows import By
+from analysis.core.several import Traces
 from analysis.core.table import Table
-from analysis.plots import shapes, style
+from analysis.plots import canvas, shapes, style
 from analysis.plots.shapes import bars, cdf, curves, dots, over_time
 from analysis.tables.arrivals import arrivals as arrivals_table
 from analysis.tables.latency import latency as latency_table
 from analysis.tables.sessions import sessions as sessions_table
 from analysis.tables.tokens import tokens as tokens_table
 from traceio.common.errors import TraceError
-from traceio.trace import Trace
 
 _LATENCY = "Latency (s)"
 _TTFT = "Time to first token (s)"
@@ -28,7 +28,7 @@ _PEAKS = partial(bars, column="peak_over_mean", label="Peak / mean tokens per ac
 
 
 def _load(table: Table, ax: Axes) -> None:
-    if table._series:
+    if table._series or canvas.of(ax).label:
         style.set_title(ax, f"Requests, per {table._period}")
         return over_time(table, ax, {"requests": ""}, f"Requests per {table._period}")
     columns = {"requests": "requests", "input_tokens": "input tokens", "output_tokens": "output tokens"}
@@ -106,48 +106,82 @@ _FIGURES: dict[str, Callable[[Table, Axes], None]] = {
 }
 
 
-def draw(table: Table, ax: Axes | None = None) -> Axes:
+def draw(table: Table, ax: Axes | None = None, *, label: str | None = None, title: str | None = None) -> Axes:
     """The figure of a table from `summary`, `latency`, `tokens`, `arrivals` or `sessions`.
 
     It shows the 6 busiest groups as lines, or the 20 busiest as bars, and its title says when there are more.
+    `label` names it among the figures on one `ax`. `title` replaces the title, and "" removes it.
     """
     if getattr(table, "name", None) not in _FIGURES:
         raise TraceError(
             "draw takes a table just as summary, latency, tokens, arrivals or sessions gave it. "
             "To draw fewer rows, select them from the trace first."
         )
-    ax = style.axes(ax, title=table.title)
-    if table.is_empty():
-        return style.empty(ax, "Too few rows to draw." if table.used else table.note)
-    _FIGURES[table.name](table, ax)
-    if table._marks:
-        style.mark_synthetic(ax, ", ".join(table._marks))
+    with style.drawing(ax, label, title, table._marks) as ax:
+        style.set_title(ax, table.title)
+        if table.is_empty():
+            style.empty(ax, "Too few rows to draw." if table.used else table.note)
+        else:
+            _FIGURES[table.name](table, ax)
+            shapes.name_the_absent(table, ax)
     return ax
 
 
 def latency(
-    trace: Trace, by: By = None, *, table: str = "cdf", ax: Axes | None = None, **options: Any
+    trace: Traces,
+    by: By = None,
+    *,
+    table: str = "cdf",
+    ax: Axes | None = None,
+    label: str | None = None,
+    title: str | None = None,
+    **options: Any,
 ) -> Axes:
-    """The figure of `analysis.latency` with the same arguments."""
-    return draw(latency_table(trace, by, table=table, **options), ax)
+    """The figure of `analysis.latency` with the same arguments. The others are as for `draw`."""
+    make = partial(latency_table, trace, table=table, **options)
+    return draw(shapes.on_same_periods(ax, by, make), ax, label=label, title=title)
 
 
 def tokens(
-    trace: Trace, by: By = None, *, table: str = "input_cdf", ax: Axes | None = None, **options: Any
+    trace: Traces,
+    by: By = None,
+    *,
+    table: str = "input_cdf",
+    ax: Axes | None = None,
+    label: str | None = None,
+    title: str | None = None,
+    **options: Any,
 ) -> Axes:
-    """The figure of `analysis.tokens` with the same arguments."""
-    return draw(tokens_table(trace, by, table=table, **options), ax)
+    """The figure of `analysis.tokens` with the same arguments. The others are as for `draw`."""
+    make = partial(tokens_table, trace, table=table, **options)
+    return draw(shapes.on_same_periods(ax, by, make), ax, label=label, title=title)
 
 
 def arrivals(
-    trace: Trace, by: By = None, *, table: str = "over_time", ax: Axes | None = None, **options: Any
+    trace: Traces,
+    by: By = None,
+    *,
+    table: str = "over_time",
+    ax: Axes | None = None,
+    label: str | None = None,
+    title: str | None = None,
+    **options: Any,
 ) -> Axes:
-    """The figure of `analysis.arrivals` with the same arguments."""
-    return draw(arrivals_table(trace, by, table=table, **options), ax)
+    """The figure of `analysis.arrivals` with the same arguments. The others are as for `draw`."""
+    make = partial(arrivals_table, trace, table=table, **options)
+    return draw(shapes.on_same_periods(ax, by, make), ax, label=label, title=title)
 
 
 def sessions(
-    trace: Trace, by: By = None, *, table: str = "by_turn", ax: Axes | None = None, **options: Any
+    trace: Traces,
+    by: By = None,
+    *,
+    table: str = "by_turn",
+    ax: Axes | None = None,
+    label: str | None = None,
+    title: str | None = None,
+    **options: Any,
 ) -> Axes:
-    """The figure of `analysis.sessions` with the same arguments."""
-    return draw(sessions_table(trace, by, table=table, **options), ax)
+    """The figure of `analysis.sessions` with the same arguments. The others are as for `draw`."""
+    make = partial(sessions_table, trace, table=table, **options)
+    return draw(shapes.on_same_periods(ax, by, make), ax, label=label, title=title)

@@ -35,10 +35,10 @@ from analysis.core.rows import (
     if_trace,
     refuse_stray,
 )
+from analysis.core.several import Traces, each
 from analysis.core.table import Table
 from analysis.core.timeline import END, Ints, active_spans, beside, limit_lines, spans
 from analysis.tables import windows
-from traceio.trace import Trace
 
 _WEEKDAYS = pl.Enum(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"])
 _WEEK_HOURS = 7 * 24
@@ -54,7 +54,7 @@ _TOKENS = (_INPUT.cast(pl.Float64).fill_null(0) + _OUTPUT.fill_null(0)).alias("t
 
 
 def arrivals(
-    trace: Trace,
+    trace: Traces,
     by: By = None,
     *,
     table: str = "rates",
@@ -77,7 +77,8 @@ def arrivals(
         "idle": partial(windows.idle, top=top),
         "busiest": partial(windows.busiest, window_s=window_s, top=top),
     }
-    return choose(tables, table)(Rows.of(trace, by, groups))
+    make = choose(tables, table)
+    return each(trace, by, lambda one, keys: make(Rows.of(one, keys, groups)))
 
 
 def _token_note(rows: Rows) -> str:

@@ -13,10 +13,10 @@ import polars as pl
 from analysis.core.distribution import cdf, log_bins
 from analysis.core.measures import ARRIVAL, count, percentiles, ratio
 from analysis.core.rows import ENDED, INPUT, OUTPUT, By, Groups, Needs, Rows, Tables, choose, refuse_stray
+from analysis.core.several import Traces, each
 from analysis.core.table import Table
 from analysis.core.timeline import END, in_flight, partial_load
 from traceio.common.errors import TraceError
-from traceio.trace import Trace
 
 LIMITS_S = (1, 2, 5, 10, 30, 60, 120, 300)
 _LATENCY = pl.col("latency_s")
@@ -38,7 +38,7 @@ _FIT_COLUMNS = (
 
 
 def latency(
-    trace: Trace,
+    trace: Traces,
     by: By = None,
     *,
     table: str = "percentiles",
@@ -47,6 +47,7 @@ def latency(
 ) -> Table:
     """One table on latency, which is end minus arrival, over successful requests.
 
+    trace: one, or a dict of named ones, which gives the table a `trace` column.
     by: "model", "status", "session", "user", a kept column, a period ("second" to "month", or "period"
         for one that suits), or several.
     table: "percentiles", "cdf", "over_time", "by_input", "by_output", "per_token", "fit",
@@ -57,7 +58,8 @@ def latency(
     """
     refuse_stray("within_s", within_s is not LIMITS_S, table, "within")
     tables: Tables = {**TABLES, "within": partial(_within, within_s=within_s)}
-    return choose(tables, table)(Rows.of(trace, by, groups))
+    make = choose(tables, table)
+    return each(trace, by, lambda one, keys: make(Rows.of(one, keys, groups)))
 
 
 def _percentiles(rows: Rows, name: str = "percentiles", column: str = "latency_s") -> Table:

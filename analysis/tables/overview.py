@@ -8,6 +8,7 @@ import polars as pl
 
 from analysis.core.measures import ARRIVAL, NS, aggregate, count, percentiles
 from analysis.core.rows import By, Groups, Rows, held
+from analysis.core.several import Traces, each
 from analysis.core.table import FORMAT_VERSION, Table, records
 from traceio.common import words
 from traceio.trace import Trace
@@ -15,15 +16,19 @@ from traceio.trace import Trace
 _MEASURES = ("latency_s", "input_tokens", "output_tokens")
 
 
-def summary(trace: Trace, by: By = None, *, groups: Groups | None = None) -> Table:
+def summary(trace: Traces, by: By = None, *, groups: Groups | None = None) -> Table:
     """Count, sum, mean and percentiles of latency and of both token counts, over successful requests.
 
     The traced TTFT and cached tokens follow, where the trace has them.
     """
-    rows = Rows.of(trace, by, groups)
-    return describe(
-        rows, (*_MEASURES, *held(trace, "ttft_s", "cached_tokens")), "summary", "Latency and tokens"
-    )
+
+    def of(one: Trace, by: By) -> Table:
+        rows = Rows.of(one, by, groups)
+        return describe(
+            rows, (*_MEASURES, *held(one, "ttft_s", "cached_tokens")), "summary", "Latency and tokens"
+        )
+
+    return each(trace, by, of)
 
 
 def describe(rows: Rows, measures: tuple[str, ...], name: str, title: str) -> Table:

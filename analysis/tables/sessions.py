@@ -10,6 +10,7 @@ from analysis.core import labels
 from analysis.core.distribution import cdf, log_bins
 from analysis.core.measures import ARRIVAL, NS, count, percentiles, seconds, total
 from analysis.core.rows import INPUT, SESSION, By, Groups, Kept, Rows, Tables, choose, keys_of
+from analysis.core.several import Traces, each
 from analysis.core.table import Table
 from traceio import links
 from traceio.trace import Trace
@@ -21,7 +22,7 @@ _INPUT = pl.col("input_tokens")
 
 
 def sessions(
-    trace: Trace, by: By = None, *, table: str = "percentiles", groups: Groups | None = None
+    trace: Traces, by: By = None, *, table: str = "percentiles", groups: Groups | None = None
 ) -> Table:
     """One table on sessions. Every request of a session is a turn, a failed one too.
 
@@ -29,9 +30,13 @@ def sessions(
     table: "percentiles", "each", "turns_cdf", "think_cdf" or "by_turn".
     """
     make = choose(TABLES, table)
-    Rows.of(trace)  # refuses what is not a Trace
-    keys = [key for key in keys_of(by) if (key, table) != ("session", "each")]
-    return make(Rows.of(with_turns(trace), keys, groups))
+
+    def of(one: Trace, by: By) -> Table:
+        Rows.of(one)  # refuses what is not a Trace
+        keys = [key for key in keys_of(by) if (key, table) != ("session", "each")]
+        return make(Rows.of(with_turns(one), keys, groups))
+
+    return each(trace, by, of)
 
 
 def with_turns(trace: Trace) -> Trace:

@@ -9,6 +9,7 @@ import polars as pl
 from analysis.core.distribution import cdf, log_bins
 from analysis.core.measures import aggregate, count, over, ratio, total
 from analysis.core.rows import CACHED, COUNTED, INPUT, OUTPUT, By, Groups, Rows, Tables, choose, held
+from analysis.core.several import Traces, each
 from analysis.core.table import Table
 from analysis.tables.overview import describe
 from traceio.trace import Trace
@@ -23,14 +24,17 @@ _LENGTHS = ("input_tokens", "output_tokens")
 _PARAMETERS = ("temperature", "top_p", "max_tokens", "frequency_penalty", "presence_penalty", "seed")
 
 
-def tokens(trace: Trace, by: By = None, *, table: str = "percentiles", groups: Groups | None = None) -> Table:
+def tokens(
+    trace: Traces, by: By = None, *, table: str = "percentiles", groups: Groups | None = None
+) -> Table:
     """One table on token counts, over successful requests whose counts are known.
 
     by, groups: as for `latency`.
     table: "percentiles", "input_cdf", "output_cdf", "joint", "totals", "output_share", "offset",
         "max_tokens", "unknown", "parameters" or "cached".
     """
-    return choose(TABLES, table)(Rows.of(trace, by, groups))
+    make = choose(TABLES, table)
+    return each(trace, by, lambda one, keys: make(Rows.of(one, keys, groups)))
 
 
 def _cdf(rows: Rows, side: str) -> Table:

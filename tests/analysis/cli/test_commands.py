@@ -130,7 +130,7 @@ def test_bad_usage_is_a_line_or_two(run, samples, args):
 
 
 def test_public_names():
-    analyses = {"arrivals", "latency", "reuse", "tokens"}
+    analyses = {"arrivals", "latency", "reuse", "sessions", "tokens"}
     assert set(analysis.__all__) == {*analyses, "EngineCache", "Reuse", "Table", "report", "summary"}
     assert set(plots.__all__) == {*analyses, "draw", "save"}
     assert all(callable(getattr(module, name)) for module in (analysis, plots) for name in module.__all__)

@@ -48,7 +48,7 @@ def test_a_figure_of_sizes_says_whose_cache_it_is(sample):
 
 
 def test_reuse_per_request_is_drawn_as_its_distribution(tiny):
-    bucket, prefix = plots.reuse(traceio.read(tiny), "request", ax=style.blank()).lines
+    prefix, bucket = plots.reuse(traceio.read(tiny), "request", ax=style.blank()).lines
     assert bucket.get_xydata().tolist() == [[0, 0], [0, 0.25], [0.5, 0.5], [2 / 3, 0.75], [1, 1]]
     assert prefix.get_xydata().tolist() == [[0, 0], [0, 0.5], [2 / 3, 0.75], [1, 1]]
 
