@@ -89,7 +89,9 @@ def read(
     else:
         libraries = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
         if libraries & {"polars", "pandas", "pyarrow", "datasets"}:
-            trace = _build([source], type(source).__name__, options, None, run)
+            config = getattr(source, "config_name", None) if "datasets" in libraries else None
+            name = type(source).__name__ if config in (None, "default") else config
+            trace = _build([source], name, options, None, run)
         else:
             paths = sources.files(source if isinstance(source, list | tuple) else [source], tell=True)
             trace = _read_files(paths, options, cache, run)

@@ -117,11 +117,15 @@ def sessions_command(**options: Any) -> None:
 @click.option(
     "--figure-format", type=click.Choice(terminal.FIGURE_FORMATS), default="pdf", help="Default pdf."
 )
+@click.option("--against", multiple=True, metavar="TRACE", help="Compare with this trace, whole. Repeatable.")
+@terminal.kv_options
 @group_option
 @trace_options
-def report_command(trace: Trace, out: Path, **options: Any) -> None:
-    """Write one self-contained HTML page with every analysis."""
-    note(f"Wrote {analysis.report(trace, out, **options)}")
+def report_command(trace: Trace, out: Path, against: tuple[str, ...], **options: Any) -> None:
+    """Write one self-contained HTML page with every analysis, or one that compares traces."""
+    from traceio.reading import read
+
+    note(f"Wrote {analysis.report(trace, out, against=[*map(read, against)], **options)}")
 
 
 def _run(

@@ -72,8 +72,7 @@ def _policies(context: click.Context, parameter: click.Parameter, values: tuple[
 @click.option("--capacity-blocks", metavar="N,...", callback=_sizes, help="Cache sizes, such as 1000,10000.")
 @click.option("--capacity-tokens", metavar="N,...", callback=_sizes, help="Cache sizes in tokens.")
 @click.option("--capacity-gib", metavar="N,...", callback=_sizes, help="Cache sizes in GiB.")
-@click.option("--kv-model", metavar="MODEL", help="For GiB: Qwen3-32B, a config.json, or the bytes a token.")
-@click.option("--kv-dtype", type=click.Choice(["bf16", "fp16", "fp8", "fp32"]), help="Default bf16.")
+@terminal.kv_options
 @click.option("--cache-block-size", type=int, help="Join the trace's blocks into larger ones, such as 64.")
 @click.option(
     "--warmup", type=int, default=0, help="Leading requests that fill the cache but are not scored."

@@ -74,6 +74,14 @@ group_option = click.option(
 )
 
 
+def kv_options(callback: Callable[..., Any]) -> Callable[..., Any]:
+    dtype = click.option(
+        "--kv-dtype", type=click.Choice(["bf16", "fp16", "fp8", "fp32"]), help="Default bf16."
+    )
+    text = "For GiB: Qwen3-32B, a config.json, or the bytes a token."
+    return click.option("--kv-model", metavar="MODEL", help=text)(dtype(callback))
+
+
 def only_for(flag: str, table: str | None, *tables: str) -> str:
     if table not in (None, *tables):
         raise click.UsageError(f"{flag} goes with --table {' or '.join(tables)}, not {table}.")

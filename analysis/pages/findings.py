@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from analysis.core.measures import ARRIVAL, NS
 from analysis.core.table import Table
 from traceio.common.words import duration, number, plural, shorten
 from traceio.trace import Trace
+
+_MANY_TIES, _JITTER_S = 0.2, 0.02
 
 
 def quality(trace: Trace) -> list[str]:
@@ -29,7 +34,26 @@ def quality(trace: Trace) -> list[str]:
     return remarks
 
 
-def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator[str]:
+def clock_step_s(trace: Trace) -> float:
+    """The step of a clock so coarse that many arrivals fall on one tick, and else 0."""
+    gaps = trace.requests.select(ARRIVAL.diff().drop_nulls() / NS).collect().to_series().to_numpy()
+    apart = gaps[gaps > _JITTER_S]
+    if not len(apart) or (gaps == 0).mean() < _MANY_TIES:
+        return 0
+    step_s = float(np.quantile(apart, 0.05, method="lower"))
+    # Requests that were really sent together tie too, but the gaps between them are no multiples of one step.
+    on_ticks = np.abs(apart / step_s - np.round(apart / step_s)) < 0.05
+    return step_s if on_ticks.mean() > 0.9 else 0
+
+
+def clock_remark(step_s: float) -> str:
+    return (
+        f"Arrivals are stamped in batches about {duration(step_s)} apart. Gaps, and peaks and burstiness "
+        "in windows near that length, describe this clock and not the traffic."
+    )
+
+
+def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table], step_s: float) -> Iterator[str]:
     def lines(name: str) -> list[dict[str, Any]]:
         return tables[name].to_dicts() if name in tables else []
 
@@ -68,6 +92,7 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator
                 f"A linear fit on token counts explains {fit['r2']:.0%} of the variance in the "
                 f"latency{whose}, at {number(1000 * fit['s_per_output_token'])} ms for each output token."
             )
+    coarse = f"the trace's clock moves in steps of about {duration(step_s)}"
     rates = {line["per"]: line for line in lines("arrivals.rates")}
     if "second" in rates and rates["second"]["mean_requests"]:
         second = rates["second"]
@@ -76,13 +101,19 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table]) -> Iterator
         yield (
             f"Requests arrive at {number(second['mean_requests'])} a second on average, "
             f"and peak at {second['peak_requests']:,} in one second{minute}."
-        )
+        ) + (f" The peak of a second is inflated: {coarse}." if step_s > 1.1 else "")
     for gaps in lines("arrivals.gaps"):
         if gaps["cv"] is not None:
+            tied = gaps["zero_share"]
+            ties = (
+                f" {tied:.0%} of the gaps are 0, which a coarse clock can cause."
+                if tied >= _MANY_TIES
+                else ""
+            )
             yield (
                 f"The gaps between arrivals have a coefficient of variation of {number(gaps['cv'])} "
                 f"(Poisson arrivals have 1), and the longest lasts {duration(gaps['max_s'])}."
-            )
+            ) + (f" This says little of the traffic: {coarse}." if step_s else ties)
     if load := lines("arrivals.in_flight"):
         yield f"The number of requests in flight peaks at {max(line['peak'] for line in load):,}."
     for window in lines("arrivals.busiest")[:1]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_ROWS = 250
 _OPEN_ROWS = 12
+_NUMBER = re.compile(r"-|[-+]?\d[\d,.]*(e[-+]\d+)?(%| \w+)?")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Titled:
     frame: pl.DataFrame
     title: str
     note: str = ""
+    folded: bool = True  # the rest of a long table opens on a click
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def _block(block: Element) -> str:
     if isinstance(block, Figure):
         return _figure(block)
     if isinstance(block, Titled):
-        return _table(block.frame, block.title, block.note)
+        return _table(block.frame, block.title, block.note, block.folded)
     if isinstance(block, Table):
         return _table(block, block.title, block.account)
     return _table(block, "", "")
@@ -111,29 +114,37 @@ def _figure(figure: Figure) -> str:
     return f'<figure><img alt="{label}" src="{source}">{caption}</figure>'
 
 
-def _table(frame: pl.DataFrame, title: str, note: str) -> str:
+def _table(frame: pl.DataFrame, title: str, note: str, folded: bool = True) -> str:
     heading = f"<h3>{_text(title)}</h3>" if title else ""
     if frame.height > MAX_ROWS:
         note = f"The first {MAX_ROWS} of {frame.height:,} lines. {note}"
     footer = f'<p class="note">{_text(note)}</p>\n'
     if frame.is_empty():
         return heading + footer
-    body = _grid(frame.head(_OPEN_ROWS))
-    if frame.height > _OPEN_ROWS:
+    folded = folded and frame.height > _OPEN_ROWS + 3
+    body = _grid(frame.head(_OPEN_ROWS if folded else MAX_ROWS))
+    if folded:
         rest = frame.head(MAX_ROWS)[_OPEN_ROWS:]
         body += f"<details><summary>{rest.height:,} more</summary>{_grid(rest)}</details>"
     return heading + body + footer
 
 
 def _grid(frame: pl.DataFrame) -> str:
-    kinds = ["" if dtype.is_numeric() else ' class="t"' for dtype in frame.dtypes]
+    kinds = ["" if _holds_numbers(column) else ' class="t"' for column in frame]
 
     def cells(tag: str, texts: Iterable[str]) -> str:
         return "".join(f"<{tag}{kind}>{text}</{tag}>" for kind, text in zip(kinds, texts, strict=True))
 
-    head = cells("th", (_text(name).replace("_", "_<wbr>") for name in frame.columns))
+    head = cells("th", (re.sub(r"([_./])(?=[A-Za-z])", r"\1<wbr>", _text(name)) for name in frame.columns))
     rows = "\n".join(f"<tr>{cells('td', map(escape, map(words.cell, row)))}</tr>" for row in frame.rows())
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></div>'
+
+
+def _holds_numbers(column: pl.Series) -> bool:
+    """Those with a unit or a percent sign line up as the bare ones do."""
+    if column.dtype == pl.String:
+        return all(map(_NUMBER.fullmatch, column.drop_nulls()))
+    return column.dtype.is_numeric()
 
 
 _CSS = """
@@ -152,4 +163,6 @@ table{border-collapse:collapse;font-size:.85rem;font-variant-numeric:tabular-num
 th,td{padding:.2rem .6rem;text-align:right;border-bottom:1px solid #e1e4e8;white-space:nowrap}
 th{border-bottom-color:#57606a;white-space:normal;vertical-align:bottom}
 .t{text-align:left}td.t:last-child{white-space:normal}
+@media(max-width:600px){h1{font-size:1.3rem}ul{padding-left:1.2rem}figure{padding:0}
+table{font-size:.78rem}th,td{padding:.2rem .3rem}td.t:first-child{white-space:normal;min-width:5.5em}}
 """

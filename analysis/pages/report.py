@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from analysis.core.rows import Groups, Rows, held
+from analysis.cache.sizes import bytes_per_token
+from analysis.core.rows import Groups, Rows, held, listed
+from analysis.core.several import Traces, named
 from analysis.core.table import Table
 from analysis.pages import findings
+from analysis.pages.comparison import comparison
 from analysis.pages.page import Element, Figure, Section, write_page
-from analysis.pages.reuse_section import reuse_section
+from analysis.pages.reuse_section import Kv, reuse_section
+from analysis.pages.tidying import figures_of, lacking, tidy
 from analysis.plots import style
-from analysis.plots.tables import draw
 from analysis.tables.arrivals import arrivals
 from analysis.tables.latency import latency
 from analysis.tables.overview import overview, row_sentences, summary
@@ -25,6 +27,7 @@ from analysis.tables.tokens import reuse_without_ids, tokens
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
+from traceio.common.words import distinct
 from traceio.trace import Trace
 
 _REASONING = {"reasoning": ["*thinking*", "*reason*", "*-r1", "*-r1-*", "*qwq*", "*gpt-oss*", "*magistral*"]}
@@ -33,32 +36,59 @@ _STEPS = 45
 
 
 def report(
-    trace: Trace,
+    trace: Traces,
     path: str | Path = "report.html",
     *,
     groups: Groups | None = None,
     figures: str | Path | None = None,
     figure_format: str = "pdf",
+    against: Trace | Sequence[Trace] = (),
+    kv_model: str | Path | int | None = None,
+    kv_dtype: str | None = None,
 ) -> Path:
     """Write one self-contained HTML page, and with `figures` every figure as a file in that folder.
 
     `groups` names the sets of models to compare. By default, reasoning models are guessed from their names.
+    A dict of named traces, or `against`, gives a page that puts them side by side.
+    `kv_model` and `kv_dtype` give cache sizes in GiB, as in `Reuse`.
     """
-    Rows.of(trace)  # refuses what is not a Trace
+    traces = _named(trace, listed(against))
     if figure_format not in style.FORMATS:
         raise TraceError(f"Cannot save figures as {figure_format!r}. Choose from {', '.join(style.FORMATS)}.")
-    refuse_source(trace.files, path)
-    with progress("Analysing", _STEPS, "tables") as advance:
-        sections = _sections(trace, groups, advance)
+    if groups and len(traces) > 1:
+        raise TraceError("A page compares traces or groups of models, not both. Leave out --group.")
+    if kv_model is not None:
+        bytes_per_token(kv_model, kv_dtype)  # a typo shows before the work, not after it
+    sources, kv = [file for one in traces.values() for file in one.files], (kv_model, kv_dtype)
+    refuse_source(sources, path)
+    if len(traces) > 1:
+        title, subtitle = "Traces compared", f"{', '.join(traces)}."
+        sections = comparison(traces, kv)
+    else:
+        ((name, one),) = traces.items()
+        title, subtitle = f"Trace report: {name}", f"It has {one.describe_span()}."
+        title += " (derived)" if one.derived else ""
+        with progress("Analysing", _STEPS, "tables") as advance:
+            sections = _sections(one, groups, kv, advance)
     if figures is not None:
         drawn = [block for section in sections for block in section.blocks if isinstance(block, Figure)]
         files = {Path(figures, f"{figure.name}.{figure_format}"): figure.axes for figure in drawn}
-        refuse_source(trace.files, *files)
+        refuse_source(sources, *files)
         for file, axes in files.items():
             style.save(axes, file)
-    span = f"It has {trace.describe_span()}."
-    subtitle = f"Synthetic data: these figures describe no real service. {span}" if trace.synthetic else span
-    return write_page(path, f"Trace report: {trace.name}", sections, subtitle=subtitle)
+    if made_up := [name for name, one in traces.items() if one.synthetic]:
+        whose = "these figures" if len(made_up) == len(traces) else f"the figures of {', '.join(made_up)}"
+        subtitle = f"Synthetic data: {whose} describe no real service. {subtitle}"
+    return write_page(path, title, sections, subtitle=subtitle)
+
+
+def _named(trace: Traces, against: list[Trace]) -> dict[str, Trace]:
+    given = named(trace) if isinstance(trace, Mapping) else {}
+    traces = [*(given.values() or [trace]), *against]
+    for one in traces:
+        Rows.of(one)  # refuses what is not a Trace
+    names = [*given, *(one.name for one in traces[len(given) :])]
+    return dict(zip(distinct(names), traces, strict=True))
 
 
 class _Tables:
@@ -85,51 +115,41 @@ class _Tables:
         return table
 
 
-def _sections(trace: Trace, groups: Groups | None, advance: Callable[[float], None]) -> list[Section]:
+def _sections(trace: Trace, groups: Groups | None, kv: Kv, advance: Callable[[float], None]) -> list[Section]:
     make = _Tables(trace, advance)
-    statistics = summary(make.hot)
+    statistics, step_s = summary(make.hot), findings.clock_step_s(make.hot)
     facts = overview(make.hot, statistics)
     what, accounting = row_sentences(trace, facts)
     body = [
-        Section("Data quality", [[accounting, *findings.quality(trace)], make(tokens, "unknown", "status")]),
         Section("Latency", _latency(make)),
         *_first_tokens(make),
         *_side_by_side(make, groups),
         Section("Tokens", _tokens(make)),
-        Section("Arrivals", _arrivals(make, facts["duration_s"] or 0)),
+        Section("Arrivals", _arrivals(make, facts["duration_s"] or 0, step_s)),
         *_sessions(make),
         *_callers(trace),
     ]
-    headlines = [what, *findings.headlines(facts, make.made)]
-    without_ids: list[Element] = ["Left out: the trace has no block ids.", *_cached(make)]
+    quality: list[Element] = [[accounting, *findings.quality(trace)], make(tokens, "unknown", "status")]
+    headlines = [what, *findings.headlines(facts, make.made, step_s)]
+    without_ids = _cached(make)
     del make  # its columns make room for the block ids
-    reuse = reuse_section(trace) or Section("Reuse", without_ids)
-    if isinstance(sentences := reuse.blocks[0], list):
-        headlines.append(sentences[0])
-    return [Section("Findings", [headlines, statistics]), *body, reuse]
-
-
-def _figures(*tables: Table) -> list[Element]:
-    """The figures of the tables that have lines, then a sentence for each that has none."""
-    figures: list[Element] = [
-        Figure(draw(t, style.blank()), re.sub(r"\W", "-", "-".join([t.name, *t._series])), t.account)
-        for t in tables
-        if t.height
-    ]
-    return figures + [f"{t.title}: {'too few rows.' if t.used else t.note}" for t in tables if not t.height]
+    if reuse := reuse_section(trace, kv):
+        headlines.append(reuse.blocks[0][0])  # type: ignore[index,arg-type]
+    body.append(reuse or Section("Reuse", [lacking("Reuse", "no block ids"), *without_ids]))
+    return tidy([Section("Findings", [headlines, statistics]), *body, Section("Data quality", quality)])
 
 
 def _latency(make: _Tables) -> list[Element]:
     by = make.by_model
     percentiles = make(latency, "percentiles", by)
     if not percentiles.used:
-        return [percentiles.account]
+        return [percentiles]
     per_token = make(latency, "per_token", by)
     shapes = [make(latency, name) for name in ("cdf", "over_time", "by_input", "by_output")]
     shapes.append(make(latency, "concurrency", by))
     if by:
         shapes += [make(latency, "cdf", by), percentiles, per_token]
-    return [*_figures(*shapes), percentiles, make(latency, "within"), per_token, make(latency, "fit", by)]
+    return [*figures_of(*shapes), percentiles, make(latency, "within"), per_token, make(latency, "fit", by)]
 
 
 def _first_tokens(make: _Tables) -> list[Section]:
@@ -141,14 +161,16 @@ def _first_tokens(make: _Tables) -> list[Section]:
         make(latency, "ttft_by_input"),
     ]
     tables = [make(latency, name, make.by_model) for name in ("ttft", "tpot")]
-    return [Section("Time to first token", [*_figures(*shapes), *tables])]
+    return [Section("Time to first token", [*figures_of(*shapes), *tables])]
 
 
 def _sessions(make: _Tables) -> list[Section]:
     if "session" not in make.held:
         return []
     shapes = [make(sessions, name) for name in ("turns_cdf", "think_cdf", "by_turn")]
-    return [Section("Sessions", [*_figures(*shapes), make(sessions, "percentiles"), make(sessions, "each")])]
+    return [
+        Section("Sessions", [*figures_of(*shapes), make(sessions, "percentiles"), make(sessions, "each")])
+    ]
 
 
 def _callers(trace: Trace) -> list[Section]:
@@ -157,7 +179,7 @@ def _callers(trace: Trace) -> list[Section]:
     for name in held(trace, "user", *trace.kept):
         totals = tokens(trace, [name], table="totals")
         tables = [totals, latency(trace, [name]), tokens(trace, [name], table="cached")]
-        sections.append(Section(f"By {name}", [*_figures(totals), *(t for t in tables if t.used)]))
+        sections.append(Section(f"By {name}", [*figures_of(totals), *(t for t in tables if t.used)]))
     return sections
 
 
@@ -168,7 +190,7 @@ def _cached(make: _Tables) -> list[Element]:
     sentences: list[Element] = [*reuse_without_ids(make.whole)]
     if "cached_tokens" not in make.held:
         return sentences
-    return [*sentences, *_figures(make(tokens, "cached", "period")), make(tokens, "cached", make.by_model)]
+    return [*sentences, *figures_of(make(tokens, "cached", "period")), make(tokens, "cached", make.by_model)]
 
 
 def _side_by_side(make: _Tables, groups: Groups | None) -> list[Section]:
@@ -178,7 +200,7 @@ def _side_by_side(make: _Tables, groups: Groups | None) -> list[Section]:
         return []
     members = "; ".join(f"{name}: {m if isinstance(m, str) else ', '.join(m)}" for name, m in chosen.items())
     origin = "" if groups else " These patterns are a guess from the names; set your own with --group."
-    blocks = _figures(make(latency, "cdf", groups=chosen), lengths)
+    blocks = figures_of(make(latency, "cdf", groups=chosen), lengths)
     table = summary(make.hot, groups=chosen)
     return [Section("Groups of models", [f"Models by name. {members}.{origin}", *blocks, table])]
 
@@ -193,27 +215,25 @@ def _tokens(make: _Tables) -> list[Element]:
     shapes += [make(tokens, "joint"), make(tokens, "output_share")]
     if by:
         shapes.append(totals)
-    return [*_figures(*shapes), *tables]
+    return [*figures_of(*shapes), *tables]
 
 
-def _arrivals(make: _Tables, duration_s: float) -> list[Element]:
+def _arrivals(make: _Tables, duration_s: float, step_s: float) -> list[Element]:
     by = make.by_model
     rates = make(arrivals, "rates")
     if not rates.used:
-        return [rates.account]
+        return [rates]
     peaks, errors = make(arrivals, "peaks", by), make(arrivals, "errors")
     shapes = [make(arrivals, name) for name in ("over_time", "gap_cdf", "burstiness", "in_flight")]
     tables = [rates, make(arrivals, "gaps"), peaks, make(arrivals, "idle"), make(arrivals, "busiest")]
     if by:
         shapes += [make(arrivals, "over_time", by), peaks]
         tables.append(make(arrivals, "busiest", by, top=1))
-    remarks = []
-    if errors["failed"].sum():
+    remarks = [findings.clock_remark(step_s)] if step_s else []
+    if errors["failed"].sum() or not errors.used:
         shapes.append(errors)
     else:
-        remarks.append(f"Error rate: {'no selected request failed.' if errors.used else errors.note}")
+        remarks.append("No selected request failed.")
     if duration_s >= 86400:
         shapes.append(make(arrivals, "heatmap"))
-    else:
-        remarks.append("Requests by hour and weekday: the trace is shorter than a day.")
-    return [*_figures(*shapes), *remarks, *tables]
+    return [*remarks, *figures_of(*shapes), *tables]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -16,28 +17,36 @@ from traceio.trace import Trace
 if TYPE_CHECKING:
     from analysis.cache.study import Reuse
 
+Kv = tuple[str | Path | int | None, str | None]  # `kv_model` and `kv_dtype`
+
 # The file's stem, then the table, its grouping and the caption.
 _FIGURES = {
     "curve": ("curve", None, "Exact at every size. Only a leading run of cached blocks counts as hits."),
     "ttl": ("ttl", None, "Every use renews a block, and nothing else evicts it."),
-    "over-time": ("totals", "period", "Hits over blocks in each period, with no eviction."),
+    "over-time": ("totals", "period", "Reused over all prompt tokens in each period, with no eviction."),
     "requests": ("totals", "request", "The share of requests that reuse at most this much of their prompt."),
     "working-set": ("working_set", None, "Distinct prefix blocks used in each period."),
     "popularity": ("popularity", None, "A use is one request that holds the id, at any position."),
 }
 
 
-def reuse_section(trace: Trace) -> Section | None:
+def study_of(trace: Trace, kv: Kv) -> Reuse | None:
     """None where the trace has no block ids."""
     if trace.block_size is None:
         return None
     from analysis.cache.demand import NoBlockIds
     from analysis.cache.study import Reuse
-    from analysis.plots import reuse_plots, style
 
     try:
-        study = Reuse(trace)
+        return Reuse(trace, kv_model=kv[0], kv_dtype=kv[1])
     except NoBlockIds:
+        return None
+
+
+def reuse_section(trace: Trace, kv: Kv = (None, None)) -> Section | None:
+    from analysis.plots import reuse_plots, style
+
+    if (study := study_of(trace, kv)) is None:
         return None
     totals, models = study.totals(), study.totals("model")
     beside = recorded(study)
@@ -61,7 +70,7 @@ def reuse_section(trace: Trace) -> Section | None:
         figures["models"] = ("totals", "model", "Ids of different models never match.")
     if trace.quality.duplicates and trace.with_duplicates():
         tables.append(duplicates := study.duplicates())
-        without, kept, _ = duplicates["prefix_rate"]
+        without, kept, _ = duplicates["prefix_token_rate"]
         sentences.append(
             f"Keeping the rows exported twice would move prefix reuse from {without:.1%} to {kept:.1%}."
         )
@@ -71,7 +80,7 @@ def reuse_section(trace: Trace) -> Section | None:
             tables.append(published)
     blocks: list[Element] = [sentences]
     for name, (table, by, caption) in figures.items():
-        ax = reuse_plots.reuse(study, by, table=table, ax=style.blank())
+        ax = reuse_plots.reuse(study, by, table=table, ax=style.blank(), share_of="tokens")
         blocks.append(Figure(ax, f"reuse-{name}", caption))
     return Section("Reuse", [*blocks, *tables])
 

@@ -46,7 +46,7 @@ def place(ax: Axes) -> None:
     size = mpl.rcParams["font.size"]
     each = (max(map(len, labels)) * canvas.CHARACTER_EM + _HANDLE_EM) * small() / size
     columns = min(max(int((canvas.room(ax)[0] - 1) / each), 1), 4)
-    below = (3.1 + 1.2 * ax.get_xlabel().count("\n")) * size / 72
+    below = (3.3 + 1.2 * ax.get_xlabel().count("\n")) * size / 72
     # Centred on its cell where it has the figure's width, as long row labels push the axes aside.
     across = ax.figure.transSubfigure if len(ax.figure.axes) == 1 else ax.transAxes
     anchor: Any = mpl.transforms.blended_transform_factory(across, ax.transAxes)

@@ -66,27 +66,47 @@ def reuse(
     share_of = share_of or ("tokens" if isinstance(source, Mapping) else "blocks")
     _check(table, by, policies, share_of)
     sources = several.named(source) if isinstance(source, Mapping) else {"": source}
-    studies = {name: one if isinstance(one, Reuse) else Reuse(one) for name, one in sources.items()}
+    # Among several, a trace with no block ids is named in the legend, as in the other figures.
+    bare = [name for name, one in sources.items() if isinstance(one, Trace) and one.block_size is None]
+    bare = bare if len(bare) < len(sources) else []
+    studies = {
+        name: one if isinstance(one, Reuse) else Reuse(one)
+        for name, one in sources.items()
+        if name not in bare
+    }
     said = [mark for study in studies.values() for mark in marks(study.trace)]
     with style.drawing(ax, label, title, list(dict.fromkeys(said))) as ax:
         if table in _GROUPED and by != "request":
             _grouped(studies, table, by, share_of, ax)
-            return ax
-        in_gib = all(study.bytes_per_token for study in studies.values())
-        if table in ("curve", "policies") and canvas.of(ax).units.setdefault("gib", in_gib) > in_gib:
-            raise TraceError(
-                "These axes are in GiB. Pass analysis.Reuse(trace, kv_model=...), or draw this first."
-            )
-        figure = (
-            partial(_policies, wanted=policies) if policies is not None else _FIGURES.get(table, _requests)
-        )
-        prefix, titles = canvas.of(ax).label, []
-        for name, study in studies.items():
-            canvas.begin(ax, ", ".join(filter(None, (prefix, name and style.label(name)))))
-            figure(study, ax, share_of)
-            titles.append(ax.get_title(loc="left"))
-        style.set_title(ax, ", ".join(dict.fromkeys(part for text in titles for part in text.split(", "))))
+        else:
+            _in_turn(studies, list(sources), table, policies, share_of, ax)
+        for name in bare:
+            style.absent(ax, style.label(name))
     return ax
+
+
+def _in_turn(
+    studies: Mapping[str, Reuse],
+    names: list[str],
+    table: str,
+    policies: Policies | None,
+    share_of: str,
+    ax: Axes,
+) -> None:
+    """Each study's own figure, in the colour of its place among the names."""
+    in_gib = all(study.bytes_per_token for study in studies.values())
+    if table in ("curve", "policies") and canvas.of(ax).units.setdefault("gib", in_gib) > in_gib:
+        raise TraceError(
+            "These axes are in GiB. Pass analysis.Reuse(trace, kv_model=...), or draw this first."
+        )
+    figure = partial(_policies, wanted=policies) if policies is not None else _FIGURES.get(table, _requests)
+    prefix, first, titles = canvas.of(ax).label, canvas.of(ax).first, []
+    for name, study in studies.items():
+        state = canvas.begin(ax, ", ".join(filter(None, (prefix, name and style.label(name)))))
+        state.first = first + names.index(name)
+        figure(study, ax, share_of)
+        titles.append(ax.get_title(loc="left"))
+    style.set_title(ax, ", ".join(dict.fromkeys(part for text in titles for part in text.split(", "))))
 
 
 def _check(table: str, by: By, policies: object, share_of: str) -> None:

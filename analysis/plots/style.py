@@ -79,7 +79,8 @@ def drawing(ax: Axes | None, name: object, title: str | None, marks: Sequence[st
     beside = max(map(len, state.rows), default=0) * canvas.CHARACTER_EM + 1 if state.rows else 5
     under = 9 if len(ax.get_legend_handles_labels()[1]) > 3 else 5
     # Beside long row labels, a title ends with the axes and may begin over the labels.
-    flush_right = bool(state.rows) and canvas.is_narrow(ax)
+    too_long = len(ax.get_title(loc="left")) * canvas.CHARACTER_EM > width - beside - 1
+    flush_right = bool(state.rows) and too_long
     ems = {"title": width - (2 if flush_right else beside + 1), "x": width - beside, "y": height - under}
     texts = _texts(ax)
     for slot, text in texts.items():

@@ -54,10 +54,10 @@ class Decades(Fitted):
         low = 1 if self._zero else max(low, 1e-300)
         powers = range(math.floor(math.log10(low)), math.floor(math.log10(max(high, low))) + 1)
         zero = [0.0] if self._zero else []
-        for steps, below in ((range(1, 10), 4), ((1, 2, 5), 100), ((1, 3), 100)):
+        for steps, below in ((range(1, 10), 4), ((1, 2, 5), 100), ((1, 3), 300)):
             if high < low * below:
                 yield zero + [step * 10.0**power for power in powers for step in steps]
         for stride in range(1, len(powers) + 1):
             ticks = [10.0**power for power in powers if power % stride == 0]
             yield zero + ticks
-            yield zero + ticks[self._zero :]
+            yield zero + ticks[len(zero) :]

@@ -3,10 +3,12 @@
 import re
 from html.parser import HTMLParser
 
+import datasets
 import pytest
 
 import analysis
 import traceio
+from analysis.pages.findings import clock_step_s
 from analysis.pages.page import Figure
 from analysis.pages.reuse_section import reuse_section
 from tests.analysis.cache.traces import make_trace
@@ -72,3 +74,54 @@ def test_the_findings_state_the_traces_own_figures(tmp_path):
     assert "909 input and 50,500 output tokens" in text
     assert "100% of the variance in the latency, at 100 ms for each output token" in text
     assert "in flight peaks at 50." in text
+
+
+def batches(step_s, jitter_s=0):
+    """Mooncake-like rows that arrive four at a time."""
+    times = [n // 4 * step_s + jitter_s * (n // 4) ** 2 for n in range(80)]
+    lists = [[1, n % 5, 100 + n] for n in range(80)]
+    return make_trace(lists, seconds=times, input_tokens=[9] * 80, output_tokens=[2] * 80)
+
+
+def test_a_page_has_no_empty_part_and_one_ceiling(tmp_path):
+    path = analysis.report(
+        batches(3), tmp_path / "a.html", kv_model="Qwen3-8B", figures=tmp_path, figure_format="svg"
+    )
+    text = Page(path).text
+    assert "Rows used" not in text and "Not available" not in text and "Latency</h2>" not in path.read_text()
+    assert "Latency; Requests in flight: no end time." in text
+    assert (
+        "at most 85.6% of the prompt tokens" in text
+        and "Ceiling, 85.6%" in (tmp_path / "reuse-curve.svg").read_text()
+    )
+    assert "GiB at 147,456 bytes" in text and "0.855" not in text
+    assert text.count("clock moves in steps of about 3 s") == 2
+
+
+def test_requests_that_were_sent_together_are_not_blamed_on_the_clock():
+    assert [clock_step_s(batches(*args)) for args in ((3,), (1,), (3, 0.1))] == [3, 1, 0]
+    assert clock_step_s(trace_of([{"at": n * NS} for n in range(50)])) == 0
+
+
+def test_a_data_set_is_titled_by_its_config():
+    rows = datasets.Dataset.from_list([{"arrival_s": 0, "input_tokens": 1, "output_tokens": 1}])
+    assert traceio.read(rows).name == "Dataset"
+    rows.info.config_name = "qwen3-32b-buckets"
+    assert traceio.read(rows).name == "qwen3-32b-buckets"
+
+
+def test_traces_side_by_side(run, tiny, tmp_path):
+    traceio.reshape(tiny, tmp_path / "long.parquet", outputs=3, speed=2)
+    out = tmp_path / "both.html"
+    assert run("report", tiny, "--against", tmp_path / "long.parquet", "--against", tiny, "-o", out)[0] == 0
+    text = Page(out).text
+    assert "tiny.jsonl (1)long.parquetchangetiny.jsonl (3)change" in text
+    assert "Output tokens, mean13+200%1+0.0%" in text and "Duration3 s1.5 s-50.0%" in text
+    assert "long.parquet: Derived, not recorded: from tiny.jsonl; outputs x3; speed x2." in text
+    with pytest.raises(traceio.TraceError, match="tiny.jsonl"):
+        analysis.report(TRACES["one row"], tiny, against=traceio.read(tiny))
+
+
+def test_odd_traces_and_odd_names_side_by_side(tmp_path):
+    page = Page(analysis.report({"change": MARKED, "<i>": batches(1), **TRACES}, tmp_path / "a.html"))
+    assert not page.tags & {"script", "b", "i"} and all(name in page.text for name in TRACES)
