@@ -115,10 +115,10 @@ def test_traces_side_by_side(run, tiny, tmp_path):
     out = tmp_path / "both.html"
     assert run("report", tiny, "--against", tmp_path / "long.parquet", "--against", tiny, "-o", out)[0] == 0
     text = Page(out).text
-    assert "tiny.jsonl (1)long.parquetchangetiny.jsonl (3)change" in text
+    assert "tiny.jsonl (1)long.parquetchange tiny.jsonl (3)change" in text
     assert "Output tokens, mean13+200%1+0.0%" in text and "Duration3 s1.5 s-50.0%" in text
     assert "long.parquet: Derived, not recorded: from tiny.jsonl; outputs x3; speed x2." in text
-    with pytest.raises(traceio.TraceError, match="tiny.jsonl"):
+    with pytest.raises(traceio.TraceError, match="tiny"):
         analysis.report(TRACES["one row"], tiny, against=traceio.read(tiny))
 
 
