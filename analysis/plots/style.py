@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from analysis.plots import canvas, legends
 from analysis.plots.legends import is_set
-from analysis.plots.ticks import Decades, Fitted
+from analysis.plots.ticks import Decades, Thinned
 from traceio.common import words
 from traceio.common.atomic import replacing
 from traceio.common.errors import TraceError
@@ -206,7 +206,7 @@ def percent_axis(ax: Axes, which: Literal["x", "y"] = "y") -> None:
 
 def duration_axis(ax: Axes) -> None:
     """Round lengths of time as the ticks of a logarithmic x axis in seconds."""
-    ax.xaxis.set_major_locator(Fitted(_ROUND_SECONDS))
+    ax.xaxis.set_major_locator(Thinned(_ROUND_SECONDS))
     ax.xaxis.set_major_formatter(lambda seconds, _: words.duration(seconds))
     ax.xaxis.set_minor_locator(ticker.NullLocator())
 

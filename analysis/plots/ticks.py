@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import ticker
 
 
-class Fitted(ticker.Locator):
+class Thinned(ticker.Locator):
     """Those of some ticks that are in view, thinned until their labels have room."""
 
     def __init__(self, ticks: Sequence[float] = ()) -> None:
@@ -44,7 +44,7 @@ class Fitted(ticker.Locator):
         return super().nonsingular(v0, v1)
 
 
-class Decades(Fitted):
+class Decades(Thinned):
     """Powers of ten, with steps between them only where too few are in view to read the axis by."""
 
     def __init__(self, zero: bool) -> None:

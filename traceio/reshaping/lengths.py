@@ -33,7 +33,7 @@ def prompts(
     old = Prefixes.of(rows, block_size)
     shared = np.zeros(len(rows), np.int64)
     if of_common != 1:
-        shared = np.minimum(split(rows, old, block_size, common)[0] * block_size, old.tokens)
+        shared = np.minimum(split(rows, old, common)[0] * block_size, old.tokens)
         if not shared.any():
             raise TraceError("No prefix is common to several sessions, so --prefixes has nothing to scale.")
     added = pl.Series(shared * (of_common - 1.0))

@@ -17,7 +17,6 @@ from traceio.values.chain import Chain, flat
 # How many sessions make a prefix common. One caller's questions on one document look like several
 # conversations, so sessions that were only inferred need more.
 _LABELLED, _INFERRED = 2, 10
-_TAIL_TOKENS = 16  # a follow-up may change the end of the prompt before it, where the template opens a reply
 _BATCH_ROWS = 20_000
 
 
@@ -45,7 +44,7 @@ class Prefixes:
         return cls(nodes, starts, listed, np.where(fits, given, listed * block_size))
 
 
-def split(rows: pl.DataFrame, prefixes: Prefixes, block_size: int, least: int | None) -> tuple[Ints, Ints]:
+def split(rows: pl.DataFrame, prefixes: Prefixes, least: int | None) -> tuple[Ints, Ints]:
     """For each request, how many of its first blocks are common, and its party, numbered from 0.
 
     A prefix is common once `least` sessions use it. A party is the sessions that private prefixes join.
@@ -53,8 +52,7 @@ def split(rows: pl.DataFrame, prefixes: Prefixes, block_size: int, least: int | 
     layout, distinct = (prefixes.nodes, prefixes.starts, prefixes.listed), prefixes.nodes.max(initial=-1) + 1
     session = sessions(rows)
     labelled = rows.select(links.IN_SESSION).to_series().to_numpy() | (np.bincount(session)[session] > 1)
-    tail = 1 + _TAIL_TOKENS // block_size
-    _follow(*layout, prefixes.tokens, labelled, tail, np.full(distinct, -1), session)
+    _follow(*layout, prefixes.tokens, labelled, np.full(distinct, -1), session)
     inferred = np.clip(len(np.unique(session[~labelled])) // 2, _LABELLED, _INFERRED)
     weights = 1 / (np.full(len(rows), least) if least else np.where(labelled, _LABELLED, inferred))
     common, peers = np.zeros((2, len(rows)), np.int64)
@@ -68,9 +66,12 @@ def split(rows: pl.DataFrame, prefixes: Prefixes, block_size: int, least: int | 
 @kernel
 def _follow(
     nodes: Ints, starts: Ints, listed: Ints, tokens: Ints,
-    labelled: NDArray[np.bool_], tail: int, latest: Ints, session: Ints,
+    labelled: NDArray[np.bool_], latest: Ints, session: Ints,
 ) -> None:  # fmt: skip
-    """With no session, a request takes that of the last one with its longest prefix, if it extends it."""
+    """With no session, a request takes that of the last one with its longest prefix, if it extends it.
+
+    Half of that prompt is enough: its end may differ by a partial block, which scaling makes many.
+    """
     for request in range(len(starts)):
         if labelled[request]:
             continue
@@ -79,7 +80,7 @@ def _follow(
             if latest[node] >= 0:
                 before, shared = latest[node], shared + 1
             latest[node] = request
-        if shared and shared >= listed[before] - tail and tokens[request] > tokens[before]:
+        if shared and 2 * shared >= listed[before] and tokens[request] > tokens[before]:
             session[request] = session[before]
 
 

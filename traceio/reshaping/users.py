@@ -29,7 +29,7 @@ def scaled(
     """`tag` makes the copies' names differ from those of any earlier copies."""
     limit(*(count * factor for count in size(rows.lazy())))
     if block_size:
-        shared, party = prefixes.split(rows, prefixes.Prefixes.of(rows, block_size), block_size, common)
+        shared, party = prefixes.split(rows, prefixes.Prefixes.of(rows, block_size), common)
     else:
         shared, party = np.zeros(len(rows), np.int64), sessions(rows)
     draws = np.random.RandomState(seed % 2**32)  # numpy never changes this stream

@@ -95,6 +95,15 @@ def test_new_users_share_the_common_prefixes_and_no_others(users, labelled):
     assert len(set(times)) > 0.99 * len(times)
 
 
+def test_a_long_conversation_stays_private_when_its_prompts_were_scaled():
+    rows = [
+        {"at": n * NS, "block_ids": [*range(9 + n), 99 + n], "input_tokens": (10 + n) * 512}
+        for n in range(40)
+    ]
+    trace = trace_of(rows, block_size=512).reshape(prompts=1.3)
+    assert totals(trace.reshape(users=3))["prefix_hits"] == 3 * totals(trace)["prefix_hits"]
+
+
 def test_doubling_half_of_the_users_is_like_having_them_all():
     real, made = (analysis.Reuse(trace) for trace in (chat(4000, 1), chat(2000, 2).reshape(users=2)))
     sizes = [500, 1500, 3000, 10**6]
