@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core import event
-from numba.extending import is_jitted, register_jitable
+from numba.extending import _Intrinsic, is_jitted, register_jitable
 
 from traceio.common.cache import cache_dir
 from traceio.common.display import note
@@ -68,7 +68,11 @@ def _borrowed(module: str, seen: set[str]) -> set[str]:
     found = set()
     for value in vars(sys.modules[module]).values():
         is_tuple = isinstance(value, type) and hasattr(value, "_fields")
-        compiled = is_jitted(value) or (inspect.isfunction(value) and value in _STEPS)
+        compiled = (
+            is_jitted(value)
+            or isinstance(value, _Intrinsic)
+            or (inspect.isfunction(value) and value in _STEPS)
+        )
         if (is_tuple or compiled) and (other := value.__module__) not in seen:
             seen.add(other)
             found |= {other} | _borrowed(other, seen)

@@ -104,7 +104,7 @@ class Build:
     def _parts(self, sources: Sequence[Any]) -> Generator[Callable[[], Typed | None], None, None]:
         """Each source's parts, and then a task that gives None. This may run ahead, in another thread."""
         files = isinstance(sources[0], Path)
-        total = sum(path.stat().st_size for path in sources) if files else None
+        total = self._bytes = sum(path.stat().st_size for path in sources) if files else 0
         with progress(f"Reading {self._name}", total, "bytes" if files else "rows") as advance:
             for source in sources:
                 self._opened.append(into := _Input(str(source) if len(sources) > 1 else self._name))
@@ -199,8 +199,11 @@ class Build:
             if (head := next(text, None)) is None:
                 yield None
                 return
-            read = jsonbatches.read if jsonlines.is_json(head) else csvbatches.read
-            yield *read(itertools.chain([head], text), name, options, source), "line"
+            text = itertools.chain([head], text)
+            if jsonlines.is_json(head):
+                yield *jsonbatches.read(text, name, options, source, self._bytes), "line"
+            else:
+                yield *csvbatches.read(text, name, options, source), "line"
 
     def _take_over(self, facts: dict[str, Any], into: _Input) -> None:
         """What a converted file knows beyond its rows."""

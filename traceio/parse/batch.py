@@ -64,14 +64,22 @@ def from_rows(
     if layout.has_prompts or keys.intersection(layout.names(*PROMPTS, "body")):
         bodies = (_request(row, named, layout) for row, named in zip(rows, flat, strict=True))
         columns["body"] = pl.Series("body", list(bodies), pl.String)
+    examples = examples_of(flat, objects, layout.samples)
+    return Batch(columns, pl.Series(numbers, dtype=pl.Int64), size, faults, passed, examples)
+
+
+def examples_of(
+    flat: Sequence[Mapping[str, Any]], objects: Container[str], samples: Mapping[str, Sequence[Any]]
+) -> dict[str, Any]:
+    """The first value of each name that has no samples, in the order of their rows."""
     examples: dict[str, Any] = {}
-    new = {name for name in keys - objects if not layout.samples.get(name)}
+    new = {name for name in set().union(*flat) if name not in objects and not samples.get(name)}
     for row in flat:
         if not new.isdisjoint(row) and len(examples) < _MAX_EXAMPLES:
             found = [name for name in row if name in new and row[name] is not None]
             examples |= {name: row[name] for name in found}
             new.difference_update(found)
-    return Batch(columns, pl.Series(numbers, dtype=pl.Int64), size, faults, passed, examples)
+    return examples
 
 
 def first_examples(*examples: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """JSON lines into batches, fast.
 
-msgspec decodes each line into a record with exactly the keys and kinds of value seen so far. It converts
-nothing and rejects anything else, and a block that it rejects goes the plain way, line by line.
+Two parsers take lines with exactly the keys and kinds of value seen so far, and convert nothing: the compiled
+scanner for a large source, and msgspec. What they reject goes the plain way, line by line.
 """
 
 from __future__ import annotations
@@ -22,16 +22,19 @@ from traceio.formats.choice import choose_format, choose_layout
 from traceio.formats.known import Options
 from traceio.formats.record import BadRow, Layout
 from traceio.parse import jsonlines, unfolding
-from traceio.parse.batch import HEAD_ROWS, Batch, Parse, cut, first_examples, from_rows, gather
+from traceio.parse.batch import HEAD_ROWS, Batch, Parse, cut, first_examples, from_rows, gather, join
 from traceio.parse.jsonkeys import Field, Keys, is_numeric
 from traceio.parse.textfile import Block, is_blank, numbered
-from traceio.values import coerce
+from traceio.values import coerce, vectors
 
+# Loading the compiled scanner pays from these sizes on. Ids and nested values are slow without it.
+_SCAN_BYTES, _SCAN_SLOW_BYTES = 96 << 20, 8 << 20
+_PROBED_LINES = 20
 _NULL = msgspec.Raw(b"null")
 
 
 def read(
-    text: Iterator[bytes], name: str, options: Options, path: Path | None = None
+    text: Iterator[bytes], name: str, options: Options, path: Path | None = None, source_bytes: int = 0
 ) -> tuple[Layout, Iterator[Parse]]:
     start = next(text)
     blocks = jsonlines.blocks(itertools.chain([start], text), name, _holds_pages(start, name, options))
@@ -53,7 +56,7 @@ def read(
         records = ((number, _parse(line)) for number, line in numbered(blocks) if not is_blank(line))
         return unfolding.read(records, format, name, options, path)
     layout = choose_layout(name, rows, options, keys_vary=True)
-    return layout, parts(blocks, layout, rows, options.skip_bad)
+    return layout, parts(blocks, layout, rows, options.skip_bad, source_bytes)
 
 
 def _holds_pages(start: bytes, name: str, options: Options) -> bool:
@@ -66,16 +69,61 @@ def _holds_pages(start: bytes, name: str, options: Options) -> bool:
 
 
 def parts(
-    blocks: Iterable[Block], layout: Layout, head: Sequence[dict[str, Any]], skip_bad: bool
+    blocks: Iterable[Block], layout: Layout, head: Sequence[dict[str, Any]], skip_bad: bool, source_bytes: int
 ) -> Iterator[Parse]:
-    keys = Keys(layout).with_rows(head)
+    """`source_bytes` is the stored size of this file and of those that are read with it."""
+    keys, size = Keys(layout).with_rows(head), 0
+    slow = any(field.role == "block_ids" or field.is_object for field in keys.fields)
     for held in cut(blocks, Block.size):
-        yield partial(_parse_part, held, keys, skip_bad)
+        size += sum(map(Block.size, held))
+        large = max(size, source_bytes) >= (_SCAN_SLOW_BYTES if slow else _SCAN_BYTES)
+        yield partial(_parse_part, held, keys, skip_bad, large and bool(keys.fields))
 
 
-def _parse_part(blocks: list[Block], keys: Keys, skip_bad: bool) -> Batch:
-    batch = gather(_batches(blocks, keys), skip_bad)
+def _parse_part(blocks: list[Block], keys: Keys, skip_bad: bool, scan: bool) -> Batch:
+    batch = _scanned(blocks, keys, skip_bad) if scan else None
+    if batch is None:
+        batch = gather(_batches(blocks, keys), skip_bad)
     batch.examples = first_examples(keys.examples, batch.examples)
+    return batch
+
+
+def _scanned(blocks: list[Block], keys: Keys, skip_bad: bool) -> Batch | None:
+    from traceio.parse.scanning import Scan
+
+    scan = Scan(blocks, keys)
+    if not scan.is_utf8():
+        return None
+    while len(scan.odd) > _PROBED_LINES:  # perhaps for a key that the first rows lacked
+        rows = (_parse(line) for _, line in numbered(scan.odd_blocks(_PROBED_LINES)))
+        if (more := keys.with_rows([row for row in rows if isinstance(row, dict)])) is keys:
+            break
+        keys, scan = more, Scan(blocks, more)
+    batch = scan.batch()
+    if len(scan.odd):
+        batch = _interleaved(batch, gather(_batches(scan.odd_blocks(), keys), skip_bad))
+    if all(isinstance(block.numbers, range) for block in blocks):
+        batch.lines += blocks[0].numbers[0]
+    else:
+        batch.lines = pl.Series([number for block in blocks for number in block.numbers]).gather(batch.lines)
+    batch.examples = first_examples(keys.examples, batch.examples)
+    return batch
+
+
+def _interleaved(scanned: Batch, odd: Batch) -> Batch:
+    """The rows of both in the order of their lines."""
+    lists, texts = scanned.columns.get("block_ids"), odd.columns.get("block_ids")
+    if lists is not None and texts is not None and lists.dtype == pl.List:
+        if not (typed := vectors.block_ids(texts)).problems:
+            odd.columns["block_ids"] = typed.values
+        else:  # the error is to show the text
+            scanned.columns["block_ids"] = "[" + lists.cast(pl.List(pl.String)).list.join(", ") + "]"
+    batch = join([scanned, odd])
+    order = batch.lines.arg_sort()
+    batch.columns = {role: column.gather(order) for role, column in batch.columns.items()}
+    batch.lines = batch.lines.gather(order)
+    places = batch.lines.search_sorted(odd.lines).to_list()
+    batch.faults = {places[row]: fault for row, fault in odd.faults.items()}
     return batch
 
 
@@ -108,26 +156,26 @@ def _parse(line: bytes) -> dict[str, Any] | BadRow:
 class _Decoder:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        fields = [(f"f{at}", *_declared(field)) for at, field in enumerate(keys.fields)]
-        names = {f"f{at}": field.key for at, field in enumerate(keys.fields)}
+        self._fields = {at: field for at, field in enumerate(keys.fields) if field.parent is None}
+        fields = [(f"f{at}", *_declared(field)) for at, field in self._fields.items()]
+        names = {f"f{at}": field.key for at, field in self._fields.items()}
         record = msgspec.defstruct("Row", fields, rename=names, forbid_unknown_fields=True, gc=False)
         self._decode = msgspec.json.Decoder(record).decode
 
     def decode(self, numbers: Sequence[int], lines: list[bytes]) -> Batch | None:
-        fields = self._keys.fields
-        if not fields:
+        if not (fields := self._fields):
             return None
         try:
             # Slicing one list of all cells is over twice as fast as asking each row for each field.
             cells: list[Any] = []
             for row in map(msgspec.structs.astuple, map(self._decode, lines)):
                 cells += row
-            width = len(fields)
-            texts = {
-                at: _json_texts(cells[at::width], field.role) for at, field in enumerate(fields) if field.raw
-            }
+            values = {at: cells[place :: len(fields)] for place, at in enumerate(fields)}
+            texts = {at: _json_texts(values[at], field.role) for at, field in fields.items() if field.raw}
             columns = self._keys.columns(
-                lambda at, role: texts[at] if at in texts else _scalars(cells[at::width], role)
+                lambda at, role: (
+                    texts[at] if at in texts else _scalars(values.get(at, [None] * len(lines)), role)
+                )
             )
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
@@ -136,7 +184,7 @@ class _Decoder:
 
 def _declared(field: Field) -> tuple[Any, Any]:
     """The field's type and default."""
-    if field.only_null:
+    if field.only_null or field.is_object:
         return None, None
     if field.raw:
         return msgspec.Raw, _NULL

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from traceio.formats.record import COUNTS, DURATIONS, PROMPTS, TIMES, Layout
-from traceio.parse.batch import first_known
+from traceio.parse.batch import examples_of, first_examples, first_known, reached
 from traceio.values import coerce
 
 _NESTED_ROLES = ("parameters", "block_ids", "after")
 _MAX_KEYS = 200
 
+_Path = tuple[str, ...]  # the keys that lead to a value
+
 
 class Field(NamedTuple):
     key: str
-    name: str  # the key, folded
-    role: str | None  # the first that it plays
-    raw: bool  # its value stays JSON text
-    numeric: bool
-    only_null: bool  # its first value must go the plain way, which keeps it as an example
+    parent: int | None  # the field that holds it, unless the row does
+    name: str  # the keys that lead to it, folded and joined by dots
+    role: str | None = None  # the first that it plays
+    is_object: bool = False  # roles reach into it
+    raw: bool = False  # its value stays JSON text
+    numeric: bool = False
+    only_null: bool = False  # a value must go the plain way, which keeps the first as an example
 
 
 def is_numeric(role: str) -> bool:
@@ -34,56 +38,68 @@ class Keys:
     def __init__(
         self,
         layout: Layout,
-        seen: Mapping[str, bool] | None = None,
+        seen: Mapping[_Path, bool] | None = None,
         examples: Mapping[str, Any] | None = None,
     ) -> None:
         self.layout = layout
-        self._seen = seen or {}  # key -> whether it has held a list or an object
+        self._seen = seen or {}  # whether each has held a list or an object
         self.examples = examples or {}
-        self.fields = list(self._fields())
+        self._objects = {
+            outer for name in layout.names(*layout.columns) for outer in coerce.outer_names(name)
+        }
+        self.fields = self._fields()
         self._places = {field.name: at for at, field in enumerate(self.fields) if field.role}
 
     def with_rows(self, rows: Sequence[Mapping[str, Any]]) -> Keys:
         """These very keys, if the rows show nothing new."""
         if self.layout.has_prompts or len(self._seen) > _MAX_KEYS:
             return self
-        seen, examples, samples = dict(self._seen), dict(self.examples), self.layout.samples
-        objects = self._objects()
+        seen, samples = dict(self._seen), self.layout.samples
         for row in rows:
-            for key, value in row.items():
-                seen[key] = seen.get(key, False) or isinstance(value, list | dict)
-                if value is not None and not samples.get(name := coerce.fold(key)) and name not in objects:
-                    examples.setdefault(name, value)
+            self._see(row, (), "", seen)
+        examples = first_examples(
+            self.examples, examples_of([reached(row, self._objects) for row in rows], self._objects, samples)
+        )
         if (seen, len(examples)) == (self._seen, len(self.examples)):
             return self
         return Keys(self.layout, seen, examples)
 
-    def _objects(self) -> set[str]:
-        return {
-            outer for name in self.layout.names(*self.layout.columns) for outer in coerce.outer_names(name)
-        }
+    def _see(self, row: Mapping[str, Any], path: _Path, prefix: str, seen: dict[_Path, bool]) -> None:
+        for key, value in row.items():
+            inner = (*path, key)
+            seen[inner] = seen.get(inner, False) or isinstance(value, list | dict)
+            if isinstance(value, dict) and (name := prefix + coerce.fold(key)) in self._objects:
+                self._see(value, inner, f"{name}.", seen)
 
-    def _fields(self) -> Iterator[Field]:
+    def _fields(self) -> list[Field]:
         layout = self.layout
         roles: dict[str, list[str]] = {}
         for role in layout.columns:
             for name in layout.names(role):
                 roles.setdefault(name, []).append(role)
         # Keys left out here are unknown to the fast parsers, so rows that have them go the plain way.
-        plain_only = self._objects() | {*layout.names(*PROMPTS, "body")}
-        for key, nested in list(self._seen.items())[:_MAX_KEYS]:
-            name = coerce.fold(key)
-            if name in plain_only or not key.isprintable() or '"' in key or "\\" in key:
+        plain_only = set(layout.names(*PROMPTS, "body"))
+        fields: list[Field] = []
+        objects: dict[_Path, int | None] = {(): None}
+        for path, nested in list(self._seen.items())[:_MAX_KEYS]:
+            key, name = path[-1], ".".join(map(coerce.fold, path))
+            if name in plain_only or path[:-1] not in objects or not key.isprintable() or {*key} & {*'"\\'}:
                 continue
-            played = roles.get(name, [])
+            field, played = Field(key, objects[path[:-1]], name), roles.get(name, [])
             whole = [role for role in played if role in _NESTED_ROLES]
             if whole and len(played) > 1:
                 continue
-            if played:
+            if played or name in self._objects:
                 plain_only.update([name, *layout.names(*whole)])
-            only_null = not layout.samples.get(name) and name not in self.examples
+            if name in self._objects and not played:
+                objects[path] = len(fields)
+                fields.append(field._replace(is_object=True))
+                continue
+            only_null = name in self._objects or not (layout.samples.get(name) or name in self.examples)
             raw = not only_null and (bool(whole) or (nested and not played))
-            yield Field(key, name, next(iter(played), None), raw, any(map(is_numeric, played)), only_null)
+            first, numeric = next(iter(played), None), any(map(is_numeric, played))
+            fields.append(field._replace(role=first, raw=raw, numeric=numeric, only_null=only_null))
+        return fields
 
     def columns(self, cells: Callable[[int, str], pl.Series]) -> dict[str, pl.Series]:
         """Each role's column, given those of the fields by their place and the role."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -112,19 +112,22 @@ def read_rows(source: Source, kind: str, name: str | None = None) -> Iterator[di
                 raise TraceError(f"{name}, line {number}: {field}{error}.") from None
 
 
-def read_batches(sources: Iterable[Source], kind: str, jobs: int | None = None) -> Iterator[pa.Table]:
+def read_batches(sources: Sequence[Source], kind: str, jobs: int | None = None) -> Iterator[pa.Table]:
     """The same rows, of several files, as Arrow tables of some megabytes."""
     return workers.Threads(jobs)(_parts(sources, kind))
 
 
-def _parts(sources: Iterable[Source], kind: str) -> Generator[Callable[[], pa.Table], None, None]:
+def _parts(sources: Sequence[Source], kind: str) -> Generator[Callable[[], pa.Table], None, None]:
     from traceio.parse import jsonbatches
 
     layout = Layout(SWISSAI, {_KEYS[key][1]: [key] for key in _KINDS[kind]})
+    size = sum(Path(source).stat().st_size for source in sources if isinstance(source, str | os.PathLike))
     for source in sources:
         with _blocks(source, kind, None) as (name, blocks):
             first = next(blocks)
-            for parse in jsonbatches.parts(itertools.chain([first], blocks), layout, _head(first), False):
+            for parse in jsonbatches.parts(
+                itertools.chain([first], blocks), layout, _head(first), False, size
+            ):
                 yield partial(_table, parse, kind, name)
 
 

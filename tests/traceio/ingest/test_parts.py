@@ -12,7 +12,7 @@ import pytest
 import traceio
 from tests.traceio.reader_rows import lines, mooncake, refusal, swiss, write
 from traceio import reading
-from traceio.parse import batch, textfile
+from traceio.parse import batch, jsonbatches, textfile
 from traceio.swissai.rows import read_batches, read_rows
 
 BROKEN = ["", "  ", "{", "[1]", '{"id": 1,}']
@@ -22,6 +22,7 @@ LATE = {
     "end": ["2025-08-21T15:00:00Z", None],
     "after": [["a"], [], None],
     "temperature": [0.5, None],
+    "usage": [{"prompt_tokens": 4}, {"prompt_tokens_details": {"cached_tokens": 2}, "x": 1}, None],
     "session": ["s", 3],
     "http_status": [None, 200, 503],
     "zebra": [None, "-", 1],
@@ -85,6 +86,13 @@ class Anywhere:
         return self.draw.random() < 0.25
 
 
+def cut_anywhere(monkeypatch, draw, chunk_bytes):
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(batch, "BATCH_BYTES", Anywhere(draw))
+    for name in ("_SCAN_BYTES", "_SCAN_SLOW_BYTES"):  # from some place on, the compiled scanner parses
+        monkeypatch.setattr(jsonbatches, name, draw.choice([0, 0, 12_000, 10**9]))
+
+
 def outcome(source, **options):
     try:
         trace = traceio.read(source, cache=False, keep_duplicates=True, **options)
@@ -112,12 +120,8 @@ def test_any_split_gives_the_rows_counts_and_errors_of_one_pass(tmp_path, monkey
     paths = sources(tmp_path, draw, kind)
     monkeypatch.setattr(textfile, "CHUNK_BYTES", 4096)
     whole = [outcome(paths, skip_bad=skip_bad, jobs=1) for skip_bad in (False, True)]
-    monkeypatch.setattr(
-        textfile,
-        "CHUNK_BYTES",
-        4096 if any(path.read_bytes()[0] == 0x1F for path in paths) else draw.randrange(100, 600),
-    )
-    monkeypatch.setattr(batch, "BATCH_BYTES", Anywhere(draw))
+    packed = any(path.read_bytes()[0] == 0x1F for path in paths)  # whose first chunk has no least size
+    cut_anywhere(monkeypatch, draw, 4096 if packed else draw.randrange(100, 600))
     assert [outcome(paths, skip_bad=skip_bad, jobs=draw.randint(1, 4)) for skip_bad in (False, True)] == whole
 
 
@@ -125,8 +129,7 @@ def test_any_split_gives_the_rows_counts_and_errors_of_one_pass(tmp_path, monkey
 def test_any_split_gives_the_builder_its_plain_rows(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     paths = sources(tmp_path, draw, "swissai")
-    monkeypatch.setattr(textfile, "CHUNK_BYTES", draw.randrange(100, 600))
-    monkeypatch.setattr(batch, "BATCH_BYTES", Anywhere(draw))
+    cut_anywhere(monkeypatch, draw, draw.randrange(100, 600))
 
     def taken(rows):
         try:

@@ -1,0 +1,121 @@
+"""JSON lines into a batch by way of the compiled scanner."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from traceio.common.jit import announce
+from traceio.parse import scanner
+from traceio.parse.batch import Batch
+from traceio.parse.jsonkeys import Field, Keys, is_numeric
+from traceio.parse.scanner import DECIMAL, IDS, INTEGER, NESTED, NULL, OBJECT, OTHER_SCALAR, STRING, TEXT
+from traceio.parse.textfile import CHUNK_BYTES, Block
+from traceio.parse.wide import PADDING
+from traceio.values import coerce, vectors
+
+_SCALAR = NULL | TEXT | INTEGER | DECIMAL | OTHER_SCALAR | STRING
+
+announce(scanner.scan, "Compiling the JSON scanner, which happens once.")
+
+
+class Scan:
+    """One pass over some blocks. Lines are numbered by their place among them, from 0."""
+
+    def __init__(self, blocks: Sequence[Block], keys: Keys) -> None:
+        self._keys, self._size = keys, sum(map(Block.size, blocks))
+        self._text = b"".join([*(block.data for block in blocks), b"\n" * (PADDING + 1)])
+        self._data = np.frombuffer(self._text, np.uint8)
+        self._expected, lines = _expected(keys.fields), sum(len(block.numbers) for block in blocks)
+        shape = self._expected.slots.max() + 1, lines
+        kinds = np.uint16, np.int32, np.int32, np.int64
+        self._cells = scanner.Cells(*(np.zeros(shape, kind) for kind in kinds))
+        # Memory that is never written to is not taken.
+        self._ids = np.empty(self._size // 2 if (self._expected.kinds & IDS).any() else 0, np.int64)
+        self._id_ends, self._ends = np.zeros(lines + 1, np.int64), np.empty(lines, np.int64)
+        self._rows = scanner.scan(
+            self._data, self._expected, self._cells, self._ids, self._id_ends, self._ends
+        )
+        self._ids.resize(self._id_ends[self._rows], refcheck=False)
+        self.odd = np.flatnonzero(self._ends < 0)
+
+    def is_utf8(self) -> bool:
+        """The scanner takes any byte above 127 in a string."""
+        try:
+            return bool(self._data.max() < 128 or self._text.decode())
+        except UnicodeDecodeError:
+            return False
+
+    def odd_blocks(self, most: int | None = None) -> list[Block]:
+        odd = self.odd[:most]
+        starts, ends = np.where(odd, np.abs(self._ends[odd - 1]), 0), np.minimum(-self._ends[odd], self._size)
+        lines = [self._text[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        cuts = np.flatnonzero(np.diff((ends - starts).cumsum() // CHUNK_BYTES, prepend=-1)).tolist()
+        return [
+            Block(odd[a:b].tolist(), b"".join(lines[a:b]))
+            for a, b in zip(cuts, [*cuts[1:], None], strict=False)
+        ]
+
+    def batch(self) -> Batch:
+        """Of the lines that are not odd."""
+        return Batch(self._keys.columns(self._column), pl.Series(np.flatnonzero(self._ends > 0)), self._size)
+
+    def _column(self, field: int, role: str) -> pl.Series:
+        kinds, starts, ends, values = (
+            part[self._expected.slots[field], : self._rows] for part in self._cells
+        )
+        found = np.bitwise_or.reduce(kinds) & ~np.uint16(NULL)
+        valid = pa.py_buffer(np.packbits(kinds > NULL, bitorder="little"))
+        # Arrow's friendlier constructors import pandas, which takes longer than all of this.
+        if found == IDS:
+            ids = pa.Array.from_buffers(pa.int64(), len(self._ids), [None, pa.py_buffer(self._ids)])
+            buffers = [valid, pa.py_buffer(self._id_ends)]
+            return pl.Series(
+                pa.Array.from_buffers(pa.large_list(pa.int64()), len(kinds), buffers, children=[ids])
+            )
+        if found == INTEGER and is_numeric(role):
+            return pl.Series(
+                pa.Array.from_buffers(pa.int64(), len(kinds), [valid, pa.py_buffer(values.copy())])
+            )
+        offsets = np.zeros(len(kinds) + 1, np.int64)
+        np.cumsum((ends - starts) * (kinds > NULL), out=offsets[1:])
+        scanner.pack(self._data, starts, offsets, packed := np.empty(offsets[-1] + PADDING, np.uint8))
+        buffers = [valid, pa.py_buffer(offsets), pa.py_buffer(packed)]
+        texts = pl.Series(pa.Array.from_buffers(pa.large_string(), len(kinds), buffers))
+        if found & DECIMAL:
+            spelled = texts.cast(pl.Float64, strict=False).cast(pl.String)
+            texts = spelled.zip_with(pl.Series(kinds == DECIMAL), texts)
+        if found & OTHER_SCALAR:
+            rows = np.flatnonzero(kinds == OTHER_SCALAR)
+            distinct, places = vectors.distinct(texts.gather(rows))
+            plain = pl.Series([coerce.text(json.loads(text)) for text in distinct], dtype=pl.String)
+            texts = texts.scatter(rows, plain.gather(places))
+        return texts
+
+
+def _expected(fields: Sequence[Field]) -> scanner.Expected:
+    keys = [f'{field.key}"'.encode() for field in fields]
+    stored = np.array([*(bool(field.role) or field.is_object for field in fields), False])
+    return scanner.Expected(
+        np.frombuffer(b"".join(keys) + bytes(PADDING), np.uint8),
+        np.cumsum([0, *map(len, keys)]),
+        np.array([*(len(fields) if field.parent is None else field.parent for field in fields), -1]),
+        np.array([*map(_kinds, fields), OBJECT]),
+        np.where(stored, stored.cumsum() - 1, -1),
+    )
+
+
+def _kinds(field: Field) -> int:
+    if field.is_object:
+        return NULL | OBJECT
+    if field.only_null:
+        return NULL
+    if field.role is None:
+        return _SCALAR | NESTED
+    if field.raw:
+        return NULL | (IDS if field.role == "block_ids" else NESTED)
+    return _SCALAR
