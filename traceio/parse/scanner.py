@@ -9,7 +9,7 @@ of which every step stops.
 # Numba compiles `in` to a loop.
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Cells(NamedTuple):
 
 
 @step
-def _byte(data: np.ndarray, at: int) -> int:
+def _byte(data: np.ndarray, at: int) -> Any:
     return np.int64(data[np.uint64(at)])  # an unsigned index needs no test for a sign
 
 
@@ -102,7 +102,7 @@ def _whole(data: np.ndarray, at: int) -> tuple[int, int, int]:
     if count == 0 or count == PADDING or (_byte(data, at) == _ZERO and count > 1):
         return _ODD, 0, 0
     done = ((count - 1) & 7) + 1
-    value = _eight(data, at, done)
+    value: Any = _eight(data, at, done)
     while done < count:
         value = np.int64(np.uint64(value) * np.uint64(10**8) + np.uint64(_eight(data, at + done, 8)))
         done += 8

@@ -14,7 +14,8 @@ _WORD, _BYTE = ir.IntType(64), ir.IntType(8)
 _VECTOR = ir.VectorType(_BYTE, _WIDTH)
 
 
-def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, to: Any) -> Any:
+def _pointer(context: Any, builder: Any, kind: Any, place: Any, to: Any) -> Any:
+    array, at = place
     start = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(start, [at]), to.as_pointer())
 
@@ -24,7 +25,7 @@ def word(typing: Any, data: Any, at: Any) -> Any:
     """Eight bytes as a number, the first one lowest."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_pointer(context, builder, data, *arguments, _WORD), align=1)
+        return builder.load(_pointer(context, builder, data, arguments, _WORD), align=1)
 
     return types.int64(data, types.int64), emit
 
@@ -34,8 +35,8 @@ def copy(typing: Any, source: Any, at: Any, target: Any, to: Any) -> Any:
     """Copy `PADDING` bytes."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value = builder.load(_pointer(context, builder, source, *arguments[:2], _VECTOR), align=1)
-        builder.store(value, _pointer(context, builder, target, *arguments[2:], _VECTOR), align=1)
+        value = builder.load(_pointer(context, builder, source, arguments[:2], _VECTOR), align=1)
+        builder.store(value, _pointer(context, builder, target, arguments[2:], _VECTOR), align=1)
 
     return types.void(source, types.int64, target, types.int64), emit
 
@@ -46,7 +47,7 @@ def _run(ends: Any) -> Any:
     @intrinsic
     def count(typing: Any, data: Any, at: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            vector = builder.load(_pointer(context, builder, data, *arguments, _VECTOR), align=1)
+            vector = builder.load(_pointer(context, builder, data, arguments, _VECTOR), align=1)
             bits = ir.Constant(_WORD, 1 << _WIDTH)
             for sign, letter in ends:
                 met = builder.icmp_unsigned(sign, vector, ir.Constant(_VECTOR, [ord(letter)] * _WIDTH))
