@@ -117,6 +117,8 @@ def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
     settings["selected_by"] = frozenset(map(Condition, facts.get("selected_by", ())))
     missing = sorted(CACHE_SCHEMA.keys() - {"copy_of", *rows.collect_schema()})
     rows = rows.with_columns(pl.lit(None, CACHE_SCHEMA[name]).alias(name) for name in missing)
+    if rows.collect_schema()["block_ids"] == pl.List(pl.Int32):  # as a copy holds ids that fit
+        rows = rows.cast({"block_ids": SCHEMA["block_ids"]})
     if facts.get("format_version") == 1:
         rows = rows.with_columns(_scope_of_format_1(facts))
     if facts["relative_clock"] and "stray_times" not in facts["quality"]:  # decided by the first row alone

@@ -109,9 +109,10 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     def with_trace(
         *args: Any, trace_sources: tuple[str, ...], selection: dict[str, Any], **options: Any
     ) -> Any:
-        from traceio.reading import read
+        with _seldom_collecting():
+            from traceio.reading import read
 
-        whole = read(list(trace_sources), **{name: options.pop(f"trace_{name}") for name in _READ})
+            whole = read(list(trace_sources), **{name: options.pop(f"trace_{name}") for name in _READ})
         trace = whole.select(**selection)
         if trace.selection:
             _report_selection(whole, trace)
@@ -122,6 +123,17 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
 
     _add_options(with_trace, _READ)
     return click.argument("trace_sources", nargs=-1, required=True, metavar="TRACE...")(with_trace)
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Loading polars and numba makes many objects that stay, and each garbage collection visits them all."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _report_joining(named: Sequence[str], trace: Trace, outputs: Sequence[str | Path]) -> None:

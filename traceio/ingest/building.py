@@ -240,6 +240,7 @@ class Build:
                     n: kind for n, kind in stored.CACHE_SCHEMA.items() if n in window or n not in _SELDOM
                 }
                 schema |= {kept_role(name): pl.String() for name in self._kept}
+                schema["block_ids"] = window.schema.get("block_ids", schema["block_ids"])
                 window = window.match_to_schema(schema, missing_columns="insert")
                 self._own_ids += window["id"].count()
                 yield self._origins.apply(window).rename({kept_role(name): name for name in self._kept})

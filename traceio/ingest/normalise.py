@@ -21,6 +21,8 @@ from traceio.parse.batch import Batch, first_known
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
 from traceio.values import blockcounts, coerce, parameters, vectors
 
+_NULL_WORD_BYTES = 8  # with spaces around it
+
 
 @dataclass
 class Normaliser:
@@ -132,7 +134,7 @@ class Normaliser:
             result = vectors.elapsed_ns(source, unit, layout.decimal)
             spellings = Counter({f"number of {unit}": result.values.count()})
         else:
-            result, spellings = vectors.instants_ns(source, layout.date_order)
+            result, spellings = vectors.instants_ns(source, layout.date_order, self._batch.compiled)
         spellings["missing"] = result.values.null_count()
         self._tally.spellings.update({(role, kind): count for kind, count in spellings.items() if count})
         return self._checked(role, result)
@@ -341,9 +343,11 @@ class Normaliser:
 
 
 def _nulled(text: pl.Series, words: Collection[str]) -> pl.Series:
-    if not (text.str.len_bytes() <= 8).any():
+    short = (text.str.len_bytes() <= _NULL_WORD_BYTES).arg_true()
+    if short.is_empty():
         return text
-    return text.set(text.str.strip_chars().str.to_lowercase().is_in(list(words)), None)
+    none = text.gather(short).str.strip_chars().str.to_lowercase().is_in(list(words))
+    return text.clone().scatter(short.filter(none), None) if none.any() else text
 
 
 def _total(terms: Sequence[str], read: Callable[[str], pl.Series]) -> pl.Series:

@@ -18,11 +18,13 @@ import pyarrow as pa
 
 from traceio.links import UNIQUE_ID_BYTES
 from traceio.trace import DATED_FROM_NS, clock
+from traceio.values import arrays
 
 IN_MEMORY_BYTES = 800 << 20
 RUN_BYTES = 160 << 20
 PIECE_BYTES = 4 << 20
 WINDOW_BYTES = 32 << 20
+_NARROW = pl.List(pl.Int32)
 
 Run = deque[pl.DataFrame | Path]  # its pieces in order, each in memory or in a file
 
@@ -55,7 +57,7 @@ class Sorter:
             return
         run = pl.lit(len(self._runs), pl.UInt16)
         self._keys.append(frame.select("source_row", "arrival", id=self._identity(frame), run=run))
-        frame = frame.drop("row_key", strict=False)
+        frame = self._narrowed(frame.drop("row_key", strict=False))
         size = int(frame.estimated_size())
         self._held.append(frame)
         self._schema |= frame.schema
@@ -72,6 +74,14 @@ class Sorter:
             self._runs.append(Run())
             self._filled = self._pool.submit(self._runs[-1].extend, pieces)
 
+    def _narrowed(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Block ids are most of the bytes to move, and take half as many for as long as all fit 32 bits."""
+        if "block_ids" not in frame or self._schema.get("block_ids", _NARROW) != _NARROW:
+            return frame
+        ids = arrays.items(frame["block_ids"]).to_numpy()
+        fits = ids.min(initial=0) >= -(2**31) and ids.max(initial=0) < 2**31
+        return frame.with_columns(frame["block_ids"].cast(_NARROW, wrap_numerical=True)) if fits else frame
+
     def _identity(self, frame: pl.DataFrame) -> pl.Expr:
         """A hash of the id. Where both clock and ids count from a file's start, the file is part of it."""
         key = pl.col("row_key") if "row_key" in frame else pl.lit(None, pl.UInt64)
@@ -87,7 +97,7 @@ class Sorter:
 
     def _sorted_held(self, piece_bytes: int) -> Iterator[pl.DataFrame]:
         """Gives up the held rows at once. They are sorted when the first piece is asked for."""
-        frame = pl.concat(self._held, how="diagonal")
+        frame = pl.concat(self._held, how="diagonal_relaxed")
         step = max(1, piece_bytes * len(frame) // self._held_bytes)
         self._held, self._held_bytes = [], 0
         return _sorted(frame, step)
@@ -149,7 +159,9 @@ class Sorter:
         for start in range(0, self.rows, step):
             counts = order.slice(start, step).value_counts().sort("run")
             parts = [part for run, count in counts.iter_rows() for part in _take(self._runs[run], count)]
-            window = pl.concat([pl.DataFrame(schema=self._schema), *parts], how="diagonal", rechunk=True)
+            window = pl.concat(
+                [pl.DataFrame(schema=self._schema), *parts], how="diagonal_relaxed", rechunk=True
+            )
             yield window.sort("arrival", maintain_order=True)
 
 

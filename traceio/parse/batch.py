@@ -33,6 +33,7 @@ class Batch:
     faults: dict[int, BadRow] = field(default_factory=dict)  # rows that did not parse; they are all null
     passed: dict[int, str] = field(default_factory=dict)  # rows that are no requests, and why
     examples: dict[str, Any] = field(default_factory=dict)  # the first value of each key with no samples
+    compiled: bool = False  # numba is loaded, so that more kernels cost little
 
     def __len__(self) -> int:
         return len(self.lines)

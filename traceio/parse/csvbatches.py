@@ -30,7 +30,7 @@ def read(
     lines: list[bytes] = []
     for block in blocks:
         lines += block.lines()
-        if len(lines) > csvlines.TITLE_LINES + HEAD_ROWS or textfile.TOO_LONG in block.data:
+        if len(lines) > csvlines.TITLE_LINES + HEAD_ROWS or block.start == textfile.TOO_LONG:
             break
     at, delimiter, header = _find_header(lines, name, options)
     table = _Table(name, delimiter, header)
@@ -75,7 +75,7 @@ class _Table:
     def parts(self, blocks: Iterator[Block], layout: Layout, skip_bad: bool) -> Iterator[Parse]:
         parts = cut(blocks, Block.size)
         for held in parts:
-            if any(b'"' in block.data for block in held):  # from here on, a line may end inside a field
+            if any(block.has(b'"') for block in held):  # from here on, a line may end inside a field
                 rest = itertools.chain(held, itertools.chain.from_iterable(parts))
                 yield from parsed(self._batches(rest, layout), skip_bad)
                 return
@@ -92,7 +92,7 @@ class _Table:
             held: list[tuple[int, dict[str, Any] | BadRow, int]] = []
             size = 0
             try:
-                for record in self.records(itertools.chain([block], blocks if b'"' in block.data else [])):
+                for record in self.records(itertools.chain([block], blocks if block.has(b'"') else [])):
                     held.append(record)
                     size += record[2]
                     if size >= textfile.CHUNK_BYTES or isinstance(record[1], BadRow):
@@ -111,7 +111,7 @@ class _Table:
         return from_rows(rows, [line for line, _, _ in records], size, layout)
 
     def _regular(self, block: Block, layout: Layout) -> Batch | None:
-        data, mark, width = block.data, self._delimiter.encode(), len(self.names)
+        data, mark, width = block.text(), self._delimiter.encode(), len(self.names)
         if layout.has_prompts or not data or b'"' in data or b"#" in data or not data.isascii():
             return None
         if data.count(mark) != (width - 1) * len(block.numbers):

@@ -15,7 +15,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from traceio.common.errors import TraceError
 from traceio.formats.choice import choose_format, choose_layout
@@ -25,7 +24,7 @@ from traceio.parse import jsonlines, unfolding
 from traceio.parse.batch import HEAD_ROWS, Batch, Parse, cut, first_examples, from_rows, gather, join
 from traceio.parse.jsonkeys import Field, Keys, is_numeric
 from traceio.parse.textfile import Block, is_blank, numbered
-from traceio.values import coerce, vectors
+from traceio.values import arrays, coerce, vectors
 
 # Loading the compiled scanner pays from these sizes on. Ids and nested values are slow without it.
 _SCAN_BYTES, _SCAN_SLOW_BYTES = 96 << 20, 8 << 20
@@ -106,7 +105,7 @@ def _scanned(blocks: list[Block], keys: Keys, skip_bad: bool) -> Batch | None:
         batch.lines += blocks[0].numbers[0]
     else:
         batch.lines = pl.Series([number for block in blocks for number in block.numbers]).gather(batch.lines)
-    batch.examples = first_examples(keys.examples, batch.examples)
+    batch.examples, batch.compiled = first_examples(keys.examples, batch.examples), True
     return batch
 
 
@@ -205,8 +204,7 @@ def _json_texts(values: list[msgspec.Raw], role: str | None) -> pl.Series:
         raise ValueError("nested too deeply")
     if not joined.isascii():
         joined.decode()  # msgspec does not check the UTF-8 of what it leaves raw
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
-    texts = pl.Series(pa.Array.from_buffers(pa.large_string(), len(values), buffers))
+    texts = arrays.texts(joined, offsets)
     return texts.set(texts == "null", None) if role and (sizes == len(_NULL)).any() else texts
 
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from traceio.common.jit import announce
 from traceio.parse import scanner
@@ -16,7 +15,7 @@ from traceio.parse.jsonkeys import Field, Keys, is_numeric
 from traceio.parse.scanner import DECIMAL, IDS, INTEGER, NESTED, NULL, OBJECT, OTHER_SCALAR, STRING, TEXT
 from traceio.parse.textfile import CHUNK_BYTES, Block
 from traceio.parse.wide import PADDING
-from traceio.values import coerce, vectors
+from traceio.values import arrays, coerce, vectors
 
 _SCALAR = NULL | TEXT | INTEGER | DECIMAL | OTHER_SCALAR | STRING
 
@@ -28,8 +27,8 @@ class Scan:
 
     def __init__(self, blocks: Sequence[Block], keys: Keys) -> None:
         self._keys, self._size = keys, sum(map(Block.size, blocks))
-        self._text = b"".join([*(block.data for block in blocks), b"\n" * (PADDING + 1)])
-        self._data = np.frombuffer(self._text, np.uint8)
+        pieces = [*(piece for block in blocks for piece in block.pieces()), b"\n" * (PADDING + 1)]
+        self._data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
         self._expected, lines = _expected(keys.fields), sum(len(block.numbers) for block in blocks)
         shape = self._expected.slots.max() + 1, lines
         kinds = np.uint16, np.int32, np.int32, np.int64
@@ -46,14 +45,16 @@ class Scan:
     def is_utf8(self) -> bool:
         """The scanner takes any byte above 127 in a string."""
         try:
-            return bool(self._data.max() < 128 or self._text.decode())
+            return bool(self._data.max() < 128 or str(self._data.data, "utf-8"))
         except UnicodeDecodeError:
             return False
 
     def odd_blocks(self, most: int | None = None) -> list[Block]:
         odd = self.odd[:most]
         starts, ends = np.where(odd, np.abs(self._ends[odd - 1]), 0), np.minimum(-self._ends[odd], self._size)
-        lines = [self._text[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        lines = [
+            self._data.data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
+        ]
         cuts = np.flatnonzero(np.diff((ends - starts).cumsum() // CHUNK_BYTES, prepend=-1)).tolist()
         return [
             Block(odd[a:b].tolist(), b"".join(lines[a:b]))
@@ -68,24 +69,15 @@ class Scan:
         kinds, starts, ends, values = (
             part[self._expected.slots[field], : self._rows] for part in self._cells
         )
-        found = np.bitwise_or.reduce(kinds) & ~np.uint16(NULL)
-        valid = pa.py_buffer(np.packbits(kinds > NULL, bitorder="little"))
-        # Arrow's friendlier constructors import pandas, which takes longer than all of this.
+        found, known = np.bitwise_or.reduce(kinds) & ~np.uint16(NULL), kinds > NULL
         if found == IDS:
-            ids = pa.Array.from_buffers(pa.int64(), len(self._ids), [None, pa.py_buffer(self._ids)])
-            buffers = [valid, pa.py_buffer(self._id_ends)]
-            return pl.Series(
-                pa.Array.from_buffers(pa.large_list(pa.int64()), len(kinds), buffers, children=[ids])
-            )
+            return arrays.lists(self._ids, self._id_ends[: self._rows + 1], known)
         if found == INTEGER and is_numeric(role):
-            return pl.Series(
-                pa.Array.from_buffers(pa.int64(), len(kinds), [valid, pa.py_buffer(values.copy())])
-            )
+            return arrays.integers(values.copy(), known)
         offsets = np.zeros(len(kinds) + 1, np.int64)
-        np.cumsum((ends - starts) * (kinds > NULL), out=offsets[1:])
+        np.cumsum((ends - starts) * known, out=offsets[1:])
         scanner.pack(self._data, starts, offsets, packed := np.empty(offsets[-1] + PADDING, np.uint8))
-        buffers = [valid, pa.py_buffer(offsets), pa.py_buffer(packed)]
-        texts = pl.Series(pa.Array.from_buffers(pa.large_string(), len(kinds), buffers))
+        texts = arrays.texts(packed, offsets, known)
         if found & DECIMAL:
             spelled = texts.cast(pl.Float64, strict=False).cast(pl.String)
             texts = spelled.zip_with(pl.Series(kinds == DECIMAL), texts)

@@ -46,14 +46,27 @@ class CutOff(TraceError):
 
 
 class Block(NamedTuple):
+    """Whole lines, an entry on each. Only a file's last may lack its line end."""
+
     numbers: Sequence[int]  # the line in the file where each entry starts, from 1
-    data: bytes  # an entry a line. Only a file's last may lack its line end
+    start: bytes
+    chunk: bytes = b""  # the text goes on in this, which spares a copy,
+    end: int = 0  # up to here
+
+    def pieces(self) -> tuple[bytes, memoryview]:
+        return self.start, memoryview(self.chunk)[: self.end]
+
+    def text(self) -> bytes:
+        return b"".join(self.pieces()) if self.end else self.start
 
     def lines(self) -> list[bytes]:
-        return io.BytesIO(self.data).readlines()
+        return io.BytesIO(self.text()).readlines()
 
     def size(self) -> int:
-        return len(self.data)
+        return len(self.start) + self.end
+
+    def has(self, letter: bytes) -> bool:
+        return letter in self.start or self.chunk.find(letter, 0, self.end) >= 0
 
 
 class _Watched(io.RawIOBase):
@@ -169,26 +182,29 @@ def line_blocks(text: Iterable[bytes], limit: int | None = None) -> Iterator[Blo
     number, size, dropping, limit = 1, 0, False, limit or MAX_LINE_BYTES
     unfinished: list[bytes] = []
     for chunk in text:
-        first, last = chunk.find(b"\n") + 1, chunk.rfind(b"\n") + 1
-        whole: list[bytes | memoryview] = []
-        if last:
-            if dropping or size + first > limit:
-                whole = [b"" if dropping else TOO_LONG, memoryview(chunk)[first:last]]
-            else:
-                whole = [*unfinished, memoryview(chunk)[:last]]
+        start = b""
+        if (first := chunk.find(b"\n") + 1) and (dropping or size + first > limit):
+            start, chunk = b"" if dropping else TOO_LONG, chunk[first:]
+        elif first:
+            start = b"".join(unfinished)
+        if first:
             unfinished, size, dropping = [], 0, False
-        if last < len(chunk) and not dropping:
-            unfinished.append(chunk[last:])
-            size += len(chunk) - last
+        end = chunk.rfind(b"\n") + 1
+        if count := (start == TOO_LONG) + _line_ends(chunk):
+            yield Block(range(number, number + count), start, chunk, end)
+            number += count
+        if end < len(chunk) and not dropping:
+            unfinished.append(chunk[end:])
+            size += len(chunk) - end
         if size > limit:
-            whole.append(TOO_LONG)
-            unfinished, size, dropping = [], 0, True
-        if data := b"".join(whole):
-            count = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))  # `bytes.count` is slow
-            yield Block(range(number, number + count), data)
-            number += int(count)
+            yield Block(range(number, number + 1), TOO_LONG)
+            number, unfinished, size, dropping = number + 1, [], 0, True
     if unfinished:
         yield Block([number], b"".join(unfinished))
+
+
+def _line_ends(chunk: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))  # `bytes.count` is slower
 
 
 def numbered(blocks: Iterable[Block]) -> Iterator[tuple[int, bytes]]:

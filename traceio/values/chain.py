@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from traceio.common.errors import TraceError
 from traceio.common.jit import kernel
+from traceio.values import arrays
 
 _MOST_NODES = 2**31 - 1
 _UNLISTED = -1  # the parent of a block that nothing can match; a first block's lies below it
@@ -53,8 +54,7 @@ class Chain:
 
 
 def flat(lists: pl.Series) -> np.ndarray:
-    # Between pyarrow and NumPy by way of polars: pyarrow itself would spend a second importing pandas.
-    return pl.Series(lists.to_arrow().flatten()).to_numpy()
+    return arrays.items(lists).to_numpy()
 
 
 def nested(ids: np.ndarray, lengths: np.ndarray) -> pl.Series:

@@ -1,15 +1,12 @@
-"""Lists of block ids from their JSON text, in one compiled pass that leaves Python free to parse on.
-
-Parsing ids is most of the work of reading a buckets file.
-"""
+"""Lists of block ids from their JSON text, in one compiled pass that leaves Python free to parse on."""
 
 from __future__ import annotations
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from traceio.common.jit import kernel
+from traceio.values import arrays
 
 _OPEN, _CLOSE, _COMMA, _SPACE, _ZERO = b"[], 0"
 _MAX_DIGITS = 18  # any such number fits 64 bits
@@ -19,15 +16,8 @@ def plain_id_lists(texts: pl.Series) -> pl.Series | None:
     """Lists such as `[1, 2]` or `[1,2]`, of ids with no sign. None if any text is of another kind."""
     if texts.has_nulls() or not len(texts):
         return None
-    array = texts.to_arrow(compat_level=pl.CompatLevel.oldest())
-    offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
-    ids, ends = _parse(np.frombuffer(array.buffers()[2], np.uint8), offsets)
-    if len(ends) <= len(array):
-        return None
-    # Arrow's friendlier constructors import pandas, which takes longer than all of this.
-    values = pa.Array.from_buffers(pa.int64(), len(ids), [None, pa.py_buffer(ids)])
-    buffers = [None, pa.py_buffer(ends)]
-    return pl.Series(pa.Array.from_buffers(pa.large_list(pa.int64()), len(array), buffers, children=[values]))
+    ids, ends = _parse(*arrays.text_buffers(texts))
+    return arrays.lists(ids, ends) if len(ends) > len(texts) else None
 
 
 @kernel

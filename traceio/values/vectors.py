@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import polars as pl
 import pyarrow as pa
 
-from traceio.values import coerce
+from traceio.values import arrays, coerce
 
 _CLOCK = r"^(?:19|20)[0-9]{2}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(?:\.[0-9]{1,9})?"
 _IDS = r"^\[-?[0-9]+(?:, ?-?[0-9]+)*\]$"
@@ -28,7 +28,8 @@ def complete(source: pl.Series, fast: pl.Series, plain: Callable[[Any], Any], dt
     """Fill in, with `plain`, the rows that `fast` left null."""
     if fast.null_count() == source.null_count():
         return Coerced(fast, {})
-    texts, places = distinct(_where(source, fast.is_null()).cast(pl.String))
+    left = (fast.is_null() & source.is_not_null()).arg_true()
+    texts, places = distinct(source.gather(left).cast(pl.String))
     values, problems = [], {}
     for place, value in enumerate(texts.to_list()):
         try:
@@ -37,8 +38,9 @@ def complete(source: pl.Series, fast: pl.Series, plain: Callable[[Any], Any], dt
             values.append(None)
             problems[place] = str(error)
     if any(value is not None for value in values):
-        fast = fast.zip_with(fast.is_not_null(), pl.Series(values, dtype=dtype).gather(places))
-    rows = enumerate(places.to_list()) if problems else ()
+        by_row = places.clear(len(source)).scatter(left, places)
+        fast = fast.zip_with(fast.is_not_null(), pl.Series(values, dtype=dtype).gather(by_row))
+    rows = zip(left.to_list(), places.to_list(), strict=True) if problems else ()
     return Coerced(fast, {row: problems[place] for row, place in rows if place in problems})
 
 
@@ -114,20 +116,21 @@ def elapsed_ns(source: pl.Series, unit: str, decimal: str | None = None) -> Coer
     return complete(source, fast, lambda value: coerce.elapsed_ns(value, unit, mark), pl.Int64)
 
 
-def instants_ns(source: pl.Series, date_order: str | None = None) -> tuple[Coerced, Counter[str]]:
+def instants_ns(
+    source: pl.Series, date_order: str | None = None, compiled: bool = False
+) -> tuple[Coerced, Counter[str]]:
     """The times, and how many have each spelling of the zone."""
     if isinstance(source.dtype, pl.Datetime):
         unit, kind = source.dtype.time_unit, "UTC mark" if source.dtype.time_zone else "no zone"
         result = elapsed_ns(source.to_physical(), unit)
         return result, Counter({kind: result.values.count()})
     source = source.cast(pl.String)
-    text = pl.first().str.strip_suffix("Z").str.strip_suffix("+00:00")
-    bare, marked = source.to_frame().select(
-        bare=pl.when(pl.first().str.contains(_CLOCK + r"(?:Z|\+00:00)?$")).then(text),
-        marked=pl.first().str.ends_with("Z") | pl.first().str.ends_with("+00:00"),
-    )
-    fast = _arrow_times(bare, None)
-    num_marked = int((marked & fast.is_not_null()).sum())
+    if compiled:
+        from traceio.values.isotimes import plain_instants
+
+        fast, num_marked = plain_instants(source)
+    else:
+        fast, num_marked = _utc_times(source)
     spellings = Counter({"UTC mark": num_marked, "no zone": fast.count() - num_marked})
     left = fast.is_null() & source.is_not_null()
     if left.sum() > len(source) // 20:
@@ -138,6 +141,16 @@ def instants_ns(source: pl.Series, date_order: str | None = None) -> tuple[Coerc
     result = complete(source, fast, lambda value: coerce.instant_ns(value, date_order), pl.Int64)
     spellings.update(map(coerce.time_spelling, source.filter(fast.is_null() & result.values.is_not_null())))
     return result, spellings
+
+
+def _utc_times(source: pl.Series) -> tuple[pl.Series, int]:
+    text = pl.first().str.strip_suffix("Z").str.strip_suffix("+00:00")
+    bare, marked = source.to_frame().select(
+        bare=pl.when(pl.first().str.contains(_CLOCK + r"(?:Z|\+00:00)?$")).then(text),
+        marked=pl.first().str.ends_with("Z") | pl.first().str.ends_with("+00:00"),
+    )
+    times = _arrow_times(bare, None)
+    return times, int((marked & times.is_not_null()).sum())
 
 
 def _arrow_times(text: pl.Series, zone: str | None) -> pl.Series:
@@ -157,7 +170,8 @@ def outcomes(source: pl.Series) -> Coerced:
 def block_ids(source: pl.Series) -> Coerced:
     dtype = pl.List(pl.Int64)
     if source.dtype == dtype:
-        lists = source
+        if not arrays.items(lists := source).has_nulls():
+            return Coerced(lists, {})
     else:
         source = source.cast(pl.String)
         if source.estimated_size() >= _KERNEL_BYTES:

@@ -17,7 +17,7 @@ from tests.traceio.reader_rows import lines, mooncake, refusal, swiss, table, wr
 from traceio.ingest import ordering
 from traceio.parse import batch, csvbatches, jsonbatches, textfile
 from traceio.swissai.rows import read_batches, read_rows
-from traceio.values import coerce, idlists, vectors
+from traceio.values import coerce, idlists, isotimes, vectors
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -96,14 +96,34 @@ def test_numbers(source, decimal, unit):
 
 
 @settings(quick, max_examples=300)
-@given(st.lists(time_texts | st.sampled_from([None, "\\N", "soon"]), min_size=1, max_size=3))
-def test_times(texts):
+@given(st.lists(time_texts | st.sampled_from([None, "\\N", "soon"]), min_size=1, max_size=3), st.booleans())
+def test_times(texts, compiled):
     source = pl.Series(texts, dtype=pl.String)
-    result, spellings = vectors.instants_ns(source)
+    result, spellings = vectors.instants_ns(source, compiled=compiled)
     assert_agree(result, source, coerce.instant_ns)
     assert sorted(spellings.elements()) == sorted(
         map(coerce.time_spelling, source.filter(result.values.is_not_null()))
     )
+
+
+def test_compiled_time_parser():
+    draw = random.Random(0)
+    texts = []
+    for _ in range(5000):
+        year, month, day = (
+            draw.randint(1895, 2105),
+            draw.choice([2, 3, draw.randint(0, 13)]),
+            draw.randint(0, 32),
+        )
+        clock = ":".join(f"{draw.randint(0, most):02}" for most in (24, 60, 60))
+        text = f"{year}-{month:02}-{day:02}{draw.choice('T ')}{clock}{'.1234567891'[: draw.randrange(12)]}"
+        text += draw.choice(["", "Z", "+00:00"])
+        at = draw.randrange(4 * len(text))
+        texts.append(text if at > len(text) else text[:at] + draw.choice(["", *"0:-/.Z"]) + text[at + 1 :])
+    times, marked = isotimes.plain_instants(pl.Series(texts))
+    taken = [text for text, time in zip(texts, times, strict=True) if time is not None]
+    assert times.drop_nulls().to_list() == list(map(coerce.instant_ns, taken))
+    assert len(taken) > 2000 and marked == list(map(coerce.time_spelling, taken)).count("UTC mark")
 
 
 @quick
@@ -213,7 +233,7 @@ def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, c
     draw = random.Random(instants)
     rows = [swiss(draw.randrange(instants), id=str(draw.randrange(400))) for _ in range(600)]
     for n, row in enumerate(rows[300:]):
-        row |= {"token_count": 20, "bucket_ids": [n, 1]}
+        row |= {"token_count": 20, "bucket_ids": [n, 2**31 if n == 150 and instants == 40 else 1]}
     path = write(tmp_path / "t.jsonl", rows)
     whole = traceio.read(path, cache=False)
     monkeypatch.setattr(textfile, "CHUNK_BYTES", 8000)
@@ -238,6 +258,7 @@ def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, c
     assert len(taken_back) > 5 if disk == "roomy" else refused and not taken_back
     frame = trace.requests.collect()
     assert frame["source_row"].to_list() == sorted(firsts.values(), key=lambda n: rows[n]["created_at"])
+    assert frame["block_ids"].to_list() == [rows[n].get("bucket_ids") for n in frame["source_row"]]
     assert_frame_equal(frame, whole.requests.collect())
     assert trace.quality == whole.quality
 

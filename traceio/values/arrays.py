@@ -1,0 +1,43 @@
+"""Between polars columns and the arrays of kernels. Arrow's friendlier ways would import pandas."""
+
+from __future__ import annotations
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+
+def text_buffers(column: pl.Series) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of the texts end to end, and where each starts and the last ends."""
+    array = column.to_arrow(compat_level=pl.CompatLevel.oldest())
+    offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
+    return np.frombuffer(array.buffers()[2], np.uint8), offsets
+
+
+def items(column: pl.Series) -> pl.Series:
+    """Those of a column of lists, end to end."""
+    return pl.Series(column.to_arrow().flatten())
+
+
+def integers(values: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
+    return pl.Series(_array(pa.int64(), len(values), known, values))
+
+
+def texts(data: np.ndarray | bytes, offsets: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
+    return pl.Series(_array(pa.large_string(), len(offsets) - 1, known, offsets, data))
+
+
+def lists(values: np.ndarray, offsets: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
+    inner = [_array(pa.int64(), len(values), None, values)]
+    return pl.Series(_array(pa.large_list(pa.int64()), len(offsets) - 1, known, offsets, inner=inner))
+
+
+def _array(
+    kind: pa.DataType,
+    size: int,
+    known: np.ndarray | None,
+    *data: np.ndarray | bytes,
+    inner: list[pa.Array] | None = None,
+) -> pa.Array:
+    bits = None if known is None or known.all() else pa.py_buffer(np.packbits(known, bitorder="little"))
+    return pa.Array.from_buffers(kind, size, [bits, *map(pa.py_buffer, data)], children=inner)
