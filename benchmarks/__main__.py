@@ -15,6 +15,7 @@ def main(arguments: list[str]) -> None:
     runs = [
         ["reading", "engines"],
         ["reading", "speed"],
+        ["reading", "cores"],
         ["reading", "real-size"],
         ["gateway_logs"],
         ["reuse", *mooncake],

@@ -1,6 +1,7 @@
 """Reading synthetic files of the SwissAI shape, beside the usual ways.
 
 python -m benchmarks.reading speed      load_dataset and summary against a row-by-row builder and pandas
+python -m benchmarks.reading cores      the first summary of a larger file at each --jobs, against pandas
 python -m benchmarks.reading real-size  peak memory, growth and the report at the real files' sizes
 python -m benchmarks.reading engines    the JSON parsers on their own
 """
@@ -13,10 +14,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 import click
+import polars as pl
 
 from benchmarks.harness import ROOT, Measured, Results, measure, peer, scratch, synthetic
 
 REAL_ROWS = {"trace": 16_329_237, "qwen3-32b-buckets": 3_994_435}
+LARGER_ROWS = {"trace": 8_000_000, "qwen3-32b-buckets": 4_000_000}
+LOAD_TARGETS = {"trace": 25, "qwen3-32b-buckets": 15}
 SMALLER = 4  # growth is judged against a file this many times smaller
 NOISE = 1.15  # one timing of the same work differs from the next by about this much
 
@@ -49,8 +53,8 @@ def analysis(cache: str, *arguments: object) -> Measured:
     return measure([sys.executable, "-m", "analysis", *arguments], env={"DATASYS_TRACE_CACHE": cache})
 
 
-def summary(path: Path, rows: int, cache: str) -> Measured:
-    run = analysis(cache, "summary", path, "--json")
+def summary(path: Path, rows: int, cache: str, *options: object) -> Measured:
+    run = analysis(cache, "summary", path, "--json", *options)
     if (counted := json.loads(run.stdout)["rows"]["read"]) != rows:
         sys.exit(f"summary read {counted:,} rows of {rows:,}")
     return run
@@ -59,8 +63,8 @@ def summary(path: Path, rows: int, cache: str) -> Measured:
 def begin(title: str) -> Results:
     results = Results(f"{title}, on synthetic files")
     results.show("versions", ", ".join(f"{n} {version(n)}" for n in ("datasets", "pandas", "polars")))
-    with scratch() as cache:  # compiles the bytecode, as an installer would have
-        analysis(cache, "summary", ROOT / "data/trace.jsonl")
+    with scratch() as cache:  # compiles the bytecode and the kernels, which happens once
+        analysis(cache, "summary", synthetic("qwen3-32b-buckets", 10_000))
     return results
 
 
@@ -93,9 +97,38 @@ def speed(rows: int, configs: tuple[str, ...]) -> None:
             first, second = summary(path, rows, cache), summary(path, rows, cache)
         results.show("first summary, whole process", first)
         results.show("second summary, whole process", second)
-        results.at_least(f"{config}: row-by-row / load_dataset", seconds["row-by-row"] / seconds["ours"], 10)
-        results.at_least(f"{config}: pandas / first summary", seconds["pandas"] / first.wall_s, 4)
+        results.at_least(
+            f"{config}: row-by-row / load_dataset",
+            seconds["row-by-row"] / seconds["ours"],
+            LOAD_TARGETS[config],
+        )
+        results.at_least(f"{config}: pandas / first summary", seconds["pandas"] / first.wall_s, 6)
         results.at_least(f"{config}: pandas / second summary", seconds["pandas"] / second.wall_s, 15)
+    results.finish()
+
+
+@main.command()
+@click.option("--rows", type=int, help="By default 8 million of the trace, and 4 million of buckets.")
+@configs_option
+def cores(rows: int | None, configs: tuple[str, ...]) -> None:
+    results, most = begin("Every core"), pl.thread_pool_size()
+    for config in configs:
+        count = rows or LARGER_ROWS[config]
+        path = warmed(config, count)
+        heading(config, count, path)
+        answers = set()
+        for jobs in sorted({most, *(1 << power for power in range(most.bit_length()))}):
+            with scratch() as cache:
+                first = summary(path, count, cache, "--jobs", jobs)
+            answers.add(first.stdout)
+            results.show(f"first summary, --jobs {jobs}", first)
+        results.check(f"{config}: every --jobs gives one summary", len(answers) == 1)
+        results.show("load_dataset", f"{read('ours', path, count)[0]:.2f} s")
+        pandas_s, _ = read("pandas", path, count)
+        results.show("pandas in chunks", f"{pandas_s:.2f} s")
+        results.at_least(
+            f"{config}: pandas / first summary", pandas_s / first.wall_s, 20 if most >= 16 else 6
+        )
     results.finish()
 
 

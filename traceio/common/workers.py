@@ -9,11 +9,12 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from traceio.common import interrupts
 from traceio.common.errors import TraceError
 
 Result = TypeVar("Result")
@@ -63,13 +64,20 @@ def _in_threads(
 
     try:
         coming = deque(feeder.submit(feed) for _ in range(jobs + 1))
-        while (running := coming.popleft().result()) is not None:
+        while (running := _result(coming.popleft())) is not None:
             coming.append(feeder.submit(feed))
-            yield running.result()
+            yield _result(running)
     finally:
         stop.set()
         for threads in (feeder, pool):
             threads.shutdown(cancel_futures=True)
+
+
+def _result(future: Future[Result]) -> Result:
+    # Under the signal handler of polars, a wait with no limit sleeps through Ctrl-C.
+    while not wait([future], timeout=0.1).done:
+        interrupts.check()
+    return future.result()
 
 
 def _enrol(stop: threading.Event) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import polars as pl
 
@@ -28,7 +30,8 @@ def _parse(data: np.ndarray, offsets: np.ndarray, values: np.ndarray, kinds: np.
         at, end = offsets[row], offsets[row + 1]
         if end - at < len(_SHAPE):
             continue
-        plain, digits = True, 0
+        plain: Any = True
+        digits = 0
         for place in range(len(_SHAPE)):
             byte, usual = data[np.uint64(at + place)], _SHAPE[place]
             if usual == _ZERO:
