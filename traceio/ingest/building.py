@@ -24,7 +24,7 @@ from traceio.formats.known import Options
 from traceio.formats.record import Layout, kept_role
 from traceio.ingest.ordering import Sorter
 from traceio.ingest.origins import Origin, Origins
-from traceio.ingest.parts import Part, Typed
+from traceio.ingest.parts import Partition, Typed
 from traceio.ingest.sources import is_parquet, shard_scope
 from traceio.ingest.survey import Survey
 from traceio.ingest.tally import Tally
@@ -116,7 +116,9 @@ class Build:
                         if into.layout.format.id_scope == "trace":
                             into.origin.scope = 0
                         for at, parse in enumerate(parses):
-                            yield Part(parse, into.layout, into.name, place, self._options.skip_bad, at == 0)
+                            yield Partition(
+                                parse, into.layout, into.name, place, self._options.skip_bad, at == 0
+                            )
                 yield _nothing
 
     def _take(self, into: _Input, typed: Typed) -> None:

@@ -25,7 +25,7 @@ class Typed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class Partition:
     """A task for a `Runner`. It holds its own input, and opens no file."""
 
     parse: Parse

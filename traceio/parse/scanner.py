@@ -34,10 +34,10 @@ class Expected(NamedTuple):
     bounds: np.ndarray  # of those
     parents: np.ndarray  # the OBJECT that holds it
     kinds: np.ndarray  # those that it may have
-    slots: np.ndarray  # its place in `Cells`, or -1 if it is only checked
+    slots: np.ndarray  # its place in `Found`, or -1 if it is only checked
 
 
-class Cells(NamedTuple):
+class Found(NamedTuple):
     """By slot, then by the lines that were taken."""
 
     kinds: np.ndarray  # 0 where the key is absent
@@ -219,7 +219,7 @@ def _field(data: np.ndarray, at: int, expected: Expected, parent: int, field: in
 
 @step
 def _line(
-    data: np.ndarray, at: int, expected: Expected, cells: Cells, row: int, ids: np.ndarray, total: int
+    data: np.ndarray, at: int, expected: Expected, cells: Found, row: int, ids: np.ndarray, total: int
 ) -> tuple[int, int]:
     """Where the line's object ends, and how many ids there then are."""
     root = field = parent = len(expected.parents) - 1
@@ -266,7 +266,7 @@ def _line(
 
 @kernel
 def scan(
-    data: np.ndarray, expected: Expected, cells: Cells, ids: np.ndarray, id_ends: np.ndarray, ends: np.ndarray
+    data: np.ndarray, expected: Expected, cells: Found, ids: np.ndarray, id_ends: np.ndarray, ends: np.ndarray
 ) -> int:
     """How many lines were taken. `ends` gets the end of every line, negated for an odd one."""
     at = row = 0

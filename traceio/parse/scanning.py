@@ -32,7 +32,7 @@ class Scan:
         self._expected, lines = _expected(keys.fields), sum(len(block.numbers) for block in blocks)
         shape = self._expected.slots.max() + 1, lines
         kinds = np.uint16, np.int32, np.int32, np.int64
-        self._cells = scanner.Cells(*(np.zeros(shape, kind) for kind in kinds))
+        self._cells = scanner.Found(*(np.zeros(shape, kind) for kind in kinds))
         # Memory that is never written to is not taken.
         self._ids = np.empty(self._size // 2 if (self._expected.kinds & IDS).any() else 0, np.int64)
         self._id_ends, self._ends = np.zeros(lines + 1, np.int64), np.empty(lines, np.int64)
