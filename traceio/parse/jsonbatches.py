@@ -7,6 +7,7 @@ scanner for a large source, and msgspec. What they reject goes the plain way, li
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,8 @@ from traceio.values import arrays, coerce, vectors
 
 # Loading the compiled scanner pays from these sizes on. Ids and nested values are slow without it.
 _SCAN_BYTES, _SCAN_SLOW_BYTES = 96 << 20, 8 << 20
-_PROBED_LINES = 20
+_PROBES, _PROBED_LINES = 4, 20
+_IN_PYTHON = threading.Lock()  # threads that all need the interpreter only slow each other down
 _NULL = msgspec.Raw(b"null")
 
 
@@ -82,7 +84,8 @@ def parts(
 def _parse_part(blocks: list[Block], keys: Keys, skip_bad: bool, scan: bool) -> Batch:
     batch = _scanned(blocks, keys, skip_bad) if scan else None
     if batch is None:
-        batch = gather(_batches(blocks, keys), skip_bad)
+        with _IN_PYTHON:
+            batch = gather(_batches(blocks, keys), skip_bad)
     batch.examples = first_examples(keys.examples, batch.examples)
     return batch
 
@@ -93,7 +96,9 @@ def _scanned(blocks: list[Block], keys: Keys, skip_bad: bool) -> Batch | None:
     scan = Scan(blocks, keys)
     if not scan.is_utf8():
         return None
-    while len(scan.odd) > _PROBED_LINES:  # perhaps for a key that the first rows lacked
+    for _ in range(_PROBES):  # lines may be odd for a key that the first rows lacked
+        if len(scan.odd) <= _PROBED_LINES:
+            break
         rows = (_parse(line) for _, line in numbered(scan.odd_blocks(_PROBED_LINES)))
         if (more := keys.with_rows([row for row in rows if isinstance(row, dict)])) is keys:
             break

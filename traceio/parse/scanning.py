@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -49,17 +49,13 @@ class Scan:
         except UnicodeDecodeError:
             return False
 
-    def odd_blocks(self, most: int | None = None) -> list[Block]:
-        odd = self.odd[:most]
-        starts, ends = np.where(odd, np.abs(self._ends[odd - 1]), 0), np.minimum(-self._ends[odd], self._size)
-        lines = [
-            self._data.data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
-        ]
-        cuts = np.flatnonzero(np.diff((ends - starts).cumsum() // CHUNK_BYTES, prepend=-1)).tolist()
-        return [
-            Block(odd[a:b].tolist(), b"".join(lines[a:b]))
-            for a, b in zip(cuts, [*cuts[1:], None], strict=False)
-        ]
+    def odd_blocks(self, most: int | None = None) -> Iterator[Block]:
+        odd, text = self.odd[:most], self._data.data[: self._size]
+        starts, ends = np.where(odd, np.abs(self._ends[odd - 1]), 0), -self._ends[odd]
+        cuts = np.flatnonzero(np.diff((ends - starts).cumsum() // CHUNK_BYTES)) + 1
+        for lines in np.split(np.stack([odd, starts, ends]), cuts, axis=1):
+            numbers, *spans = lines.tolist()
+            yield Block(numbers, b"".join(text[start:end] for start, end in zip(*spans, strict=True)))
 
     def batch(self) -> Batch:
         """Of the lines that are not odd."""

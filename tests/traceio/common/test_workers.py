@@ -102,7 +102,7 @@ def endless(*_):
         workers.check()
         time.sleep(0.01)
 
-jsonbatches._batches = endless
+jsonbatches._parse_part = endless
 runpy.run_module("traceio", run_name="__main__")
 """
     monkeypatch.setenv("DATASYS_TRACE_CACHE", str(folder / "cache"))

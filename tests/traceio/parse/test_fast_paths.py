@@ -120,6 +120,7 @@ def test_compiled_time_parser():
         text += draw.choice(["", "Z", "+00:00"])
         at = draw.randrange(4 * len(text))
         texts.append(text if at > len(text) else text[:at] + draw.choice(["", *"0:-/.Z"]) + text[at + 1 :])
+    assert isotimes.plain_instants(pl.Series([None], dtype=pl.String))[0].to_list() == [None]
     times, marked = isotimes.plain_instants(pl.Series(texts))
     taken = [text for text, time in zip(texts, times, strict=True) if time is not None]
     assert times.drop_nulls().to_list() == list(map(coerce.instant_ns, taken))
@@ -244,7 +245,7 @@ def test_sorting_in_runs_equals_a_stable_sort(tmp_path, monkeypatch, instants, c
     taken_back, refused = [], []
 
     def put_away(piece, path, write=ordering._put_away):
-        if disk == "full" or (disk != "roomy" and piece["source_row"].max() > 450):
+        if disk == "full" or (disk != "roomy" and piece["source_row"].max() > 400):
             refused.append(path)
             raise OSError("No space left on device")
         return write(piece, path)
