@@ -62,11 +62,11 @@ def beside_peer(results: Results, mooncake: Path) -> None:
         fixed += [limits.max_num_batched_tokens, "--router", "round-robin"]
         ours, found = plan(trace, "ttft=8s,tpot=80ms,share=90%", *fixed)
         sizes = [each["replicas"] for each in found["candidates"]]
+        results.show(f"plan, {len(sizes)} candidates {sizes}", ours)
         sla = {"ttft_ms": 8000, "itl_ms": 80}
         theirs, tried = aisimulate.recommend(
             trace, 512, profile.model, limits, Path(folder, "peer"), sizes, sla
         )
-    results.show(f"plan, {len(sizes)} candidates {sizes}", ours)
     results.show("aisimulate recommend", theirs)
     results.check("the peer simulated the same candidates", sorted(tried) == sorted(sizes), str(tried))
     results.show("its CPU time over ours", theirs.cpu_s / ours.cpu_s)
