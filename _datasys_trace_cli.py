@@ -21,6 +21,12 @@ _GROUPS = {
     "tracesim.cli": ["calibrate", "simulate", "plan", "sweep"],
 }
 _COMMANDS = {"replay": "replay.cli", "compare": "replay.compare", "generate": "replay.generate.command"}
+_HELP = "Load, analyse, replay and simulate LLM serving traces."
+_EPILOG = """\b
+To try it with no download, name the synthetic trace `sample`:
+  datasys-trace report sample
+  datasys-trace simulate sample --profile h100-qwen3-32b
+  datasys-trace plan sample --profile h100-qwen3-32b --slo ttft_p99=2s"""
 
 
 class _Verbs(click.Group):
@@ -39,4 +45,4 @@ def main() -> None:
     sys.path.insert(0, str(Path(__file__).parent))
     from traceio.cli.commandline import run_command
 
-    run_command(_Verbs("datasys-trace", help="Load, analyse, replay and simulate LLM serving traces."))
+    run_command(_Verbs("datasys-trace", help=_HELP, epilog=_EPILOG))

@@ -20,6 +20,7 @@ from replay.store.folder import how_to_finish, summary_of
 from replay.wire.client import DEFAULT_TIMEOUT_S
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note
+from traceio.common.durations import DURATION
 from traceio.text.request import thinking_option
 from traceio.trace import Trace
 
@@ -71,10 +72,10 @@ def _pairs(context: click.Context, parameter: click.Parameter, values: tuple[str
     "--resume", is_flag=True, help="Finish the run in --out, and send again what a lost server failed."
 )
 @click.option("--dry-run", is_flag=True, help="Print the plan only.")
-@load_options(rows="With no selection, the default is 1,000.", max_gap="10")
+@load_options(rows="With no selection, the default is 1,000.", max_gap="10s")
 @click.option("--free-output", is_flag=True, help="Let outputs stop by themselves, at any length.")
 @click.option("--api", type=click.Choice(["completions", "chat"]), help="chat sends made-up prompts as text.")
-@click.option("--timeout", type=float, metavar="S", help=f"For each request (default {DEFAULT_TIMEOUT_S:g}).")
+@click.option("--timeout", type=DURATION, help=f"For each request (default {DEFAULT_TIMEOUT_S:g}s).")
 @click.option("--warmup", type=int, metavar="N", help="First send N requests that are not counted.")
 @click.option("--shared-cache", is_flag=True, help="Send no cache salt, so runs can meet each other's cache.")
 @click.option("--hardware", metavar="LABEL", help="What the server runs on. It is stored with the run.")

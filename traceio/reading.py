@@ -246,7 +246,7 @@ def _tell(trace: Trace) -> None:
         lines = [f"Skipped {quality.skipped:,} of {quality.read:,} rows of {trace.name} ({reasons})."]
         lines += quality.bad_rows[:_NOTED_ROWS]
         if len(quality.bad_rows) > _NOTED_ROWS:
-            lines.append("`python -m traceio check` lists more.")
+            lines.append("`datasys-trace check` lists more.")
         note("\n  ".join(lines))
     if strays := quality.stray_times:
         kind, cure = (

@@ -16,6 +16,7 @@ import polars as pl
 
 from traceio.common import cache
 from traceio.common.display import mask_model, note, printable
+from traceio.common.durations import with_unit
 from traceio.common.errors import TraceError
 from traceio.common.words import distinct, duration
 from traceio.formats.known import FORMATS
@@ -175,7 +176,7 @@ class Trace:
         Args:
             model: An exact name, or several.
             status: "ok" or "failed".
-            since: The first instant kept: an ISO time, or seconds where the clock is relative.
+            since: The first instant kept: an ISO time, or on a relative clock seconds, or such as `10m`.
             until: The first instant left out.
             sample: A share up to 1, or a number of requests, drawn last. Sessions stay whole, and
                 shared prefixes together.
@@ -219,9 +220,13 @@ class Trace:
             raise TraceError(f"{self.name} has no times, so `{name}` cannot select from it.")
         if isinstance(value, timedelta):
             value = value.total_seconds()
+        elif self.relative_clock and (seconds := with_unit(str(value))) is not None:
+            value = seconds
         in_seconds, relative = coerce.number(str(value)) is not None, self.relative_clock
         if in_seconds != relative and not (relative and isinstance(value, date)):
-            wanted = "seconds, such as 600" if relative else "an ISO time, such as 2025-08-01T12:00:00Z"
+            wanted = (
+                "seconds, such as 600 or 10m" if relative else "an ISO time, such as 2025-08-01T12:00:00Z"
+            )
             raise TraceError(f"{name} {value!r}: {self.name} has {self.describe_span()}. Give {wanted}.")
         try:
             ns = coerce.elapsed_ns(str(value), "s", ".") if in_seconds else coerce.instant_ns(str(value))

@@ -13,6 +13,7 @@ from replay.planning.options import load_options
 from replay.report.terminal import print_run, wrapped
 from traceio.cli.commandline import print_json, rare_collection, trace_options
 from traceio.common.display import note, print_table, printable
+from traceio.common.durations import DURATION
 from traceio.common.words import plural
 from traceio.text.request import thinking_option
 from traceio.trace import Trace
@@ -71,7 +72,7 @@ def simulate(
 )
 @click.option("--kv-blocks", type=int, metavar="N", help="The cache's size, where it is not published.")
 @click.option("--async-scheduling/--no-async-scheduling", default=None, help="Default: from the timings.")
-@click.option("--probe-seconds", type=float, metavar="S", help="About how long the probe takes (default 90).")
+@click.option("--probe-seconds", type=DURATION, help="About how long the probe takes (default 90s).")
 @click.option("--keep", metavar="DIR", help="Keep the probe's run folders here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the profile.")
 @engine_options

@@ -11,9 +11,10 @@ import click
 import analysis
 from analysis.cli import terminal
 from analysis.cli.reuse_command import reuse_command
-from analysis.cli.terminal import by_option, group_option, json_option, only_for, out_option, parse_seconds
+from analysis.cli.terminal import by_option, group_option, json_option, only_for, out_option
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note, printable
+from traceio.common.durations import DURATION, DURATIONS
 from traceio.common.overwrite import refuse_source
 
 if TYPE_CHECKING:
@@ -75,9 +76,7 @@ def summary_command(trace: Trace, by: str | None, groups: dict[str, list[str]], 
 
 
 @_table_command("latency")
-@click.option(
-    "--within", "within_s", metavar="SECONDS", callback=parse_seconds, help="Limits, such as 1,10,60."
-)
+@click.option("--within", "within_s", type=DURATIONS, help="Limits, such as 500ms,10s,1m.")
 def latency_command(table: str | None, **options: Any) -> None:
     """Latency and the traced TTFT: their distributions, and what they depend on."""
     if options["within_s"]:
@@ -92,9 +91,7 @@ def tokens_command(**options: Any) -> None:
 
 
 @_table_command("arrivals")
-@click.option(
-    "--window", "window_s", type=float, metavar="SECONDS", help="Of the busiest windows (default 300)."
-)
+@click.option("--window", "window_s", type=DURATION, help="Of the busiest windows (default 5m).")
 @click.option("--top", type=int, help="How many busiest or idle stretches (default 5).")
 def arrivals_command(table: str | None, **options: Any) -> None:
     """Rates, burstiness, load, and the busiest windows."""

@@ -11,9 +11,10 @@ import click
 
 import analysis
 from analysis.cli import terminal
-from analysis.cli.terminal import by_option, json_option, only_for, out_option, parse_seconds
+from analysis.cli.terminal import by_option, json_option, only_for, out_option
 from traceio.cli.commandline import print_json, rare_collection, trace_options
 from traceio.common.display import print_table, printable
+from traceio.common.durations import DURATIONS
 from traceio.common.overwrite import refuse_source
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def _policies(context: click.Context, parameter: click.Parameter, values: tuple[
 @click.option("--tiers", metavar="GPU,CPU", callback=_sizes, help="Two tiers' sizes, such as 40GiB,500GiB.")
 @click.option("--replicas", type=int, metavar="N", help="The hits of a fleet. A capacity is each replica's.")
 @click.option("--router", metavar="NAME", help="round-robin or session (default: both, given sessions).")
-@click.option("--ttl", metavar="SECONDS", callback=parse_seconds, help="Times to live, such as 60,300,3600.")
+@click.option("--ttl", type=DURATIONS, help="Times to live, such as 1m,5m,1h.")
 @click.option(
     "--engine",
     "pool",

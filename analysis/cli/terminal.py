@@ -37,15 +37,6 @@ def _groups(
     return groups
 
 
-def parse_seconds(
-    context: click.Context, parameter: click.Parameter, value: str | None
-) -> list[float] | None:
-    try:
-        return None if value is None else [float(part) for part in value.split(",")]
-    except ValueError:
-        raise click.BadParameter(f"{value!r} is not a list of seconds, such as 1,10,60") from None
-
-
 def out_option(formats: Sequence[str] = _TABLE_FORMATS, multiple: bool = True, **settings: Any) -> Any:
     def checked(text: str) -> Path:
         if Path(text).suffix.lower()[1:] not in formats:

@@ -117,6 +117,8 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table], step_s: flo
     if load := lines("arrivals.in_flight"):
         yield f"The number of requests in flight peaks at {max(line['peak'] for line in load):,}."
     for window in lines("arrivals.busiest")[:1]:
-        replay = f" To replay them: python -m replay TRACE {window['options']}" if window["options"] else ""
+        replay = (
+            f" To replay them: datasys-trace replay TRACE {window['options']}" if window["options"] else ""
+        )
         if window["requests_per_s"]:
             yield f"The busiest five minutes hold {plural(window['requests'], 'request')}.{replay}"

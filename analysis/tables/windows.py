@@ -65,7 +65,7 @@ def busiest(rows: Rows, window_s: float = WINDOW_S, top: int = TOP) -> Table:
             lines.append((since, size, size / window_s if whole else None, options))
         parts.append((key, pl.DataFrame(lines, schema=schema, orient="row")))
     result = kept.stack(parts, rows.keys, schema).with_columns(rows.instant(pl.col("start")))
-    note = "Windows do not overlap. Add the options to `python -m replay TRACE`, which skips unusable rows."
+    note = "Windows do not overlap. Give the options to `datasys-trace replay`, which skips unusable rows."
     if result["requests_per_s"].null_count():
         note += " Where the trace, group or period is shorter than the window, there is no rate."
     if Condition.SAMPLE in selected_by:

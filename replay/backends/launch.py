@@ -93,7 +93,8 @@ def vllm_command(given: str | None) -> list[str]:
         return [str(found)]
     raise TraceError(
         "No vLLM was found. Give a running server with --url, or install one: `pip install vllm` with a GPU, "
-        "or the project's `scripts/vllm-cpu/install DIR` and then `--vllm-command DIR/bin/vllm` without."
+        "or vLLM's CPU build and then `--vllm-command PATH/TO/vllm` without. "
+        "`datasys-trace simulate` needs no vLLM, and neither does --dry-run."
     )
 
 

@@ -27,7 +27,7 @@ def command_line(
     source: str, out: Path, url: str | None, engine: Engine, settings: GenerationSettings
 ) -> str:
     """Every setting that shapes the result is spelled out, so that new defaults cannot change it."""
-    words = ["python", "-m", "replay.generate", source, str(out), *(["--url", url] if url else [])]
+    words = ["datasys-trace", "generate", source, str(out), *(["--url", url] if url else [])]
     columns = ("messages_column", "prompt_column", "output_column")
     for name in ("config", "split", "max_samples", *columns, *SAMPLING, "max_tokens", "seed"):
         if (value := getattr(settings, name)) is not None:

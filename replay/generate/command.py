@@ -11,11 +11,12 @@ from replay.generate.settings import GenerationSettings, flag
 from replay.prompts.constraints import constraint_options
 from traceio.cli.commandline import print_json
 from traceio.common.display import note, printable
+from traceio.common.durations import DURATION
 from traceio.common.words import plural
 from traceio.text.request import thinking_option
 
 
-def _setting(name: str, kind: type, text: str) -> Callable[..., Any]:
+def _setting(name: str, kind: type | click.ParamType, text: str) -> Callable[..., Any]:
     default = getattr(GenerationSettings, name)
     return click.option(flag(name), name, type=kind, default=default, show_default=True, help=text)
 
@@ -41,7 +42,7 @@ def _setting(name: str, kind: type, text: str) -> Callable[..., Any]:
 @constraint_options
 @_setting("concurrency", int, "Requests in flight.")
 @_setting("retries", int, "Further tries after a timeout, a 429, a 5xx or a cut connection.")
-@_setting("timeout_s", float, "Seconds that one request may take.")
+@_setting("timeout_s", DURATION, "How long one request may take, as 90s or 5m.")
 @click.option("--resume", is_flag=True, help="Continue in OUT: answer the rows that are left or failed.")
 @click.option("--push-to-hub", metavar="REPO", help="Upload the data and its card to this Hub data set.")
 @click.option("--public/--private", default=False, help="The uploaded data set.  [default: private]")

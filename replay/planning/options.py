@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from replay.planning.settings import GOODPUT_LIMITS
+from traceio.common.durations import DURATION, parse_duration
 
 
 def _limits(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -14,18 +15,18 @@ def _limits(context: click.Context, parameter: click.Parameter, values: tuple[st
     for pair in (pair for value in values for pair in value.split(",")):
         name, _, number = pair.partition("=")
         try:
-            limits[name.strip().removesuffix("_ms") + "_ms"] = float(number)
+            limits[name.strip().removesuffix("_ms") + "_ms"] = parse_duration(number, "ms")
         except ValueError:
-            raise click.BadParameter(f"{pair!r} is not NAME=MS, such as ttft_ms=500") from None
+            raise click.BadParameter(f"{pair!r} is not NAME=TIME, such as ttft=500ms") from None
     return limits or None
 
 
 goodput_option = click.option(
     "--goodput",
     multiple=True,
-    metavar="NAME=MS",
+    metavar="NAME=TIME",
     callback=_limits,
-    help=f"A limit on {', '.join(GOODPUT_LIMITS)}. Repeatable.",
+    help=f"A limit on {', '.join(GOODPUT_LIMITS)}, such as ttft=2s. A bare number is in ms. Repeatable.",
 )
 
 
@@ -47,9 +48,7 @@ def load_options(rows: str, max_gap: str) -> Callable[[Callable[..., Any]], Call
             help="Wait for earlier turns (the default with links), or follow the clock alone.",
         ),
         click.option("--session-rate", type=float, metavar="R", help="Start R sessions a second, at random."),
-        click.option(
-            "--max-gap", type=float, metavar="S", help=f"Cap idle gaps; inf keeps them (default {max_gap})."
-        ),
+        click.option("--max-gap", type=DURATION, help=f"Cap idle gaps; inf keeps them (default {max_gap})."),
         click.option("--max-output", type=int, metavar="N", help="Cap each output at N tokens."),
         click.option(
             "--over-context",

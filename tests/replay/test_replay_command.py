@@ -52,7 +52,7 @@ def test_a_dry_run_sends_and_writes_nothing(loopback, tmp_path):
     ("options", "words"),
     [
         (["--resume"], "--resume needs --out"),
-        (["--goodput", "fast"], "NAME=MS"),
+        (["--goodput", "fast"], "NAME=TIME"),
         (["--dtype", "float16"], "--dtype would have no effect"),
         (["--model", "other"], "does not serve"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import functools
 import gc
 import io
@@ -77,7 +78,7 @@ _READ: dict[str, tuple[str, dict[str, Any]]] = {
 _SELECT: dict[str, tuple[str, dict[str, Any]]] = {
     "model": ("--only-model", {"multiple": True, "metavar": "NAME", "help": "Keep this model. Repeatable."}),
     "status": ("--only-status", {"type": click.Choice(["ok", "failed"]), "help": "Keep this outcome."}),
-    "since": ("--since", {"metavar": "TIME", "help": "From this ISO time, or second of a relative clock."}),
+    "since": ("--since", {"metavar": "TIME", "help": "An ISO time, or as 10m on a relative clock."}),
     "until": ("--until", {"metavar": "TIME", "help": "Up to, but not including, this time."}),
     "sample": ("--sample", {"type": float, "metavar": "SHARE", "help": "Keep about this share, or count."}),
     "seed": ("--sample-seed", {"type": int, "default": 0, "help": "The sample's seed (default 0)."}),
@@ -189,9 +190,12 @@ def run_command(
     """Run a command and exit: with the number it returns, 2 for bad usage or input, 130 if interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's name may be in a script that the output lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    command = copy.copy(command)
+    command.params = [*command.params]
+    click.version_option(package_name="datasys-trace", message="%(package)s %(version)s")(command)
     try:
         with interrupts.watching():
-            status = command.main(args, prog_name=prog_name, standalone_mode=False)
+            status = command.main(args, prog_name, standalone_mode=False, help_option_names=["-h", "--help"])
         sys.stdout.flush()
     except (click.Abort, KeyboardInterrupt):
         note("Interrupted.")

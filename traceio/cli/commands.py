@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from traceio.cli.bucketize import bucketize
 from traceio.cli.commandline import print_json, selection_options, trace_options
 from traceio.cli.reshape import reshape
 from traceio.common.display import note
+from traceio.common.durations import DURATION
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
 from traceio.swissai.locate import CONFIGS, ENDINGS, Provenance, find_local
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from traceio.trace import Trace
 
 _MAIN_CONFIGS = ("trace", "qwen3-32b-buckets")
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -108,14 +107,6 @@ def download(configs: tuple[str, ...], folder: Path | None) -> None:
         note(f"To make config names mean these files: export DATASYS_TRACE_DIR={shlex.quote(str(folder))}")
 
 
-def _span(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
-    if value is None:
-        return None
-    if not (parts := re.fullmatch(r"([0-9]*\.?[0-9]+)([smhd]?)", value)):
-        raise click.BadParameter(f"{value!r} is not a duration such as 90s, 5m, 2h or 30d")
-    return float(parts[1]) * _SECONDS[parts[2] or "s"]
-
-
 @main.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--config", type=click.Choice(_MAIN_CONFIGS), help="Write only this file, not both.")
@@ -123,9 +114,7 @@ def _span(context: click.Context, parameter: click.Parameter, value: str | None)
     "--rows", type=click.IntRange(min=1), help="Rows in each file. The default is the samples' size."
 )
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
-@click.option(
-    "--span", metavar="TIME", callback=_span, help="Such as 5m or 30d. The default is the real span."
-)
+@click.option("--span", type=DURATION, help="Such as 5m or 30d. The default is the real span.")
 def synth(folder: Path, config: str | None, rows: int | None, seed: int, span: float | None) -> None:
     """Write synthetic files of the SwissAI shape into FOLDER."""
     from traceio.swissai.rows import origin, read_rows
@@ -185,8 +174,7 @@ def mooncake(trace: Trace, out: Path) -> None:
 @click.option(
     "--round-times",
     "round_times_s",
-    metavar="TIME",
-    callback=_span,
+    type=DURATION,
     help="Round arrivals down, as to 1s or 5m.",
 )
 @click.option(

@@ -9,6 +9,7 @@ import click
 import traceio
 from traceio.cli.commandline import print_json, trace_options
 from traceio.common.display import note
+from traceio.common.durations import DURATION
 from traceio.common.words import derivation, plural
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def _limit(name: str, text: str) -> Any:
 @_limit("max-output", "longer output")
 @click.option("--mix", multiple=True, metavar="TRACE", help="First mix in this trace, whole. Repeatable.")
 @click.option("--common", type=int, metavar="N", help="A prefix is common once N sessions use it.")
-@click.option("--shift", "shift_s", type=float, metavar="SECONDS", help="How far new users move in time.")
+@click.option("--shift", "shift_s", type=DURATION, help="How far new users move in time.")
 @click.option("--seed", type=int, help="Decides the shifts, and who is drawn (default 0).")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @trace_options

@@ -13,6 +13,7 @@ from traceio.common.errors import TraceError
 from traceio.formats.known import COMPANIONS
 from traceio.swissai.download import fetch
 from traceio.swissai.locate import CONFIGS, find_local
+from traceio.synth.sample import SAMPLE, sample_file
 
 _PACKED = r"(?:\.(?:gz|zst|zstd|bz2|xz))?"
 _ROTATED = r"(?:[-._][0-9][-0-9_.:T]*)?"  # a number or a date
@@ -62,8 +63,8 @@ def _expand(source: str, beside: list[Path]) -> list[Path]:
     if not source:
         raise TraceError("The trace's name is empty.")
     path = Path(source).expanduser()
-    if source in CONFIGS and not path.is_file() and not (path.is_dir() and _in_folder(path)):
-        return [find_local(source) or fetch(source)]
+    if source in (*CONFIGS, SAMPLE) and not path.is_file() and not (path.is_dir() and _in_folder(path)):
+        return [sample_file() if source == SAMPLE else find_local(source) or fetch(source)]
     if path.is_dir():
         if inside := _in_folder(path):
             beside += [
@@ -83,7 +84,10 @@ def _expand(source: str, beside: list[Path]) -> list[Path]:
         if inside := _filled([match for match in matches if match.is_file()]):
             beside += matches
             return inside
-    raise TraceError(f"No file, folder or config is named {source}. The configs are: {', '.join(CONFIGS)}.")
+    raise TraceError(
+        f"No file, folder or config is named {source}. The configs are: {', '.join(CONFIGS)}. "
+        f"`{SAMPLE}` is a small synthetic trace."
+    )
 
 
 def _in_folder(folder: Path) -> list[Path]:

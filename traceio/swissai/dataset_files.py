@@ -84,7 +84,7 @@ class Files:
         return set(origins.values()) or {Provenance.PUBLISHED}
 
     def _note_synthetic(self, synthetic: list[str]) -> None:
-        remedy = "`python -m traceio download` fetches the real files."
+        remedy = "`datasys-trace download` fetches the real files."
         if (real := download.download_folder() / CONFIGS[self._config].file).is_file():
             remedy = f"For the real file, set DATASYS_TRACE_DIR={real.parent}"
         others = f" (like {len(synthetic) - 1} more of the files)" if len(synthetic) > 1 else ""

@@ -81,6 +81,8 @@ def _transfer(config: str, size: int, staging: Path, path: Path, token: str | bo
             "Make room, or choose another disk with DATASYS_TRACE_CACHE or `download --dir`."
         )
     note(f"Downloading {path.name} ({describe_size(size)}) from {REPOSITORY} to {path.parent}.")
+    if CONFIGS[config].kind != "reuse":
+        note("To try things on synthetic rows first, interrupt this and run `datasys-trace synth data`.")
     _ask(config, partial(hf_hub_download, REPOSITORY, path.name, local_dir=staging, token=token, **_PINNED))
     if fault := _fault(staging / path.name, config, token):
         raise TraceError(f"The download of {path.name} is damaged, and was removed: {fault}. Try again.")

@@ -90,9 +90,9 @@ def find_local(config: str, data_dir: str | os.PathLike[str] | None = None) -> P
 
 
 def not_found(config: str, why: str, remedy: str = "") -> TraceError:
-    synth = "" if CONFIGS[config].kind == "reuse" else " `python -m traceio synth data` makes synthetic rows."
+    synth = "" if CONFIGS[config].kind == "reuse" else " `datasys-trace synth data` makes synthetic rows."
     return TraceError(
         f"Cannot find {CONFIGS[config].file}: {why}. {remedy}".rstrip() + "\n"
         "Give its path (data_files= or data_dir= in load_dataset), set DATASYS_TRACE_DIR to its folder, "
-        f"put it in ./data, or run `python -m traceio download {config}`.{synth}"
+        f"put it in ./data, or run `datasys-trace download {config}`.{synth}"
     )

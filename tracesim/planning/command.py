@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from traceio.cli.commandline import print_json, trace_options
+from traceio.common.durations import DURATION
 from traceio.text.request import thinking_option
 from traceio.trace import Trace
 from tracesim.slo import HELP
@@ -44,7 +45,7 @@ from tracesim.slo import HELP
 @click.option("--turns", type=click.Choice(["wait", "clock"]), help="Whether turns wait for earlier replies.")
 @click.option("--session-rate", type=float, metavar="R", help="Plan for R new sessions a second.")
 @click.option("--limit", type=int, metavar="N", help="Take the first N usable rows.")
-@click.option("--max-gap", type=float, metavar="S", help="Cap idle gaps, which shortens the paid time too.")
+@click.option("--max-gap", type=DURATION, help="Cap idle gaps, which shortens the paid time too.")
 @click.option("--max-output", type=int, metavar="N", help="Cap each output at N tokens.")
 @click.option("--tokenizer", help="For rows with their own text. Default: that of the profile's model.")
 @thinking_option(default=None, help="Set enable_thinking for rows with their own messages.")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from analysis.routing.rules import MOST_REPLICAS, ROUTERS
+from traceio.common.durations import with_unit
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 from tracesim.planning.trial import Goal
@@ -21,7 +20,6 @@ from tracesim.slo import Slo, Written, parse_slo
 Named = Profile | str | os.PathLike[str]
 
 USUAL_MOST = 1000
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _SET_BY_PLAN = {"replicas": "max_replicas", "concurrency": "speed", "goodput": "slo"}
 
 
@@ -105,10 +103,8 @@ def _within(value: object, least: float, most: float) -> bool:
 def _window_s(window: str | float | timedelta | None) -> float | None:
     if window is None:
         return None
-    seconds = window.total_seconds() if isinstance(window, timedelta) else window
-    if isinstance(window, str):
-        found = re.fullmatch(r"([0-9]{0,9}\.?[0-9]{1,9}) *(s|m|min|h|d)", window.strip().lower())
-        seconds = float(found[1]) * _SECONDS[found[2]] if found else math.nan
+    given = window.total_seconds() if isinstance(window, timedelta) else window
+    seconds = (with_unit(given) or 0) if isinstance(given, str) else given
     if not _within(seconds, 1, 1e9):
         raise TraceError(f"--window must be a second or more, with its unit, as 10m or 1h, not {window!r}.")
     return float(seconds)

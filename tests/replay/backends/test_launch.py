@@ -121,5 +121,5 @@ with launch.serve(fitted, pathlib.Path({str(tmp_path)!r}) / "vllm.log"):
 def test_with_no_vllm_the_error_says_how_to_get_one(monkeypatch):
     monkeypatch.setattr(launch.shutil, "which", lambda name: None)
     monkeypatch.setattr(launch.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(TraceError, match=r"--url.*pip install vllm.*vllm-cpu/install"):
+    with pytest.raises(TraceError, match=r"--url.*pip install vllm.*--vllm-command"):
         launch.vllm_command(None)

@@ -189,8 +189,8 @@ def test_with_no_file_the_error_lists_the_ways_to_supply_one(streaming, load):
         "data_dir=",
         "DATASYS_TRACE_DIR",
         "./data",
-        "traceio download",
-        "traceio synth",
+        "datasys-trace download",
+        "datasys-trace synth",
     ):
         assert way in str(error.value)
 
