@@ -55,6 +55,7 @@ class StepTime(Struct, frozen=True, forbid_unknown_fields=True):
     front_token_us: Cost
     delay_ms: Cost
     reply_token_us: Cost
+    prompt_step_ms: Cost = 0.0
 
     def __post_init__(self) -> None:
         points = sorted(self.curve_ms.items())

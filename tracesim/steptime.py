@@ -36,6 +36,7 @@ def costs_of(terms: StepTime, limits: ServerLimits) -> Costs:
         launch=np.where(in_graph, terms.graph_launch_ms, terms.eager_launch_ms) / 1e3,
         host=terms.host_ms / 1e3,
         host_seq=terms.host_sequence_us / 1e6,
+        prompt_step=terms.prompt_step_ms / 1e3,
         seq=terms.sequence_us / 1e6,
         context=terms.context_token_us / 1e6,
         shared=float(terms.shared_context),

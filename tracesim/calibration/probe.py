@@ -90,19 +90,19 @@ def probe(pace: Pace, max_seqs: int | None, seconds: float, send: Send) -> int |
     pace = replace(pace, step_s=max(times[2, 1], 1e-3), token_s=times[3, 0] / length)
     max_seqs = max_seqs or _count_seats(pace, seconds / 25, send)
     pace = replace(pace, max_seqs=max_seqs or _MOST_SEQS)
+    rows = send(replace(_ladder(pace, seconds / 50), name="pace", fitted=False))
+    per_token_s = (rows["ttft_ms"] / rows["sent_input"] / 1000).to_numpy()
+    pace = replace(pace, token_s=float(np.nanmin([pace.token_s, *per_token_s])))
+    # The ladder sets the curve, so it comes last: a card that has rested reads prompts a few percent faster.
     for scene, share in (
-        (_ladder, 0.1),
         (_long, 0.2),
         (_crowd, 0.1),
         (_full, 0.2),
         (_shared, 0.12),
         (_mix, 0.28),
+        (_ladder, 0.1),
     ):
-        made = scene(pace, share * seconds)
-        rows = send(made)
-        if scene is _ladder:  # its longest prompts show a token's time better than the pilot's
-            per_token_s = (rows["ttft_ms"] / rows["sent_input"] / 1000).to_numpy()
-            pace = replace(pace, token_s=float(np.nanmin([pace.token_s, *per_token_s])))
+        send(scene(pace, share * seconds))
     return max_seqs
 
 

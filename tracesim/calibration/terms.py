@@ -24,6 +24,7 @@ _TERMS = {
     "context_token_us": ("step", 5e-3, 0.6),
     "token_pair_ns": ("token", 35.0, 0.5),
     "shared_context": (None, 0.55, 0.5),  # as odds
+    "prompt_step_ms": ("step", 0.07, 0.5),
     "sequence_us": ("token", 100.0, 1.0),
     "host_ms": (None, 1.0, 0.7),
     "host_sequence_us": (None, 10.0, 0.7),

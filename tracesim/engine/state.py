@@ -64,6 +64,7 @@ class Costs(NamedTuple):
     launch: Array
     host: float
     host_seq: float
+    prompt_step: float
     seq: float
     context: float
     shared: float

@@ -39,4 +39,5 @@ def _card_s(fleet: Fleet, number: int, batch: Record) -> float:
     read_again = min((fleet.replicas[number]["held"] - distinct) * pool.block_size, batch["decode_context"])
     context = batch["context"] - (1 - costs.shared) * read_again
     fixed = costs.curve[batch["tokens"]] + costs.seq * batch["size"]
+    fixed += costs.prompt_step if batch["prompts"] else 0.0
     return fixed + costs.context * context + costs.pair * batch["pairs"]

@@ -18,7 +18,7 @@ from tracesim.slo import Times
 
 HOUR_S = 3600
 MOST_HOURS = 93 * 24
-_LEAST_ERROR, _MOST_ERROR = 0.03, 0.5  # two real runs of one load differ by about the first
+_LEAST_ERROR, _MOST_ERROR = 0.04, 0.5  # under sustained load, an H100's steps were 3% slower than probed
 _SPEEDS = [round(1.05**power, 2) for power in range(48)]  # up to 10
 
 

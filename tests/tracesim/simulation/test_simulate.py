@@ -58,6 +58,7 @@ def test_a_simulated_run_is_an_ordinary_run_that_says_what_it_is(simulate, monke
     [
         ({"delay_ms": 3}, 13, 10),
         ({"front_ms": 2, "front_token_us": 10}, 13, 10),
+        ({"prompt_step_ms": 2}, 12, 10),
         ({"sequence_us": 500}, 10.5, 10.5),
         ({"token_pair_ns": 1000}, 15, 10),  # 100 tokens, each with 50 before it on average
         ({"context_token_us": 10}, 11, 11.01),
