@@ -79,7 +79,7 @@ def _scale(results: Results, name: str, records: Callable[[int], Records], size:
         results.check(f"{name}, {requests:,} requests", int(run.stdout) == requests, str(run))
         runs.append(run)
     results.at_most(f"{name}: CPU time at ten times the size", runs[1].cpu_s / runs[0].cpu_s, 12)
-    results.at_most(f"{name}: memory at ten times the size", runs[1].peak_gb / runs[0].peak_gb, 2)
+    results.at_most(f"{name}: memory at ten times the size", runs[1].peak_gb / runs[0].peak_gb, 1.3)
 
 
 def main(names: list[str]) -> None:

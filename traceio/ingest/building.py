@@ -132,7 +132,8 @@ class Build:
             raise TraceError(error)
         if typed.frame.width:
             frame = typed.frame.with_columns(typed.frame["source_row"] + first_row)
-            self.sorter.add(self._origins.note(into.origin, first_row, frame))
+            nested = bool(into.layout and into.layout.format.unfold)
+            self.sorter.add(self._origins.note(into.origin, first_row, frame), lean=nested)
 
     def _finish(self, done: _Input) -> None:
         self._survey.tell(done.notes)

@@ -3,6 +3,9 @@
 Rows are held until they fill a run, which is sorted into pieces while the next one fills. The first runs stay
 in memory. Of later ones, only each row's arrival and a hash of its id stay, and the pieces are written out.
 From the arrivals, the merge knows how many rows to take from each run.
+
+Large buffers pay only where rows come fast. For a lean source they start small, and grow with the rows
+so far, which keeps the runs few.
 """
 
 from __future__ import annotations
@@ -24,6 +27,8 @@ IN_MEMORY_BYTES = 800 << 20
 RUN_BYTES = 160 << 20
 PIECE_BYTES = 4 << 20
 WINDOW_BYTES = 32 << 20
+LEAN_RUN_BYTES = 4 << 20
+_LEAN_RUNS = 16  # a lean run is this share of the rows so far
 _NARROW = pl.List(pl.Int32)
 
 Run = deque[pl.DataFrame | Path]  # its pieces in order, each in memory or in a file
@@ -42,7 +47,7 @@ class Sorter:
         self._copies = pl.DataFrame(schema={"source_row": pl.Int64, "copy_of": pl.Int64})
         self._contents: list[pl.DataFrame] = []
         self.rows = self.copies = self.ids_at_other_times = self.out_of_order = self.stray_times = 0
-        self.spilled = self.relative_clock = False
+        self.spilled = self.relative_clock = self._lean = False
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -52,9 +57,11 @@ class Sorter:
             yield
             self._filled.result()
 
-    def add(self, frame: pl.DataFrame) -> None:
+    def add(self, frame: pl.DataFrame, lean: bool = False) -> None:
+        """`lean` is for rows that take far longer to parse than to write out."""
         if not len(frame):
             return
+        self._lean = lean
         run = pl.lit(len(self._runs), pl.UInt16)
         self._keys.append(frame.select("source_row", "arrival", id=self._identity(frame), run=run))
         frame = self._narrowed(frame.drop("row_key", strict=False))
@@ -64,15 +71,19 @@ class Sorter:
         self._held_bytes += size
         self._bytes += size
         self.rows += len(frame)
-        if self._held_bytes >= RUN_BYTES:
+        if self._held_bytes >= self._scaled(RUN_BYTES):
             self._filled.result()
-            held = self._sorted_held(PIECE_BYTES)
+            held = self._sorted_held(self._scaled(PIECE_BYTES))
             pieces: Iterator[pl.DataFrame | Path] = held
-            if self._bytes > IN_MEMORY_BYTES and self._spill_folder:
+            if (lean or self._bytes > IN_MEMORY_BYTES) and self._spill_folder:
                 stem, self.spilled = self._spill_folder() / str(len(self._runs)), True
                 pieces = (_put_away(piece, stem.with_suffix(f".{n}.arrow")) for n, piece in enumerate(held))
             self._runs.append(Run())
             self._filled = self._pool.submit(self._runs[-1].extend, pieces)
+
+    def _scaled(self, size: int) -> int:
+        run = max(LEAN_RUN_BYTES, self._bytes // _LEAN_RUNS) if self._lean else RUN_BYTES
+        return size if run >= RUN_BYTES else size * run // RUN_BYTES
 
     def _narrowed(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Block ids are most of the bytes to move, and take half as many for as long as all fit 32 bits."""
@@ -152,10 +163,10 @@ class Sorter:
             yield from self._sorted_held(WINDOW_BYTES)
             return
         if self._held:
-            self._runs.append(Run(self._sorted_held(PIECE_BYTES)))
+            self._runs.append(Run(self._sorted_held(self._scaled(PIECE_BYTES))))
         order = keys.sort("arrival", "run")["run"]
         del keys
-        step = max(1, WINDOW_BYTES * self.rows // self._bytes)
+        step = max(1, min(WINDOW_BYTES, self._scaled(RUN_BYTES)) * self.rows // self._bytes)
         for start in range(0, self.rows, step):
             counts = order.slice(start, step).value_counts().sort("run")
             parts = [part for run, count in counts.iter_rows() for part in _take(self._runs[run], count)]

@@ -29,6 +29,7 @@ from traceio.values import coerce
 _PIECE_ROWS = 2_000
 _PIECE_ITEMS = 500_000  # characters and block ids
 _MAX_HEAD = 200_000
+_SWELLING = 8  # every cell is text that will be typed, which takes about this many times its bytes
 
 
 class _Line(int):
@@ -117,5 +118,6 @@ def _batches(rows: Unfolded, layout: Layout) -> Iterator[Batch]:
         if not held:
             return
         batch = from_rows(held, numbers, 0, layout)
-        batch.size = 64 * len(held) + sum(int(column.estimated_size()) for column in batch.columns.values())
+        size = 64 * len(held) + sum(int(column.estimated_size()) for column in batch.columns.values())
+        batch.size = _SWELLING * size
         yield batch
