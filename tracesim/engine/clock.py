@@ -13,7 +13,7 @@ from tracesim.engine.routing import Balancer, lacks_space
 from tracesim.engine.scheduler import count_gap, hold_blocks, name_blocks, plan, settle
 from tracesim.engine.sending import Caller, take_event
 from tracesim.engine.state import NONE, PASSED, Fleet, wide
-from tracesim.engine.timing import launch
+from tracesim.engine.timing import card_s, launch
 
 
 @kernel
@@ -133,8 +133,9 @@ def _turn(fleet: Fleet, number: int, horizon: float) -> None:
         if replica["steady"] >= 2 and not len(fleet.log):
             ready_s = _next_ready(fleet, number, planned_s)
             left = _coast(fleet, number, min(horizon, ready_s), planned_s)
-            end_s = fleet.batches[number, replica["settled"] % 2]["end_s"]
-            due_s = min(ready_s, end_s + (left - 1) * fleet.costs.curve[running])  # no step is shorter
+            last = fleet.batches[number, replica["settled"] % 2]
+            least_s = 0.999 * card_s(fleet, number, last)  # contexts grow, so no later step is shorter
+            due_s = min(ready_s, last["end_s"] + (left - 1) * least_s)
     elif not in_flight and not running:
         replica["clock"] = _next_ready(fleet, number, planned_s)
     replica["due_s"] = max(due_s, replica["clock"])

@@ -13,10 +13,10 @@ def launch(fleet: Fleet, number: int, batch: Record) -> None:
     replica, costs = fleet.replicas[number], fleet.costs
     prepare_s = costs.host + costs.host_seq * batch["size"]
     start_s = max(replica["card_free_s"], replica["clock"] + prepare_s)
-    card_s = _card_s(fleet, number, batch)
+    work_s = card_s(fleet, number, batch)
     replica["clock"] += prepare_s + (costs.launch[batch["tokens"]] if batch["prompts"] else 0.0)
-    batch["end_s"] = replica["card_free_s"] = max(start_s + card_s, replica["clock"])
-    replica["busy_s"] += card_s
+    batch["end_s"] = replica["card_free_s"] = max(start_s + work_s, replica["clock"])
+    replica["busy_s"] += work_s
     replica["planned"] += 1
 
     reach, covered = fleet.reach[0], fleet.reach[1]
@@ -29,11 +29,11 @@ def launch(fleet: Fleet, number: int, batch: Record) -> None:
         or batch["context"] > covered["context"]
         or batch["longest"] > covered["length"]
     ):
-        reach["outside_s"] += card_s
+        reach["outside_s"] += work_s
 
 
 @step
-def _card_s(fleet: Fleet, number: int, batch: Record) -> float:
+def card_s(fleet: Fleet, number: int, batch: Record) -> float:
     costs, pool = fleet.costs, fleet.pool
     distinct = fleet.rules.usable_blocks - free_blocks(pool, number)
     read_again = min((fleet.replicas[number]["held"] - distinct) * pool.block_size, batch["decode_context"])
