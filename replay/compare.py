@@ -12,7 +12,8 @@ import polars as pl
 
 from analysis.pages.page import Element, Figure, Section, Titled, write_page
 from replay.planning.options import goodput_option
-from replay.report.terminal import error_note, error_table
+from replay.report.side_by_side import side_by_side
+from replay.report.terminal import error_note, error_table, wrapped
 from replay.results.errors import TIMES, doubts, errors_of, paired
 from replay.results.rates import offered, with_goodput
 from replay.store.folder import FILES, Run, as_text, dotted, load, scan, settings_of, summary_of
@@ -21,6 +22,7 @@ from traceio.cli.commandline import print_json, run_command
 from traceio.common.display import print_table, printable
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
+from traceio.common.words import capital
 
 FORMAT_VERSION = 1
 
@@ -35,6 +37,10 @@ _METRICS = (  # paths in summary.json, but for the offered rates
     *("metrics.preemptions", "simulation.preemptions"),
 )
 _INCIDENTAL = ("trace.fingerprint", "settings.cache_salt")  # the notes speak for the first
+_DIFFERENT_WORK = (
+    "The runs did not complete the same requests at the same lengths, so their figures are over "
+    "different work. A run that fails or skips its slowest requests looks faster."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +61,10 @@ class Comparison:
     def _errors(self) -> dict[str, Errors]:
         return {name: errors_of(pairs) for name, pairs in self.paired.items()}
 
+    @property
+    def _table(self) -> pl.DataFrame:
+        return side_by_side(self.metrics, {name: summary_of(run) for name, run in self.runs.items()})
+
     def to_json(self) -> dict[str, Any]:
         """The object that `--json` prints."""
         settings = [settings_of(run) for run in self.runs.values()]
@@ -74,7 +84,7 @@ class Comparison:
 
     def write_html(self, path: str | os.PathLike[str]) -> Path:
         """One self-contained page, with the runs' distributions drawn over each other."""
-        from replay.report.page import against
+        from replay.report.page import against, finish_figures
         from replay.report.plots import cdfs
 
         refuse_source([run.path / name for run in self.runs.values() for name in FILES], path)
@@ -82,21 +92,22 @@ class Comparison:
         figures: list[Element] = []
         for column, title in TIMES.items():
             series = {name: (scan(run), column) for name, run in self.runs.items()}
-            if ax := cdfs(series, title[0].upper() + title[1:] + caveat, "Milliseconds"):
+            if ax := cdfs(series, capital(title), "Milliseconds"):
                 figures.append(Figure(ax, column))
-        is_time = pl.col("metric").str.contains("_ms")
-        groups = self.metrics.filter(~is_time), self.metrics.filter(is_time)
+        unlike = [text for text in self.notes if text == _DIFFERENT_WORK]  # it comes before any figure
+        notes = [text for text in self.notes if text != _DIFFERENT_WORK]
         parts: dict[str, Sequence[Element]] = {
-            "Notes": [self.notes] if self.notes else [],
+            "Results": [*unlike, Titled(self._table, "", _changes(self.runs), folded=False, figures=True)],
+            "Notes": [notes] if notes else [],
+            "Distributions": figures,
             **{
-                f"{name} against {_first_real(self.runs)}": list(against(pairs, caveat))
+                f"Each request: {name} against {_first_real(self.runs)}": list(against(pairs))
                 for name, pairs in self.paired.items()
             },
             "Settings that differ": [self.settings] if len(self.settings) else ["None."],
-            "Results": [Titled(part, "") for group in groups for part in group.iter_slices(12)],
-            "Distributions": figures,
         }
         sections = [Section(title, blocks) for title, blocks in parts.items() if blocks]
+        finish_figures(sections, caveat.strip(" ()"))
         return write_page(Path(path), f"Runs compared{caveat}", sections)
 
 
@@ -123,6 +134,10 @@ def compare_runs(*runs: Run | str | os.PathLike[str], goodput: dict[str, float] 
     return Comparison(
         named, _metrics(named), _settings(named), notes, {n: p for n, p in pairs.items() if len(p)}
     )
+
+
+def _changes(runs: dict[str, Run]) -> str:
+    return f"Changes are from {next(iter(runs))}. A dash is a figure that the run lacks."
 
 
 def _first_real(runs: dict[str, Run]) -> str | None:
@@ -181,10 +196,7 @@ def _work(run: Run) -> tuple[Any, ...]:
 def _notes(runs: dict[str, Run]) -> Iterator[str]:
     summaries = {name: summary_of(run) for name, run in runs.items()}
     if len({_work(run) for run in runs.values()}) > 1:
-        yield (
-            "The runs did not complete the same requests at the same lengths, so their figures are over "
-            "different work. A run that fails or skips its slowest requests looks faster."
-        )
+        yield _DIFFERENT_WORK
     limits = [summary.goodput.limits for summary in summaries.values() if summary.goodput]
     if any(other != limits[0] for other in limits):
         yield "The runs have different goodput limits, so their goodputs do not compare. Give --goodput."
@@ -209,14 +221,16 @@ def main(runs: tuple[str, ...], out: str | None, goodput: dict[str, float] | Non
     if as_json:
         print_json(comparison.to_json())
         return
+    caveat = caveats(*map(summary_of, comparison.runs.values()))
+    print_table(comparison._table, f"Results{caveat}", figures=True)
+    print(wrapped(printable(_changes(comparison.runs))), end="\n\n")
+    for name, errors in comparison._errors.items():
+        print_table(error_table(errors), f"Each request: {name} against {_first_real(comparison.runs)}")
+        print(error_note(errors), end="\n\n")
     if len(comparison.settings):
         print_table(comparison.settings, "Settings that differ")
-    print_table(comparison.metrics, "Results")
-    for name, errors in comparison._errors.items():
-        print_table(error_table(errors), f"{name} against {_first_real(comparison.runs)}")
-        print(error_note(errors), end="\n\n")
     for text in comparison.notes:
-        print(f"Note: {printable(text)}")
+        print(wrapped(f"Note: {printable(text)}", subsequent_indent=" " * 6))
 
 
 if __name__ == "__main__":

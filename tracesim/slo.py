@@ -16,6 +16,7 @@ from msgspec import Struct
 from analysis.cache.blocks import Array
 from replay.planning.choose import OVER_CONTEXT
 from traceio.common.errors import TraceError
+from traceio.common.words import time_of
 
 HELP = "Such as ttft_p99=2s,tpot_p99=50ms, or for a share of requests ttft=2s,tpot=50ms,share=99%."
 WORDS = {"ttft": "TTFT", "tpot": "TPOT", "latency": "latency"}
@@ -199,12 +200,6 @@ def parse_slo(written: Slo | Written) -> Slo:
     if share is not None and not each:
         raise TraceError("--slo has a share, but no limit for each request. Add one, such as ttft=2s.")
     return Slo((*targets, *([] if share is None else [ShareWithin(share, tuple(each))])))
-
-
-def time_of(ms: float) -> str:
-    """A time as people read it."""
-    value, unit = (ms, "ms") if ms < 1000 else (ms / 1000, "s")
-    return f"{float(f'{value:.4g}'):,.12g} {unit}"
 
 
 def _pairs(written: Written) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 MAX_ROWS = 250
 _OPEN_ROWS = 12
+_PHONE_CHARACTERS = 50
+_WRAPPED_CHARACTERS = 12  # what a column of text can be wrapped to
 _NUMBER = re.compile(r"-|[-+]?\d[\d,.]*(e[-+]\d+)?(%| \w+)?")
 
 
@@ -43,6 +45,14 @@ class Titled:
     title: str
     note: str = ""
     folded: bool = True  # the rest of a long table opens on a click
+    figures: bool = False  # every column but the first is set to the right, as numbers are
+
+
+@dataclass(frozen=True)
+class Cards:
+    """A page's answer: a few labelled texts, of which the first stands out."""
+
+    texts: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ class Code:
 
 
 # A string is a paragraph, and a list of strings is a bulleted list.
-Element = str | list[str] | pl.DataFrame | Titled | Figure | Code
+Element = str | list[str] | pl.DataFrame | Titled | Figure | Code | Cards
 
 
 @dataclass(frozen=True)
@@ -94,10 +104,13 @@ def _block(block: Element) -> str:
         return f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in block)}</ul>\n"
     if isinstance(block, Code):
         return f"<pre>{_text(block.text)}</pre>\n"
+    if isinstance(block, Cards):
+        cards = (f"<div><dt>{_text(k)}</dt><dd>{_text(text)}</dd></div>" for k, text in block.texts.items())
+        return f"<dl>{''.join(cards)}</dl>\n"
     if isinstance(block, Figure):
         return _figure(block)
     if isinstance(block, Titled):
-        return _table(block.frame, block.title, block.note, block.folded)
+        return _table(block.frame, block.title, block.note, block.folded, block.figures)
     if isinstance(block, Table):
         return _table(block, block.title, block.account)
     return _table(block, "", "")
@@ -114,7 +127,7 @@ def _figure(figure: Figure) -> str:
     return f'<figure><img alt="{label}" src="{source}">{caption}</figure>'
 
 
-def _table(frame: pl.DataFrame, title: str, note: str, folded: bool = True) -> str:
+def _table(frame: pl.DataFrame, title: str, note: str, folded: bool = True, figures: bool = False) -> str:
     heading = f"<h3>{_text(title)}</h3>" if title else ""
     if frame.height > MAX_ROWS:
         note = f"The first {MAX_ROWS} of {frame.height:,} lines. {note}"
@@ -122,22 +135,42 @@ def _table(frame: pl.DataFrame, title: str, note: str, folded: bool = True) -> s
     if frame.is_empty():
         return heading + footer
     folded = folded and frame.height > _OPEN_ROWS + 3
-    body = _grid(frame.head(_OPEN_ROWS if folded else MAX_ROWS))
+    body = _grid(frame.head(_OPEN_ROWS if folded else MAX_ROWS), figures)
     if folded:
         rest = frame.head(MAX_ROWS)[_OPEN_ROWS:]
-        body += f"<details><summary>{rest.height:,} more</summary>{_grid(rest)}</details>"
+        body += f"<details><summary>{rest.height:,} more</summary>{_grid(rest, figures)}</details>"
     return heading + body + footer
 
 
-def _grid(frame: pl.DataFrame) -> str:
-    kinds = ["" if _holds_numbers(column) else ' class="t"' for column in frame]
+def _grid(frame: pl.DataFrame, figures: bool) -> str:
+    right = [(figures and at > 0) or _holds_numbers(column) for at, column in enumerate(frame)]
+    kinds = ["" if number else ' class="t"' for number in right]
+    texts = [list(map(words.cell, row)) for row in frame.rows()]
+    wide = _width(frame.columns, texts, right) > _PHONE_CHARACTERS
+    # On a phone a wide table's rows become cards, in which each value has its heading beside it.
+    labelled = [f'{kind} data-h="{_text(name)}"' for kind, name in zip(kinds, frame.columns, strict=True)]
 
-    def cells(tag: str, texts: Iterable[str]) -> str:
-        return "".join(f"<{tag}{kind}>{text}</{tag}>" for kind, text in zip(kinds, texts, strict=True))
+    def cells(tag: str, marks: list[str], texts: Iterable[str]) -> str:
+        return "".join(f"<{tag}{mark}>{text}</{tag}>" for mark, text in zip(marks, texts, strict=True))
 
-    head = cells("th", (re.sub(r"([_./])(?=[A-Za-z])", r"\1<wbr>", _text(name)) for name in frame.columns))
-    rows = "\n".join(f"<tr>{cells('td', map(escape, map(words.cell, row)))}</tr>" for row in frame.rows())
-    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></div>'
+    names = (re.sub(r"([_./])(?=[A-Za-z])", r"\1<wbr>", _text(name)) for name in frame.columns)
+    rows = "\n".join(
+        f"<tr>{cells('td', labelled if wide else kinds, map(escape, row))}</tr>" for row in texts
+    )
+    return (
+        f'<div class="scroll{" wide" * wide}"><table><thead><tr>{cells("th", kinds, names)}</tr></thead>'
+        f"<tbody>{rows}</tbody></table></div>"
+    )
+
+
+def _width(names: list[str], rows: list[list[str]], numbers: list[bool]) -> float:
+    """In characters, with headings and text wrapped."""
+    total = 0.0
+    for at, name in enumerate(names):
+        longest = max((len(row[at]) for row in rows), default=0)
+        heading = max(map(len, re.split(r"[ _./-]", name)))
+        total += max(heading, longest if numbers[at] else min(longest, _WRAPPED_CHARACTERS)) + 1.5
+    return total
 
 
 def _holds_numbers(column: pl.Series) -> bool:
@@ -163,6 +196,18 @@ table{border-collapse:collapse;font-size:.85rem;font-variant-numeric:tabular-num
 th,td{padding:.2rem .6rem;text-align:right;border-bottom:1px solid #e1e4e8;white-space:nowrap}
 th{border-bottom-color:#57606a;white-space:normal;vertical-align:bottom}
 .t{text-align:left}td.t:last-child{white-space:normal}
-@media(max-width:600px){h1{font-size:1.3rem}ul{padding-left:1.2rem}figure{padding:0}
-table{font-size:.78rem}th,td{padding:.2rem .3rem}td.t:first-child{white-space:normal;min-width:5.5em}}
+dl{display:grid;grid-template-columns:repeat(3,1fr);gap:.6rem}dd{margin:0;font-weight:600}
+dl div{background:#f3f5f7;padding:.6rem .8rem}dt{color:#57606a;font-size:.82rem}
+dl div:first-child{grid-column:1/-1;font-size:1.25rem;border-left:4px solid #0072b2}
+dl div:first-child dd::first-letter{text-transform:uppercase}
+@media(max-width:600px){dl{grid-template-columns:1fr;gap:.3rem}dl div{padding:.3rem .8rem}
+dl div:first-child{font-size:1.05rem}nav a{white-space:normal}
+h1{font-size:1.3rem}ul{padding-left:1.2rem}figure{padding:0}
+table{font-size:.78rem}th,td{padding:.2rem .3rem}
+td.t{white-space:normal;overflow-wrap:anywhere;min-width:7em}
+.wide table,.wide tbody{display:block}.wide thead{display:none}
+.wide tr{display:flex;flex-wrap:wrap;border-top:1px solid #c5cbd2;padding:.25rem 0}
+.wide td{box-sizing:border-box;min-width:16.6%;border:0;text-align:left}
+.wide td::before{content:attr(data-h);display:block;color:#57606a;font-size:.68rem;font-weight:400}
+.wide td.t:first-child{width:100%;font-weight:600}}
 """

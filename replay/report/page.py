@@ -7,23 +7,25 @@ import polars as pl
 from matplotlib.axes import Axes
 from msgspec.structs import asdict
 
-from analysis.pages.page import Element, Figure, Section, Titled, write_page
+from analysis.pages.page import Cards, Element, Figure, Section, Titled, write_page
 from analysis.plots.style import fix_margins, mark_synthetic
 from replay.report import plots
 from replay.report.plots import OK, collect
 from replay.report.terminal import (
+    detail_lines,
     error_note,
     error_table,
     replica_table,
-    result_lines,
     timing_table,
     turn_table,
 )
+from replay.report.verdict import counts_agree, differs, verdict_lines
 from replay.results.errors import TIMES, errors_of, paired
 from replay.results.groups import session_times
+from replay.results.notes import is_late
 from replay.store.folder import REPORT, REQUESTS, SIMULATED, Run, as_text, load, scan, settings_of, summary_of
 from replay.store.summary import Summary, caveats
-from traceio.common.words import duration
+from traceio.common.words import capital, duration
 
 _EXAMPLES = 10
 _NEAR = 0.1
@@ -39,14 +41,18 @@ def write_report(run: Run) -> Path:
     settings = pl.DataFrame(given, ["name", "value"], orient="row")
     warnings: list[Element] = ["Before you use these figures:", summary.notes] if summary.notes else []
     parts: dict[str, Iterable[Element]] = {
-        "Summary": [[f"{label}: {text}." for label, text in result_lines(summary)], *warnings],
+        "Summary": [
+            Cards(dict(verdict_lines(summary))),
+            [f"{label}: {text}." for label, text in detail_lines(summary)],
+            *warnings,
+        ],
         "Simulated against real": against(paired(run, load(beside))) if summary.profile_errors else [],
-        "Token counts": [] if summary.simulated else _counts(summary, rows),
-        "Prefix cache": _cache(summary, rows),
         "Latency": _latency(summary, rows),
+        "Load" if summary.simulated else "Load and lag": _load(summary, rows),
+        "Prefix cache": _cache(summary, rows),
         "Replicas": _replicas(summary),
         "Sessions": _sessions(summary, rows),
-        "Load" if summary.simulated else "Load and lag": _load(summary, rows),
+        "Token counts": [] if summary.simulated or counts_agree(summary) else _counts(summary, rows),
         "Failed and skipped": _failures(summary, rows),
         "Settings": [Titled(settings, "", "summary.json has them all.")],
     }
@@ -56,11 +62,7 @@ def write_report(run: Run) -> Path:
         "synthetic data": summary.trace.synthetic,
         "derived trace": bool(summary.trace.derived),
     }
-    for block in (block for section in sections for block in section.blocks):
-        if isinstance(block, Figure):
-            fix_margins(block.axes)
-            if any(marks.values()):
-                mark_synthetic(block.axes, ", ".join(filter(marks.get, marks)))
+    finish_figures(sections, ", ".join(filter(marks.get, marks)))
     server = summary.server
     version = f"server version {server.version}" if server.version else None
     facts = (server.model, server.hardware, version, f"started {summary.started_at}")
@@ -69,7 +71,15 @@ def write_report(run: Run) -> Path:
     return write_page(run.path / REPORT, title, sections, subtitle=" · ".join(filter(None, facts)))
 
 
-def against(pairs: pl.DataFrame, caveat: str = "") -> Iterator[Element]:
+def finish_figures(sections: Iterable[Section], mark: str) -> None:
+    for block in (block for section in sections for block in section.blocks):
+        if isinstance(block, Figure):
+            fix_margins(block.axes)
+            if mark:
+                mark_synthetic(block.axes, mark)
+
+
+def against(pairs: pl.DataFrame) -> Iterator[Element]:
     """A simulated run against a real one, from `errors.paired`."""
     errors = errors_of(pairs)
     yield Titled(error_table(errors), "Errors of the simulation", error_note(errors))
@@ -77,7 +87,7 @@ def against(pairs: pl.DataFrame, caveat: str = "") -> Iterator[Element]:
         x, y = f"Real {name}, ms", f"Simulated {name}, ms"
         rows = pairs.lazy().rename({f"real_{column}": x, f"simulated_{column}": y})
         ax = plots.parity(
-            rows.with_columns(status=pl.lit("ok")), x, y, f"{name} of each request{caveat}", _NEAR
+            rows.with_columns(status=pl.lit("ok")), x, y, f"{capital(name)} of each request", _NEAR
         )
         yield from _figure(ax, f"simulated-{column}")
 
@@ -87,8 +97,6 @@ def _figure(ax: Axes | None, name: str, caption: str = "") -> list[Figure]:
 
 
 def _counts(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
-    if not summary.requests.ok:
-        return
     totals, causes = [], []
     for side, ours, theirs, found in summary.counts.each():
         key = {"tokens": side, "comparison": f"{ours} - {theirs}"}
@@ -103,6 +111,8 @@ def _counts(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
     if causes:
         yield Titled(pl.DataFrame(causes), "Causes", "Differences in tokens: in all, then for one request.")
     for name, (reported, sent, real) in _COUNTS.items():
+        if not differs(getattr(summary.counts, name)):
+            continue
         other = reported if getattr(summary.counts, name).sent_vs_reported.compared else sent
         title = f"{name.capitalize()}: real against {other.removesuffix('_' + name)}"
         yield from _figure(plots.parity(rows, other, real, title), name)
@@ -135,8 +145,9 @@ def _cache(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
     yield Titled(table.with_columns(pl.col("hit rate, %") * 100), "Cached tokens", note.strip())
     if not table["cached tokens"].sum():
         return
-    parity = plots.parity(rows, "predicted_cached", "real_cached", "Cached tokens: real against predicted")
-    yield from _figure(parity, "cached")
+    if cache.matched < cache.compared:
+        title = "Cached tokens: real against predicted"
+        yield from _figure(plots.parity(rows, "predicted_cached", "real_cached", title), "cached")
     yield Figure(plots.hit_rate(rows, summary.requests.selected, [f"{n}_cached" for n in known]), "hit-rate")
     gap = (pl.col("real_cached") - pl.col("predicted_cached")).abs()
     columns = ["sent_s", "real_input", "predicted_cached", "real_cached"]
@@ -205,10 +216,11 @@ def _load(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:
     requests = summary.requests
     periods = plots.Periods.of(summary.duration_s, requests.ok + requests.failed)
     yield from _figure(plots.load(rows, periods), "load", f"In periods of {duration(periods.seconds)}.")
-    lag = plots.over_time(rows, periods, "lag_ms", "Lag")
-    yield from _figure(lag, "lag", "How late the client sent. It is not part of TTFT or latency.")
     ttft = plots.over_time(rows, periods, "ttft_ms", "TTFT")
     yield from _figure(ttft, "ttft", "A TTFT that keeps rising is a queue in the server.")
+    if is_late(summary.lag_ms):
+        lag = plots.over_time(rows, periods, "lag_ms", "Lag")
+        yield from _figure(lag, "lag", "How late the client sent. It is not part of TTFT or latency.")
 
 
 def _failures(summary: Summary, rows: pl.LazyFrame) -> Iterator[Element]:

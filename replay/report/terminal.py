@@ -11,9 +11,10 @@ from msgspec.structs import asdict, astuple
 from replay.planning.choose import OVER_CONTEXT
 from replay.planning.settings import Settings
 from replay.planning.turns import session_notes
+from replay.report.verdict import counts_agree, passed, verdict_lines
 from replay.results.errors import TIMES
 from replay.store.folder import REPORT, Run, summary_of
-from replay.store.summary import CacheTotals, Errors, PlanFacts, SessionPlan, Sessions, Simulation, Summary
+from replay.store.summary import Errors, PlanFacts, SessionPlan, Sessions, Summary
 from replay.wire.published import Feature
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural
@@ -152,7 +153,7 @@ def print_run(run: Run) -> None:
     if errors := summary.profile_errors:
         print_table(error_table(errors), "Simulated against real")
         print(wrapped(error_note(errors)), end="\n\n")
-    if summary.requests.ok and not summary.simulated:
+    if not (summary.simulated or counts_agree(summary)):
         print(_block("Token counts", _counts(summary)))
     for text in summary.notes:
         print(wrapped(f"Note: {printable(text)}", subsequent_indent=" " * 6))
@@ -211,10 +212,16 @@ def error_note(errors: Errors) -> str:
     return text
 
 
-def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
+def result_lines(summary: Summary) -> list[tuple[str, str]]:
+    return [*verdict_lines(summary), *detail_lines(summary)]
+
+
+def detail_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     requests, rates = summary.requests, summary.throughput
-    if summary.simulation:
-        yield from _fleet(summary.simulation)
+    if fleet := summary.simulation:
+        router = f", {fleet.router}" if fleet.replicas > 1 else ""
+        text = f"{plural(fleet.replicas, 'simulated replica')} of {fleet.profile}{router}"
+        yield "Fleet", f"{text}; running steps {fleet.busy_share:.0%} of the time"
     yield "Rows", f"{summary.plan.rows:,} chosen: {summary.plan.rule}"
     text = f"{requests.ok:,} ok, {requests.failed:,} failed"
     text += f" ({_listed('', summary.failures)})" if summary.failures else ""
@@ -236,33 +243,21 @@ def result_lines(summary: Summary) -> Iterator[tuple[str, str]]:
         tokens = steady.input_tokens_per_s or None, steady.output_tokens_per_s or None
         span = f"{duration(steady.from_s)} to {duration(steady.to_s)}, without the ramp and the final drain"
         yield "Steady", f"{_each_second(steady.requests_per_s, *tokens)} ({span})"
-    if (goodput := summary.goodput) and goodput.requests_per_s is not None:
-        limits = " and ".join(f"{name} <= {limit:g}" for name, limit in goodput.limits.items())
-        rate = number(goodput.requests_per_s)
-        yield "Goodput", f"{rate} requests a second ({goodput.share:.1%}) met {limits}"
-    if simulation := summary.simulation:
-        offload = simulation.offload
-        loaded = f", with {offload.loaded_tokens:,} tokens from the CPU tier (unchecked)" if offload else ""
-        yield "Cache", f"hit rate {summary.cache.predicted_hit_rate:.2%}{loaded}"
-        yield "Preempted", plural(simulation.preemptions, "time")
-    else:
-        yield from _cache(summary.cache)
-    if (metrics := summary.metrics) and metrics.agrees is not None:
+    if (metrics := summary.metrics) and metrics.agrees is False:
         differing = ", ".join(
             f"{side} {one.server:,} against {one.responses:,}"
             for side in ("input", "output", "cached")
             if (one := getattr(metrics, f"{side}_tokens")).agrees is False
         )
-        verdict = f"differ from the responses': {differing}" if differing else "agree with the responses"
-        yield "/metrics", f"the server's token totals {verdict}"
-    if metrics and metrics.preemptions is not None:
-        yield "Preempted", f"{plural(metrics.preemptions, 'time')}, by the server's counter"
+        yield "/metrics", f"the server's token totals differ from the responses': {differing}"
     said = [Feature.REPLICAS] if summary.replicas else []
     if features := [one for one in summary.server.features if one not in said]:
         yield "Server", f"has {', '.join(features)}"
     if held := summary.constraints:
         text = f"{held.requests:,} constrained: {held.complete:,} complete, {held.valid:,} valid"
         yield "Outputs", text + (f", {held.unchecked:,} that we cannot check" if held.unchecked else "")
+    if checks := passed(summary):
+        yield "Passed", "; ".join(checks)
 
 
 def _balance(summary: Summary) -> str:
@@ -273,32 +268,6 @@ def _balance(summary: Summary) -> str:
         text += f"; the busiest served {max(tokens) * len(tokens) / sum(tokens):.2f} times the mean of tokens"
     gone = ", ".join(str(one.replica) for one in summary.replicas if one.gone)
     return text + (f"; went away: replica {gone}" if gone else "")
-
-
-def _fleet(simulation: Simulation) -> Iterator[tuple[str, str]]:
-    router = f", {simulation.router}" if simulation.replicas > 1 else ""
-    text = f"{plural(simulation.replicas, 'simulated replica')} of {simulation.profile}{router}"
-    yield "Fleet", f"{text}; running steps {simulation.busy_share:.0%} of the time"
-    if simulation.overloaded:
-        yield "Verdict", "OVERLOADED: the queue keeps growing, so these times grow with the trace's length"
-    elif simulation.backlog_share:
-        yield "Verdict", f"falls behind at times: {simulation.backlog_share:.1%} of requests join a backlog"
-
-
-def _cache(cache: CacheTotals) -> Iterator[tuple[str, str]]:
-    rates = {"predicted": cache.predicted_hit_rate, "real": cache.real_hit_rate}
-    if cache.compared and rates["predicted"] is None:
-        predicted = f"{plural(cache.compared, 'request')} predicted"
-        gap = f"{cache.matched:,} exact ({cache.gap_points:+.2f} points)"
-        yield "Cache", f"hit rate real {rates['real']:.2%}; only {predicted}, {gap}"
-    elif any(rate is not None for rate in rates.values()):
-        text = ", ".join(
-            f"{name} {'unknown' if one is None else f'{one:.2%}'}" for name, one in rates.items()
-        )
-        if cache.compared:
-            text += f" ({cache.gap_points:+.2f} points); "
-            text += f"{cache.matched:,} of {plural(cache.compared, 'request')} exact"
-        yield "Cache", f"hit rate {text}"
 
 
 def _counts(summary: Summary) -> Iterator[tuple[str, str]]:

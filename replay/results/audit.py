@@ -14,6 +14,7 @@ from replay.planning.choose import OVER_CONTEXT
 from replay.store.summary import Agreement, Cause, Counts, Side
 
 UNEXPLAINED = "unexplained"
+TRACE_OFFSET = "trace offset"
 NO_USAGE = "no usage"
 STOPPED_EARLY = "stopped early"
 
@@ -88,7 +89,7 @@ def _input_checks(offset: int, served: bool) -> tuple[_Check, _Check]:
     traced, made_up = col("traced_input") - col("reported_input"), ~col("own_prompt")
     real = {UNEXPLAINED: col("real_input") - col("sent_input")}
     sent = {
-        "trace offset": pl.when(made_up & (traced == offset)).then(traced),
+        TRACE_OFFSET: pl.when(made_up & (traced == offset)).then(traced),
         "irregular trace offset": pl.when(made_up & (traced != offset)).then(traced),
         "tokenizer or template": pl.when(~made_up).then(traced),
         OVER_CONTEXT: col("length") - col("traced_input"),

@@ -9,6 +9,7 @@ import polars as pl
 
 from analysis.core.distribution import weighted_quantiles
 from replay.backends.engine import stored_engine
+from replay.results.backlog import queueing
 from replay.results.facts import RunFacts
 from replay.results.groups import by_replica, by_turn, session_times
 from replay.results.table import TableWriter
@@ -76,6 +77,7 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
         queue_ms=_spread(ok, "queue_ms") if simulated else None,
         replicas=by_replica(rows, facts),
         sessions=_sessions(rows, simulated),
+        backlog=_backlog(rows, facts),
     )
 
 
@@ -110,6 +112,12 @@ def _sessions(rows: pl.LazyFrame, simulated: bool) -> records.Sessions | None:
     return records.Sessions(
         len(times), _spread(times.lazy(), "time_s"), by_turn(rows, simulated), after_failed
     )
+
+
+def _backlog(rows: pl.LazyFrame, facts: RunFacts) -> records.Queueing | None:
+    if facts.simulation or facts.plan.concurrency:
+        return None
+    return queueing(rows, min(filter(None, (end.sustainable_speed for end in facts.ends)), default=None))
 
 
 def _gaps(seen: pl.DataFrame) -> records.Spread:

@@ -8,11 +8,12 @@ from replay.results.audit import NO_USAGE, STOPPED_EARLY, unexplained
 from replay.results.facts import Prediction, RunFacts
 from replay.sending.watch import STALL_S
 from replay.store.records import End
-from replay.store.summary import Goodput, Summary
+from replay.store.summary import Goodput, Spread, Summary
 from replay.wire.published import CONNECTORS, Feature
 from traceio.common.words import derivation, plural
 
 SYNTHETIC = "The trace is synthetic, so these figures describe no real traffic."
+BEHIND = "The server fell behind the trace"
 DUMMY_WEIGHTS = "The weights are dummy: counts, caching and timing are real, the text is not."
 
 _LATE_MS = 10
@@ -84,14 +85,19 @@ def _workload(summary: Summary, max_output: int | None) -> Iterator[str]:
         yield f"The timings leave out {plural(summary.requests.failed, 'failed request')}.{slowest}"
 
 
+def is_late(lag: Spread) -> bool:
+    return (lag.p99 or 0) > _LATE_MS or (lag.max or 0) > STALL_S * 1000
+
+
 def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
-    if speeds := [end.sustainable_speed for end in ends if end.sustainable_speed]:
-        yield (
-            "The server fell behind the trace, so TTFT and latency include its queue. "
-            f"Try {summary.plan.pace[0]} {min(speeds):g}."
-        )
+    if (found := summary.backlog) and found.overloaded:
+        option, value = summary.plan.pace[0], found.suggested_pace
+        advice = f"Try {option} {value:g}, which suits the average load" if value else f"Lower {option}"
+        yield f"{BEHIND}, so TTFT and latency include its queue. {advice}; bursts can queue even then."
+    elif found and found.backlog_share:
+        yield "The server fell behind at times, so the higher TTFTs and latencies include its queue."
     lag, signs = summary.lag_ms, []
-    if lag.p99 is not None and lag.max is not None and (lag.p99 > _LATE_MS or lag.max > STALL_S * 1000):
+    if is_late(lag):
         signs.append(f"its lag was {lag.p99:,.0f} ms at p99 and {lag.max:,.0f} ms at most")
     if (stall_s := max((end.longest_stall_s for end in ends), default=0)) > STALL_S:
         signs.append(f"it stalled for up to {stall_s * 1000:,.0f} ms")

@@ -89,11 +89,12 @@ class Watch:
         if self._backlogs and first_s is not None:
             backlog = self._backlogs[result.replica]
             backlog.add(Wait(first_s - result.sent_s, result.sent_s, number, queue_age_s))
-            if "behind" not in self._said and (speed := backlog.sustainable_speed):
+            if "behind" not in self._said and backlog.sustainable_speed:
                 self.say_once(
                     "behind",
                     f"The server is falling behind: requests are queueing for their first token, with "
-                    f"{self.started - self.done:,} in flight. Try {self._option} {speed:g}.",
+                    f"{self.started - self.done:,} in flight. If that lasts, the report suggests a "
+                    f"{self._option}, also after Ctrl-C.",
                 )
 
     async def keep(self) -> None:

@@ -215,6 +215,14 @@ class Simulation(Struct, kw_only=True):
     offload: Offload | None = None
 
 
+class Queueing(Struct):
+    """Of a real run on a clock. The first two are as in `Simulation`, judged from the TTFTs."""
+
+    overloaded: bool
+    backlog_share: float
+    suggested_pace: float | None  # for an overloaded server, a value of `PlanFacts.pace`'s option
+
+
 class ReplicaTotals(Struct, kw_only=True):
     """Tokens, hit rates and times are of its successful requests."""
 
@@ -307,6 +315,7 @@ class Summary(Struct):
     profile_errors: Errors | None = None  # with --profile
     replicas: list[ReplicaTotals] = []  # where there are several
     sessions: Sessions | None = None
+    backlog: Queueing | None = None
     notes: list[str] = []
 
 

@@ -125,18 +125,22 @@ def format_cell(value: object) -> str:
     return printable(str(value))
 
 
-def print_table(frame: pl.DataFrame, title: str | None = None) -> None:
-    """Print every row in aligned columns. Nothing is cut to fit: half a number is a wrong number."""
+def print_table(frame: pl.DataFrame, title: str | None = None, figures: bool = False) -> None:
+    """Print every row in aligned columns. Nothing is cut to fit: half a number is a wrong number.
+
+    With `figures`, every column but the first is set to the right, as numbers are.
+    """
     from rich.cells import cell_len
 
-    encoding, columns = sys.stdout.encoding or "utf-8", []
+    encoding = sys.stdout.encoding or "utf-8"
+    columns: list[list[str]] = []
     for series in frame:
         cells = [printable(series.name), *map(format_cell, series.to_list())]
         cells = [cell.encode(encoding, "backslashreplace").decode(encoding) for cell in cells]
         width = max(map(cell_len, cells))
         cells.insert(1, "-" * width)
         pads = [" " * (width - cell_len(cell)) for cell in cells]
-        right = series.dtype.is_numeric()
+        right = series.dtype.is_numeric() or (figures and bool(columns))
         columns.append([p + c if right else c + p for c, p in zip(cells, pads, strict=True)])
     lines = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
     print("\n".join([*([printable(title)] if title else []), *lines, ""]))

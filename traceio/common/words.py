@@ -26,6 +26,12 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s"
 
 
+def time_of(ms: float) -> str:
+    """Milliseconds as people read them."""
+    value, unit = (ms, "ms") if ms < 1000 else (ms / 1000, "s")
+    return f"{float(f'{value:.4g}'):,.12g} {unit}"
+
+
 def cell(value: Any) -> str:
     """One table value as text."""
     if isinstance(value, datetime):
@@ -36,6 +42,11 @@ def cell(value: Any) -> str:
         sign = "-" if value < timedelta(0) else ""
         return f"{sign}{timedelta(seconds=whole)}{decimals}"
     return shorten(format_cell(value), 500)
+
+
+def capital(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves TTFT as it is."""
+    return text[:1].upper() + text[1:]
 
 
 def plural(size: int, noun: str) -> str:

@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 
 from analysis.cache.blocks import Array
+from replay.results.backlog import backlogs
 from tracesim.engine.state import Fleet
 from tracesim.engine.traffic import Traffic
 from tracesim.planning.answer import TrialOutcome
 from tracesim.planning.demand import PlanDemand
-from tracesim.simulation.backlog import backlogs
 from tracesim.simulation.deployment import Deployment
 from tracesim.simulation.outcome import columns_of
 from tracesim.simulation.simulate import run_deployment

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from traceio.common.words import duration, plural
+from traceio.common.words import duration, plural, time_of
 from tracesim.planning.answer import Nearest
 from tracesim.planning.designs import Design
 from tracesim.planning.trial import times_of, windows
 from tracesim.simulation.simulate import run_deployment
-from tracesim.slo import ShareWithin, Slo, Target, Times, time_of
+from tracesim.slo import ShareWithin, Slo, Target, Times
 
 _ROOM = 1.25  # over the floor, as the last few percent take a replica for each request
 

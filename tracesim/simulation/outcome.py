@@ -12,11 +12,11 @@ import polars as pl
 from analysis.cache.blocks import Array
 from replay.planning.choose import OVER_CONTEXT
 from replay.planning.plan import Plan
+from replay.results.backlog import Backlogs, backlogs
 from replay.results.table import planned_columns
 from replay.store.summary import Offload, Simulation
 from traceio.common.words import duration, plural
 from tracesim.engine.state import FINE_GAPS, Fleet
-from tracesim.simulation.backlog import Backlogs, backlogs
 from tracesim.simulation.deployment import Deployment
 from tracesim.steptime import MOST_STREAMED
 

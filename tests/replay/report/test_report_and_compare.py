@@ -52,8 +52,7 @@ def lines(ax):
 
 def test_the_report_has_every_part_and_trusts_no_text(runs):
     html = page(runs[0])
-    figures = ("Input: real against reported", "Output: real against reported", "Latency", "Load", "Lag")
-    for title in (*figures, "Cached tokens: real against predicted"):
+    for title in ("Input: real against reported", "Output: real against reported", "Latency", "Load"):
         assert f'<img alt="{title}"' in html
     for words in ("(synthetic trace)", "stopped early", "unexplained", "HTTP 500: &lt;script&gt;"):
         assert words in html
@@ -148,8 +147,9 @@ def test_the_compare_command(runs, tmp_path):
     paths = [run.path for run in runs]
     done = command(*paths, "--json", "-o", tmp_path / "compare.html")
     assert (json.loads(done.stdout), done.stderr) == (compare_runs(*paths).to_json(), "")
-    assert 'alt="TTFT (synthetic trace)"' in (tmp_path / "compare.html").read_text()
-    assert "slow vs faulty, %" in command(*paths).stdout
+    html = (tmp_path / "compare.html").read_text()
+    assert html.index("different work") < html.index("TTFT p99") < html.index('alt="TTFT"')
+    assert "slow: change" in command(*paths).stdout
     for words, message in (([paths[0]], "at least two"), ([paths[0], tmp_path], "not a run folder")):
         done = command(*words)
         assert (done.returncode, done.stdout) == (2, "")

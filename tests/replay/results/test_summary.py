@@ -178,8 +178,13 @@ def test_totals_are_checked_against_the_servers_counters(play, loopback):
 
 def test_a_server_that_falls_behind_is_named_during_the_run(play, loopback, capsys):
     run = play(trace_of(*({"at": n / 100} for n in range(60))), loopback(slots=1, ttft_s=0.04))
-    assert "falling behind" in capsys.readouterr().err
-    assert noted(run, "Try --speed 0.")
+    said = capsys.readouterr().err
+    assert "falling behind" in said and "--speed 0" not in said  # an early estimate would not hold
+    speed = run.summary["backlog"]["suggested_pace"]
+    assert noted(run, f"Try --speed {speed:g},")
+    assert result_lines(summary_of(run))[0][1].startswith("OVERLOADED")
+    again = play(trace_of(*({"at": n / 100} for n in range(60))), loopback(slots=1, ttft_s=0.04), speed=speed)
+    assert result_lines(summary_of(again))[0] == ("Verdict", "kept up: no backlog built up")
 
 
 @pytest.mark.parametrize(("apart_s", "behind"), [(2.8, False), (1, True)])

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from analysis.cache.blocks import Array
+from replay.store.summary import Queueing
 
 _LONG_WAIT_S = 1.0
 _FEWEST = 10  # requests in a backlog
@@ -56,3 +57,25 @@ def backlogs(replica: Array, sent_s: Array, ready_s: Array, queue_s: Array) -> B
         longest_wait_s=pl.col("wait").max(),
     )
     return Backlogs(**totals.fill_null(0).collect().row(0, named=True))
+
+
+def queueing(rows: pl.LazyFrame, speed: float | None) -> Queueing | None:
+    """Of a real run, whose queue shows only in TTFT. `speed` is what the client's watch found, if anything.
+
+    A wait counts where it is well above the server's shortest, as a prompt takes time with no queue too.
+    """
+    server = pl.struct(pl.col("replica", "part").fill_null(0)).rank("dense")
+    waits = rows.select("sent_s", server=server, wait=pl.col("ttft_ms") / 1000).drop_nulls()
+    extra = pl.col("wait") - pl.col("wait").min().over("server")
+    queue = pl.when(extra > _LONG_WAIT_S).then(extra).otherwise(0.0)
+    seen = waits.sort("sent_s", maintain_order=True).select("server", "sent_s", wait=queue).collect()
+    if seen.is_empty():
+        return None
+    servers, sent_s, queue_s = (column.to_numpy() for column in seen)
+    found = backlogs(servers, sent_s, sent_s, queue_s)
+    share = found.share or (float((queue_s > 0).mean()) if speed else 0.0)
+    # Requests that timed out have no TTFT, and were the longest waits.
+    timed_out = rows.select((pl.col("fault") == "timeout").any()).collect().item()
+    overloaded = bool(found.overloaded or (speed and timed_out))
+    # No speed is sure to spread out a burst, so only a queue that lasts gets one.
+    return Queueing(overloaded, share, speed if overloaded else None)
