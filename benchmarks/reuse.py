@@ -117,7 +117,7 @@ def process(results: Results, options: argparse.Namespace) -> None:
 
         same, swissai = median(path, "--block-size", 16), median(source)
         results.show("ours on the same file, median of 3", same)
-        results.at_least("whole process against the simulator", theirs.wall_s / same.wall_s, 15)
+        results.at_least("whole process against the simulator", theirs.wall_s / same.wall_s, 30)
         results.show("ours on the larger, unsorted SwissAI layout", swissai)
         results.show("  against the simulator's time above", f"{theirs.wall_s / swissai.wall_s:.2f}x")
         agree(results, "synthetic", path, 16, json.loads(theirs.stdout))
