@@ -64,7 +64,7 @@ def begin(title: str) -> Results:
     results = Results(f"{title}, on synthetic files")
     results.show("versions", ", ".join(f"{n} {version(n)}" for n in ("datasets", "pandas", "polars")))
     with scratch() as cache:  # compiles the bytecode and the kernels, which happens once
-        analysis(cache, "summary", synthetic("qwen3-32b-buckets", 10_000))
+        analysis(cache, "summary", synthetic("qwen3-32b-buckets", 40_000))
     return results
 
 

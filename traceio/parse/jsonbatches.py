@@ -28,7 +28,7 @@ from traceio.parse.textfile import Block, is_blank, numbered
 from traceio.values import arrays, coerce, vectors
 
 # Loading the compiled scanner pays from these sizes on. Ids and nested values are slow without it.
-_SCAN_BYTES, _SCAN_SLOW_BYTES = 96 << 20, 8 << 20
+_SCAN_BYTES, _SCAN_SLOW_BYTES = 96 << 20, 32 << 20
 _PROBES, _PROBED_LINES = 4, 20
 _IN_PYTHON = threading.Lock()  # threads that all need the interpreter only slow each other down
 _NULL = msgspec.Raw(b"null")
