@@ -23,6 +23,7 @@ class Routable(NamedTuple):
     ids: Sequence[int] | NDArray[np.int64] | None = None
     scope: str = ""
     session: str | None = None
+    id_tokens: int | None = None  # where they differ from the router's, which then only size its memory
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +34,7 @@ class Routed:
     prefill: int = 0  # what the replica is thought to compute before the first token
     unlisted: int = 0  # the prompt's end, which has no ids
     branch: Branch | None = None
+    id_tokens: int = 0
 
 
 class Router:
@@ -63,8 +65,9 @@ class Router:
         prefill, added = self._added(request, prompt, replica)
         self._prefill[replica] += prefill
         self._active[replica] += added
-        unlisted = max(request.tokens - len(prompt) // ID_BYTES * self._id_tokens, 0)
-        return Routed(replica, prefill, unlisted, self._prefixes[replica].hold(prompt))
+        size = self._size(request)
+        unlisted = max(request.tokens - len(prompt) // ID_BYTES * size, 0)
+        return Routed(replica, prefill, unlisted, self._prefixes[replica].hold(prompt), size)
 
     def first_token(self, routed: Routed) -> None:
         self._prefill[routed.replica] -= routed.prefill
@@ -76,7 +79,7 @@ class Router:
         self._in_flight[routed.replica] -= 1
         if routed.branch:
             freed = self._prefixes[routed.replica].release(routed.branch)
-            self._active[routed.replica] -= freed * self._id_tokens + routed.unlisted
+            self._active[routed.replica] -= freed * routed.id_tokens + routed.unlisted
 
     def best(self, request: Routable) -> list[int]:
         """The replicas that the rule cannot tell apart for this request. Nothing changes."""
@@ -109,13 +112,16 @@ class Router:
                 least = min(costs)
         return [replica for replica, cost in zip(live, costs, strict=True) if cost == least]
 
+    def _size(self, request: Routable) -> int:
+        return request.id_tokens or self._id_tokens
+
     def _has_key(self, request: Routable) -> bool:
         return self._rule == rules.SESSION and request.session is not None
 
     def _added(self, request: Routable, prompt: bytes, replica: int) -> tuple[int, int]:
         """The tokens that it would add to a replica's prefill, and to the blocks in flight there."""
         known, held = self._prefixes[replica].match(prompt)
-        size = self._id_tokens
+        size = self._size(request)
         whole = max(len(prompt) // ID_BYTES * size, request.tokens)
         return max(request.tokens - known * size, 0), whole - held * size
 
@@ -123,6 +129,6 @@ class Router:
         """Its ids, with the scope folded into the first."""
         if not self.reads_prompts or request.ids is None:
             return b""
-        ids = np.array(request.ids[: -(-request.tokens // self._id_tokens)], np.int64)
+        ids = np.array(request.ids[: -(-request.tokens // self._size(request))], np.int64)
         ids[:1] ^= rules.session_key(request.scope)
         return ids.tobytes()

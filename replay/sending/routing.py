@@ -8,7 +8,9 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from analysis.routing.prefixes import ID_BYTES
 from analysis.routing.router import Routable, Router
+from analysis.routing.rules import BY_PROMPT, rule_of
 from replay.planning.bodies import Prompts
 from replay.planning.plan import Plan, Row
 from replay.wire.endpoint import ServerInfo
@@ -20,44 +22,57 @@ _USUAL_BLOCK = 16
 
 
 class Routing:
-    """Prompts that are sent as their own text are cut into blocks beforehand, as tokenising would hold up
-    the send loop. Their ids wait in `spill`.
+    """Prompts that are sent as their own text are cut into the server's blocks beforehand, as tokenising
+    would hold up the send loop. Their ids wait in `spill`. The other rows keep the trace's ids and size.
     """
 
     def __init__(
-        self, name: str, servers: Sequence[ServerInfo], plan: Plan, prompts: Prompts, spill: IO[bytes]
+        self,
+        name: str,
+        servers: Sequence[ServerInfo],
+        plan: Plan,
+        prompts: Prompts,
+        wanted: NDArray[np.bool_],
+        spill: IO[bytes],
     ) -> None:
-        facts, first = plan.facts, servers[0]
-        traced = facts.own_prompts + facts.without_block_ids < facts.requests
-        self._id_tokens = prompts.block_size if traced else first.block_size or _USUAL_BLOCK
+        self._prompts, self._spill = prompts, spill
+        self._text_block = servers[0].block_size or _USUAL_BLOCK
+        self._spans = np.zeros((len(plan.columns) if plan.facts.own_prompts else 0, 2), np.int64)  # at, bytes
+        id_tokens = prompts.block_size
+        if rule_of(name) in BY_PROMPT and plan.facts.own_prompts:
+            id_tokens = self._read_texts(plan, wanted)
         caches = [
             (one.num_blocks - 1) * one.block_size for one in servers if one.num_blocks and one.block_size
         ]
-        self.router = Router(name, len(servers), self._id_tokens, min(caches, default=None))
-        self._plan, self._prompts, self._spill = plan, prompts, spill
-        self._spans = np.zeros((len(plan.columns) if facts.own_prompts else 0, 2), np.int64)  # start, bytes
-
-    def read_texts(self, wanted: NDArray[np.bool_]) -> None:
-        wanted = wanted & self._plan.columns["own_prompt"].to_numpy()
-        if not (self.router.reads_prompts and wanted.any()):
-            return
-        with progress("Reading prompts", int(wanted.sum())) as advance:
-            for row in self._plan.rows(wanted):
-                self._spans[row.number] = self._spill.tell(), self._spill.write(self._text_ids(row))
-                advance(1)
+        self.router = Router(name, len(servers), id_tokens, min(caches, default=None))
 
     def routable(self, row: Row) -> Routable:
         if row.body is None:
-            return Routable(row.length or 0, row.block_ids, row.namespace, row.session)
+            size = self._prompts.block_size
+            return Routable(row.length or 0, row.block_ids, row.namespace, row.session, size)
         start, size = self._spans[row.number].tolist()
         self._spill.seek(start)
         ids = np.frombuffer(self._spill.read(size), np.int64)
-        return Routable(row.length or 0, ids, session=row.session)
+        return Routable(row.length or 0, ids, session=row.session, id_tokens=self._text_block)
+
+    def _read_texts(self, plan: Plan, wanted: NDArray[np.bool_]) -> int:
+        """Gives the mean tokens of an id over all rows, by which the simulator's router sizes its memory."""
+        size, cut, traced = self._prompts.block_size, 0, 0
+        with progress("Reading prompts", int(wanted.sum())) as advance:
+            for row in plan.rows(wanted):
+                if row.body is None:
+                    traced += min(len(row.block_ids or ()), -(-(row.length or 0) // size))
+                else:
+                    ids = self._text_ids(row)
+                    self._spans[row.number] = self._spill.tell(), self._spill.write(ids)
+                    cut += len(ids) // ID_BYTES
+                advance(1)
+        return (cut * self._text_block + traced * size) // (cut + traced) if cut else size
 
     def _text_ids(self, row: Row) -> bytes:
         with suppress(TraceError):  # the row fails when its turn comes
             if (tokens := self._prompts.as_cached(row)) is not None:
-                return block_hashes(tokens, self._id_tokens)[: len(tokens) // self._id_tokens].tobytes()
+                return block_hashes(tokens, self._text_block)[: len(tokens) // self._text_block].tobytes()
         return b""
 
 
@@ -70,6 +85,4 @@ def routing_of(
         yield None
         return
     with tempfile.TemporaryFile() as spill:
-        routing = Routing(name, servers, plan, prompts, spill)
-        routing.read_texts(wanted)
-        yield routing
+        yield Routing(name, servers, plan, prompts, wanted, spill)
