@@ -5,6 +5,9 @@ python -m benchmarks.routing [--mooncake CONVERSATION_TRACE] [--rows 1000]
 A trace is replayed through the real router. Ours is then told the same sendings and ends, and is asked
 before each request which workers it would accept. It follows the real choice, so names and ties cannot
 part the two. The other workloads are synthetic.
+
+Mooncake's requests come in bursts with one timestamp. The router takes those in an order of its own, which a
+client cannot see, so its choices are judged on the same requests evenly spaced. Balance is judged on both.
 """
 
 import socket
@@ -86,7 +89,14 @@ def follow(name: str, rows: pl.DataFrame, id_tokens: int) -> pl.DataFrame:
     return pl.DataFrame(verdicts)
 
 
-def compare(results: Results, label: str, trace: traceio.Trace, pace: dict[str, Any], **load: Any) -> None:
+def compare(
+    results: Results,
+    label: str,
+    trace: traceio.Trace,
+    pace: dict[str, Any],
+    bursts: bool = False,
+    **load: Any,
+) -> None:
     theirs, ours = (replayed(trace, pace, real, **load) for real in (True, False))
     verdicts, blind = (
         follow(name, theirs, trace.block_size or 1) for name in ("cache-aware", "least-loaded")
@@ -96,7 +106,11 @@ def compare(results: Results, label: str, trace: traceio.Trace, pace: dict[str, 
     def share(rows: pl.DataFrame) -> float:
         return 100 * int(rows["agrees"].sum()) / max(len(rows), 1)
 
-    results.at_least(f"{label}: same worker, of {len(verdicts):,}", share(verdicts), AGREEMENT, "%")
+    title = f"{label}: same worker, of {len(verdicts):,}"
+    if bursts:
+        results.show(title, f"{share(verdicts):.2f}%, if it kept our order within a burst")
+    else:
+        results.at_least(title, share(verdicts), AGREEMENT, "%")
     results.show(f"  of the {len(single):,} with no tie", f"{share(single):.2f}%")
     results.show("  a rule that ignores prefixes would score", f"{share(blind):.2f}%")
     busiest = []
@@ -115,6 +129,13 @@ def hot_prefix(rows: int) -> traceio.Trace:
     return traceio.read(pl.DataFrame(columns).with_columns(input_length=1024, output_length=1))
 
 
+def evenly_spaced(mooncake: str, rows: int) -> traceio.Trace:
+    """The first requests, in their order and at their mean rate."""
+    at = pl.col("timestamp")
+    even = pl.int_range(pl.len()) * (at.max() - at.min()) // (pl.len() - 1)
+    return traceio.read(pl.read_ndjson(mooncake, n_rows=rows).with_columns(timestamp=even))
+
+
 @click.command(help=__doc__)
 @click.option("--mooncake", type=click.Path(exists=True, dir_okay=False))
 @click.option("--rows", type=click.IntRange(min=100), default=1_000)
@@ -125,7 +146,9 @@ def main(mooncake: str | None, rows: int) -> None:
     compare(results, "synthetic buckets", buckets, paced, all=True, max_output=16)
     compare(results, "synthetic hot prefix", hot_prefix(rows), {"ttft_s": 4.01}, all=True)
     if mooncake:
-        compare(results, "Mooncake", traceio.read(mooncake), paced, limit=rows, speed=8.0, max_output=16)
+        load: dict[str, Any] = {"limit": rows, "speed": 8.0, "max_output": 16}
+        compare(results, "Mooncake, evenly spaced", evenly_spaced(mooncake, rows), paced, **load)
+        compare(results, "Mooncake, in its bursts", traceio.read(mooncake), paced, bursts=True, **load)
     results.finish()
 
 
