@@ -76,7 +76,7 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
         simulation=facts.simulation,
         queue_ms=_spread(ok, "queue_ms") if simulated else None,
         replicas=by_replica(rows, facts),
-        sessions=_sessions(rows, simulated),
+        sessions=_sessions(rows, facts),
         backlog=_backlog(rows, facts),
     )
 
@@ -101,7 +101,7 @@ def _spread(rows: pl.LazyFrame, name: str) -> records.Spread:
     return records.Spread(len(values), float(values.mean()), *np.quantile(values, _SHARES).tolist())
 
 
-def _sessions(rows: pl.LazyFrame, simulated: bool) -> records.Sessions | None:
+def _sessions(rows: pl.LazyFrame, facts: RunFacts) -> records.Sessions | None:
     """None unless some session has a second turn."""
     if "turn" not in rows.collect_schema() or (_one(rows, most=pl.col("turn").max())["most"] or 0) < 2:
         return None
@@ -109,9 +109,7 @@ def _sessions(rows: pl.LazyFrame, simulated: bool) -> records.Sessions | None:
     after_failed = (
         _one(rows, count=pl.sum("after_failed"))["count"] if "after_failed" in rows.collect_schema() else 0
     )
-    return records.Sessions(
-        len(times), _spread(times.lazy(), "time_s"), by_turn(rows, simulated), after_failed
-    )
+    return records.Sessions(len(times), _spread(times.lazy(), "time_s"), by_turn(rows, facts), after_failed)
 
 
 def _backlog(rows: pl.LazyFrame, facts: RunFacts) -> records.Queueing | None:

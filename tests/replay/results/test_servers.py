@@ -162,3 +162,10 @@ def test_prompts_that_come_in_waves_give_their_true_steady_rate(tmp_path, monkey
 def test_several_models_sent_to_one_are_said(play, loopback):
     run = play(trace_of({"model": "base"}, {"model": "adapter"}), loopback())
     assert "of 2 models, and all go to loopback" in notes(run)
+
+
+@pytest.mark.parametrize(("cached", "rates"), [("prefix", [0, 0, 0, 0.8]), ("transferred", [None] * 4)])
+def test_transferred_tokens_make_no_hit_rate_by_turn(play, loopback, cached, rates):
+    trace = trace_of(*(blocks(40, [first, 2, 3], session="a") for first in (10, 11, 12, 10)))
+    run = play(trace, loopback(cached=cached), concurrency=1)
+    assert [turn["hit_rate"] for turn in run.summary["sessions"]["turns"]] == rates
