@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 import polars as pl
 
 from analysis.routing.rules import CACHE_AWARE, KV_AWARE, ROUND_ROBIN, SESSION, rule_of
-from replay.backends.delivery import Delivery
 from replay.planning.plan import Plan
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
@@ -13,23 +12,37 @@ from traceio.common.words import plural
 from traceio.trace import Trace
 
 
-def routing_notes(trace: Trace, plan: Plan, delivery: Delivery, replicas: int) -> Iterator[str]:
+def routing_notes(plan: Plan, router: str, replicas: int, session_header: str | None = None) -> Iterator[str]:
     """Says where an option lacks what it works on."""
-    rule, facts = rule_of(delivery.router), plan.facts
+    rule, facts = rule_of(router), plan.facts
     if replicas == 1 and rule != ROUND_ROBIN:
-        yield f"--router {delivery.router} has no effect on one server."
+        yield f"--router {router} has no effect on one server."
     elif rule in (CACHE_AWARE, KV_AWARE) and (blind := facts.without_block_ids + facts.uncounted):
         yield f"The router sees no prefix in {plural(blind, 'request')}, and places them by load alone."
     by_session = rule == SESSION and replicas > 1
-    if by_session or delivery.session_header:
-        unlabelled = trace.requests.select(pl.col("session").is_null().all()).collect(engine="streaming")
-        if unlabelled.item():
-            effect = "the requests go in turn" if by_session else f"{delivery.session_header} is never sent"
-            yield f"The trace has no sessions, so {effect}. --column session=NAME reads them from a log."
+    if (by_session or session_header) and (unlabelled := _unlabelled(plan)):
+        if unlabelled == facts.requests:
+            effect = "the requests go in turn" if by_session else f"{session_header} is never sent"
+            yield f"The rows have no sessions, so {effect}. --column session=NAME reads them from a log."
+        else:
+            effect = "in turn" if by_session else f"without {session_header}"
+            yield f"The session of {plural(unlabelled, 'request')} is unknown, so those go {effect}."
 
 
-def mapping_notes(trace: Trace, plan: Plan, model_map: Mapping[str, str], default: str) -> Iterator[str]:
-    """Refuses a name that the trace lacks, as its rows would silently go to `default`."""
+def _unlabelled(plan: Plan) -> int:
+    if plan.facts.sessions is None:
+        return plan.facts.requests
+    batches = plan.read_again("id", "block_ids", "body")
+    return sum(rows["session"].filter(rows["skip"].is_null()).null_count() for rows in batches)
+
+
+def mapping_notes(
+    trace: Trace, plan: Plan, model_map: Mapping[str, str] | None, default: str
+) -> Iterator[str]:
+    """Refuses a name that the trace lacks, as its rows would silently go to `default`.
+
+    `model_map` is None where the command takes none.
+    """
     if model_map:
         known = trace.requests.select(pl.col("model").drop_nulls().unique()).collect(engine="streaming")[
             "model"
@@ -50,7 +63,8 @@ def mapping_notes(trace: Trace, plan: Plan, model_map: Mapping[str, str], defaul
             + "."
         )
     elif (count := models.drop_nulls().n_unique()) > 1:
+        remedy = ", and --map-model sends each to its own" if model_map is not None else ""
         yield (
             f"The requests are of {count:,} models, and all go to {default}. "
-            "--only-model chooses one, and --map-model sends each to its own."
+            f"--only-model chooses one{remedy}."
         )

@@ -65,3 +65,12 @@ def test_kv_aware_hears_of_the_first_token(routed, pace, third):
 def test_a_router_with_nothing_to_go_by_says_so(loopback, play, router, servers, words):
     run = play(trace_of({}, {}), [loopback().url for _ in range(servers)], router=router)
     assert words in " ".join(run.summary["notes"])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"limit": 2}, "no sessions, so the requests go in turn"), ({}, "The session of 2 requests is unknown")],
+)
+def test_rows_with_no_session_are_counted_among_those_sent(routed, options, words):
+    _, run = routed("session", {}, {}, {"session": "a"}, **options)
+    assert words in " ".join(run.summary["notes"])
