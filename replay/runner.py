@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import replay.writing as writing
 from replay.backends.backend import Backend
 from replay.backends.delivery import Delivery
 from replay.backends.engine import Engine, stored_engine
@@ -35,7 +36,6 @@ from replay.store.journal import Journal, check_settings
 from replay.store.records import End, History, Start
 from replay.store.summary import PlanFacts
 from replay.wire.client import STREAMING
-from replay.writing import write_report, write_run
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
@@ -157,12 +157,15 @@ class Replay:
 
     def run(self, out: str | os.PathLike[str] | None, resume: bool, page: bool = True) -> Run:
         """A run that its server cut short comes back unfinished. After Ctrl-C the folder is written too."""
-        run = self._replay(out, resume, page)
+        run, anew = self._replay(out, resume, page)
+        if anew and page:  # only now, as the plan's memory is free
+            writing.write_report(run)
         if self._beside is None or not summary_of(run).finished:
             return run
         return self._beside.add_to(run, self._trace, self._settings, self._engine)
 
-    def _replay(self, out: str | os.PathLike[str] | None, resume: bool, page: bool) -> Run:
+    def _replay(self, out: str | os.PathLike[str] | None, resume: bool, page: bool) -> tuple[Run, bool]:
+        """Also says whether the run was stored anew, which leaves it without its page."""
         path, header = folder.claim(out, resume)
         refuse_source(self._trace.files, *(path / name for name in folder.FILES))
         engine = self._engine
@@ -174,7 +177,7 @@ class Replay:
         if header is not None:
             check_settings(header, header["settings"] | fixed, path / folder.JOURNAL)
             if finished := self._finished(path):
-                return finished
+                return finished, False
             if not self._urls:  # "as long as the cache holds" follows the memory that is free today
                 engine = replace(engine, max_model_len=engine.max_model_len or header["settings"]["context"])
         elif resume:
@@ -194,6 +197,7 @@ class Replay:
             if fleet.context != plan.facts.context:
                 note("The engine has settled its context length, so the plan is made again.")
                 plan = self._plan(fleet, workload, prompts)
+            workload.sessions = None
             fixed |= {
                 "served_model": fleet.first.model,
                 "context": fleet.context,
@@ -216,7 +220,7 @@ class Replay:
                 self._store(plan, prompts, journal, page)
                 raise
             running.close()
-            return self._store(plan, prompts, journal, page)
+            return self._store(plan, prompts, journal, page=False), True
 
     def _finished(self, path: Path) -> Run | None:
         if not all((path / name).is_file() for name in (folder.SUMMARY, folder.REQUESTS)):
@@ -228,7 +232,7 @@ class Replay:
         if self._settings.goodput not in (None, summary.goodput.limits if summary.goodput else {}):
             note("--goodput has no effect on a finished run. `compare --goodput` judges finished runs.")
         if not (path / folder.REPORT).is_file():
-            write_report(stored)
+            writing.write_report(stored)
         return stored
 
     def _prepare(self, fleet: Targets, stack: ExitStack, keep: bool) -> tuple[Prompts, Workload]:
@@ -251,7 +255,7 @@ class Replay:
         plan = make_plan(workload, self._settings, self._concurrency, fleet.context, overhead)
         self._fleet_notes = [
             *mapping_notes(self._trace, plan, self._delivery.model_map, fleet.first.model),
-            *routing_notes(self._trace, plan, self._delivery, self._replicas),
+            *routing_notes(plan, self._delivery.router, self._replicas, self._delivery.session_header),
         ]
         model = [*fleet.describe(), *self._delivery.describe(), *self._fleet_notes]
         key, in_process = fleet.describe_key(), fleet.first.in_process
@@ -306,4 +310,4 @@ class Replay:
             prediction=rows.predictor.prediction,
             notes=chain(rows.notes(), self._fleet_notes, filter(None, [prompts.tokenizer.problem])),
         )
-        return write_run(journal.path.parent, rows.batches(), facts, page)
+        return writing.write_run(journal.path.parent, rows.batches(), facts, page)

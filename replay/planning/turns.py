@@ -51,6 +51,8 @@ class Turns:
 
     def following(self, marked: Marks) -> Marks:
         """The requests that wait for a marked one, directly or through junctions."""
+        if not marked.any():
+            return marked
         requests, edges = len(self.session), self.edges()
         sources = np.pad(marked, (0, len(self.waits) - requests))
         waiter, awaited = edges[:, edges[0] >= requests]

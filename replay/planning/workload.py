@@ -53,13 +53,13 @@ class Workload:
     def __init__(
         self, trace: Trace, choice: Choice, inspect: Callable[[str], tuple[int | None, bool]], keep: bool
     ) -> None:
-        self.trace, self.rule, self._choice = trace, choice.rule, choice
-        self.sessions = choice.sessions
+        self.trace, self.rule, self._keys = trace, choice.rule, choice.keys
+        self.sessions = choice.sessions  # only a plan needs them
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it has no name, so even kill -9 leaves nothing
         self._starts, self._ends = [0], [0]  # of the stored batches, in rows and in bytes
         parts, self._namespace = [], scopes.namespace(trace.requests)
         try:
-            for rows in _rows_at(trace, choice, pl.all()):
+            for rows in _rows_at(trace, choice.keys, pl.all()):
                 _check_block_ids(rows, trace)
                 parts.append(_lengths(rows, inspect))
                 if keep:
@@ -79,7 +79,7 @@ class Workload:
     def read_again(self, *without: str) -> Iterator[pl.DataFrame]:
         """The same columns in large batches, from the trace, for work that has no clock to keep."""
         columns = (name for name in _ON_DISK if str(name) not in without)
-        return _rows_at(self.trace, self._choice, *columns, self._namespace)
+        return _rows_at(self.trace, self._keys, *columns, self._namespace)
 
     def __enter__(self) -> Self:
         return self
@@ -106,9 +106,9 @@ def no_room(error: OSError) -> TraceError:
     )
 
 
-def _rows_at(trace: Trace, choice: Choice, *columns: str | pl.Expr) -> Iterator[pl.DataFrame]:
+def _rows_at(trace: Trace, all_keys: pl.DataFrame, *columns: str | pl.Expr) -> Iterator[pl.DataFrame]:
     """A window at a time: the ranges let a scan pass over the rest of the file, and it cannot read ahead."""
-    for keys in choice.keys.iter_slices(_WINDOW_ROWS):
+    for keys in all_keys.iter_slices(_WINDOW_ROWS):
         within = [_within(key) for key in keys]
         chosen = pl.col("source_row").is_in(keys["source_row"].implode())
         rows = trace.requests.filter(*within, chosen).select(columns).collect()

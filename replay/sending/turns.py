@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import insort
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 from time import perf_counter
@@ -31,7 +31,7 @@ class Dependent(JobSource[Job]):
     def __init__(self, turns: Turns, make: Callable[[int], Job]) -> None:
         super().__init__()
         self._turns, self._make = turns, make
-        self._waits = turns.waits.copy()  # -1 once it has left
+        self._waits = turns.waits.copy()
         self._unsent = len(turns.session)
         self._sizes = np.bincount(turns.session)
         roots = np.flatnonzero(turns.waits[: self._unsent] == 0)
@@ -41,7 +41,7 @@ class Dependent(JobSource[Job]):
         self._started_s: dict[int, float] = {}  # by session
         self._last_end_s: dict[int, float] = {}  # of what a join has seen so far
         self._built: dict[int, Job] = {}
-        self._soon: deque[int] = deque()  # nodes that may become due with no notice
+        self._soon: OrderedDict[int, None] = OrderedDict()  # unsent nodes that may become due with no notice
         self._in_flight: dict[int, int] = {}  # row -> node
         self._sleeper: asyncio.Future[None] | None = None
         for _ in range(min(turns.concurrency or 0, len(self._sizes))):
@@ -59,11 +59,13 @@ class Dependent(JobSource[Job]):
 
     def take(self) -> Job:
         _, node = self.ready.popleft()
-        self._waits[node] = -1
+        self._soon.pop(node, None)
         self._unsent -= 1
         self._open_by_clock()
         requests, think_s = len(self._turns.session), self._turns.think_s
-        self._soon += (n for n in self._followers(node) if n < requests and think_s.item(n) < _SHORT_THINK_S)
+        for follower in self._followers(node):
+            if follower < requests and think_s.item(follower) < _SHORT_THINK_S:
+                self._soon[follower] = None
         job = self._built.pop(node) if node in self._built else self._make(node)
         self._in_flight[job.row] = node
         return job
@@ -130,7 +132,7 @@ class Dependent(JobSource[Job]):
             insort(self.ready, (start_s + self._turns.earliest_s.item(node), node))
         self._opened += 1
         if (places := self._turns.concurrency) and places <= self._opened < len(self._sizes):
-            self._soon += self._roots_of(self._opened)[:1]
+            self._soon[self._roots_of(self._opened)[0]] = None
 
     def _open_by_clock(self) -> None:
         """As many sessions as it takes to know the next few requests."""
@@ -142,7 +144,8 @@ class Dependent(JobSource[Job]):
 
     def _build_soon(self) -> bool:
         while self._soon:
-            if self._waits.item(node := self._soon.popleft()) >= 0 and node not in self._built:
+            node, _ = self._soon.popitem(last=False)
+            if node not in self._built:
                 self._built[node] = self._make(node)
                 return True
         return False

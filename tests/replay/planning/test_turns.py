@@ -200,3 +200,12 @@ def test_a_sample_keeps_sessions_whole(seed):
 def test_an_endless_think_time_is_refused():
     with pytest.raises(TraceError, match="over 30 years"):
         planned(trace_of(*chains(1, 2, think_s=1e12)), max_gap=math.inf)
+
+
+def test_a_client_with_no_time_to_build_ahead_keeps_nothing_of_sent_turns():
+    turns = planned(trace_of(*chains(50, 4, think_s=0.0)), concurrency=2).turns
+    source, most = Dependent(turns, lambda node: SimpleNamespace(row=node)), 0
+    while source.ready:
+        source.ended(source.take())
+        most = max(most, len(source._soon))
+    assert 0 < most <= 4 and not source._soon
