@@ -486,7 +486,9 @@ def test_the_cards_command_sends_the_same_requests(loopback, numbered, out):
     assert server.url not in text and str(out.parent) not in text
     out.rename(out.with_name("first"))
     private = {"SERVER_URL": server.url, "rows.jsonl": numbered(2), "out": out}
-    assert run_module(*(private.get(word, word) for word in command[2:]), env=NO_NETWORK).returncode == 0
+    assert command[:2] == ["datasys-trace", "generate"]
+    words = (private.get(word, word) for word in command[2:])
+    assert run_module("replay.generate", *words, env=NO_NETWORK).returncode == 0
     bodies = server.bodies()
     assert sorted(bodies[:2], key=str) == sorted(bodies[2:], key=str)
 
@@ -504,7 +506,7 @@ def test_the_cards_command_holds_the_engines_settings(monkeypatch, out):
 
     monkeypatch.setattr("replay.generate.command.generate", record)
     with pytest.raises(TraceError, match="seen"):
-        main.main(shlex.split(command_line("source", out, None, engine, wanted))[3:], standalone_mode=False)
+        main.main(shlex.split(command_line("source", out, None, engine, wanted))[2:], standalone_mode=False)
     assert seen["engine"] == engine
     assert {name: seen[name] for name in vars(wanted)} == vars(wanted)
 
