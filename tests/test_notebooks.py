@@ -1,5 +1,6 @@
 """Run every notebook from top to bottom on the samples."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def execute(samples, tmp_path, monkeypatch):
     (tmp_path / "notebooks").mkdir()
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     monkeypatch.delenv("MPLBACKEND", raising=False)
+    monkeypatch.delenv("VLLM_URL", raising=False)
 
     def execute(book):
         place = {"metadata": {"path": str(tmp_path / "notebooks")}}
@@ -35,9 +37,14 @@ def figures(outputs):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("[1-4]-*.ipynb")), ids=lambda path: path.name)
-def test_stored_without_outputs(path):
-    assert not any(cell.get("outputs") for cell in nbformat.read(path, as_version=4).cells)
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
+def test_stored_with_outputs_and_no_local_path(path):
+    cells = nbformat.read(path, as_version=4).cells
+    assert "jupyterlab" in cells[0].source
+    assert all(cell.execution_count for cell in cells if cell.cell_type == "code")
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    texts = "".join(one.get("text", "") + one.get("data", {}).get("text/plain", "") for one in outputs)
+    assert texts and not re.search(r"(?<![\w.])/\w+/", texts)
 
 
 @pytest.mark.parametrize("number", [1, 2, 5])
@@ -55,6 +62,10 @@ def test_paper_figures_and_their_checks(execute):
     assert figures(outputs) == 7
     assert "Not checked" in book.cells[-2].outputs[-1].text
     assert outputs[-1].ename == "AssertionError"
+
+
+def test_the_replay_notebook_simulates_without_a_server_and_says_so(execute):
+    assert any("are simulated" in output.get("text", "") for output in execute(notebook(4)))
 
 
 @pytest.mark.vllm

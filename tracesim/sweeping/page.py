@@ -13,13 +13,14 @@ from analysis.pages.page import Element, Figure, Section, Titled, write_page
 from analysis.plots import style
 from replay.results.errors import TIMES
 from replay.store.summary import Summary, caveats
-from traceio.common.words import plural
+from traceio.common.words import capital, plural
 from tracesim.slo import Slo, Statistic
 from tracesim.sweeping.curves import THROUGHPUT, LoadCurve, Point, Results
 from tracesim.sweeping.telling import points_of, sentences, table_of
 
 _AXES = {"speed": "Speed", "concurrency": "Concurrency", "session_rate": "Sessions started a second"}
 _BARS = "A bar is the 95% interval of the mean over the repeats."
+_BESIDE_TITLE = 45  # characters
 _GREY = "#666666"
 
 
@@ -41,11 +42,13 @@ def write_report(path: Path, results: Results, summaries: Sequence[Summary], slo
 
 
 def figures(results: Results, slo: Slo | None, caveat: str) -> Iterator[Figure]:
+    if len(caveat) > _BESIDE_TITLE:
+        caveat = f"\n{caveat.strip()}"
     targets = [target for target in (slo.targets if slo else ()) if isinstance(target, Statistic)]
     for column, title in TIMES.items():
         limits = {t.name.partition("_")[2]: t.limit_ms for t in targets if f"{t.metric}_ms" == column}
         metrics = {f"{column}.{kind}": kind for kind in ("p50", "p99", *limits)}
-        ax = _curves(results, metrics, title[0].upper() + title[1:] + caveat)
+        ax = _curves(results, metrics, capital(title) + caveat)
         if not ax.has_data():
             continue
         for index, (kind, ms) in enumerate(limits.items()):
