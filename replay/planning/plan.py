@@ -110,9 +110,9 @@ def make_plan(
     sized = _sized(workload.lengths, settings, context, overhead).with_columns(
         planned_s=pl.when(_SENT).then(planned_s)
     )
-    sessions, turns, session_facts = workload.sessions, None, None
+    sessions, turns, session_facts, capped_within = workload.sessions, None, None, 0
     if sessions and sized["skip"].null_count():
-        turns, session_facts = plan_turns(sessions, sized, settings, concurrency)
+        turns, session_facts, capped_within = plan_turns(sessions, sized, settings, concurrency)
     if turns and settings.session_rate:
         sent, times = sized["skip"].is_null().arg_true(), turns.start_s[turns.session] + turns.traced_s
         sized = sized.with_columns(sized["planned_s"].clone().scatter(sent, pl.Series(times)))
@@ -129,7 +129,7 @@ def make_plan(
         without_block_ids=(_SENT & ~pl.col("own_prompt") & ~pl.col("has_ids")).sum(),
         traced_s=(sent_arrival.max() - sent_arrival.min()) / 1e9,
         duration_s=pl.col("planned_s").max(),
-        capped_gaps=(gap_ns > cap_ns).sum() if speed and not settings.session_rate else pl.lit(0),
+        capped_gaps=(gap_ns > cap_ns).sum() if speed and not settings.session_rate else pl.lit(capped_within),
     ).row(0, named=True)
     dropped = sized.select((_SENT & pl.col(f"drop_{name}")).sum().alias(name) for name in ACCEPTED)
     facts = PlanFacts(

@@ -16,6 +16,8 @@ from traceio.common.words import plural
 Times = NDArray[np.float64]
 Marks = NDArray[np.bool_]
 
+_GAP_S = pl.col("arrival").diff().fill_null(0) / 1e9
+
 
 @dataclass(frozen=True, eq=False)
 class Turns:
@@ -84,8 +86,11 @@ class Turns:
 
 def plan_turns(
     sessions: SessionRows, sized: pl.DataFrame, settings: Settings, concurrency: int | None
-) -> tuple[Turns | None, SessionPlan]:
-    """`sized` has `skip`, `arrival` and `planned_s` for each chosen row. No `Turns` where nothing waits."""
+) -> tuple[Turns | None, SessionPlan, int]:
+    """`sized` has `skip`, `arrival` and `planned_s` for each chosen row. No `Turns` where nothing waits.
+
+    Also counts the gaps that `--max-gap` shortens within sessions that keep their own clocks.
+    """
     is_sent = sized["skip"].is_null()
     places = sessions.chosen[is_sent.to_numpy()]
     rows = sessions.rows[places].hstack(sized.select("arrival", "planned_s").filter(is_sent))
@@ -100,7 +105,7 @@ def plan_turns(
         with_skips=len(np.intersect1d(skipped, numbers[places])),
     )
     if sessions.waits is None:
-        return None, facts
+        return None, facts, 0
 
     sent = np.zeros(len(sessions.rows), np.bool_)
     sent[places] = True
@@ -114,10 +119,12 @@ def plan_turns(
     facts.capped_think_times = int((thinks & (think_s > settings.max_gap)).sum())
     facts.after_unsent = int(after_unsent.sum())
     session, start_s, traced_s = _starts(rows, settings, concurrency)
-    earliest_s = np.where(thinks & ~after_unsent, 0, traced_s)
+    by_clock = ~thinks | after_unsent
+    earliest_s = np.where(by_clock, traced_s, 0)
+    capped = _capped_gaps(rows, by_clock, settings.max_gap) if concurrency or settings.session_rate else 0
     think_s = np.where(thinks, np.minimum(think_s, settings.max_gap) / speed, 0)
     graph = waits, first_follower, followers
-    return Turns(session, earliest_s, think_s, traced_s, *graph, start_s, concurrency), facts
+    return Turns(session, earliest_s, think_s, traced_s, *graph, start_s, concurrency), facts, capped
 
 
 def session_notes(plan: PlanFacts) -> Iterator[str]:
@@ -143,6 +150,8 @@ def session_notes(plan: PlanFacts) -> Iterator[str]:
             f"{plural(facts.after_unsent, 'turn')} followed one that is skipped or left out. Each waits for "
             "what that one waited for, and for its own traced time."
         )
+    if facts.wait and plan.capped_gaps:
+        yield f"--max-gap shortens {plural(plan.capped_gaps, 'gap')} between traced times."
     if facts.capped_think_times:
         yield f"--max-gap shortens {plural(facts.capped_think_times, 'think time')}."
 
@@ -157,10 +166,16 @@ def _starts(
         planned_s = rows["planned_s"].to_numpy()
         start_s = planned_s[np.sort(first)]
         return session, start_s, planned_s - start_s[session]
-    gap_s = (pl.col("arrival").diff().fill_null(0) / 1e9).clip(upper_bound=settings.max_gap)
+    gap_s = _GAP_S.clip(upper_bound=settings.max_gap)
     traced_s = rows.select(gap_s.cum_sum().over("number")).to_series().to_numpy() / (settings.speed or 1)
     start_s = _poisson(len(first), settings.session_rate) if settings.session_rate else np.zeros(len(first))
     return numbers.astype(np.int32), start_s, traced_s
+
+
+def _capped_gaps(rows: pl.DataFrame, by_clock: Marks, max_gap: float) -> int:
+    """A gap counts only if some request after it in its session waits for a traced time."""
+    matters = _GAP_S.gt(max_gap) & (pl.col("by_clock").cum_sum(reverse=True) > 0)
+    return rows.with_columns(by_clock=pl.Series(by_clock)).select(matters.over("number").sum()).item()
 
 
 def _poisson(count: int, rate: float) -> Times:

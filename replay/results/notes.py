@@ -69,7 +69,7 @@ def _workload(summary: Summary, max_output: int | None) -> Iterator[str]:
     }
     if made := [f"{plural(count, 'row')} {how}" for how, count in cuts.items() if count]:
         yield f"The work is lighter than the trace's: {', '.join(made)}."
-    if plan.capped_gaps:
+    if plan.capped_gaps and not (plan.sessions and plan.sessions.wait):
         yield (
             f"--max-gap shortened {plural(plan.capped_gaps, 'idle gap')}, so the rates are over a "
             "shorter time than the trace took."

@@ -209,3 +209,14 @@ def test_a_client_with_no_time_to_build_ahead_keeps_nothing_of_sent_turns():
         source.ended(source.take())
         most = max(most, len(source._soon))
     assert 0 < most <= 4 and not source._soon
+
+
+@pytest.mark.parametrize("load", [{}, {"concurrency": 2}, {"session_rate": 1.0}])
+def test_capped_gaps_of_turns_with_no_think_time_are_counted(load):
+    facts, text = plan_of(trace_of(*chains(1, 3, think_s=None)), max_gap=0.5, **load)
+    assert facts["capped_gaps"] == 2 and "--max-gap shortens 2 gaps between traced times" in text
+
+
+def test_a_capped_gap_that_no_turn_waits_for_is_not_counted():
+    facts, text = plan_of(trace_of(*chains(2, 3, think_s=0.1)), max_gap=0.5, concurrency=2)
+    assert facts["capped_gaps"] == 0 and "--max-gap" not in text
