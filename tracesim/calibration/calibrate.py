@@ -16,7 +16,7 @@ from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_filled, refuse_source
 from tracesim.calibration.fit import ROUNDS, solve
 from tracesim.calibration.probing import send_probe
-from tracesim.calibration.runs import gather
+from tracesim.calibration.runs import gather, gpus_of
 from tracesim.calibration.verdict import profile_of
 from tracesim.profile import MOST, Profile, check_gpus, check_limit
 
@@ -72,15 +72,16 @@ def calibrate(
             if unused:
                 raise TraceError(f"With run folders alone no server is probed, so {unused[0]} has no effect.")
         else:
+            if gpus_per_replica and not url:
+                raise TraceError("--gpus-per-replica is for --url. A server that we start says its own.")
             folder = Path(keep or stack.enter_context(TemporaryDirectory())).expanduser()
             refuse_filled(folder)
             engine = engine if url else _started_with(engine, given)
             folders += send_probe(engine, url, given, hardware, probe_seconds or PROBE_SECONDS, folder)
         evidence = gather(folders, given)
+    gpus = gpus_of(evidence.servers, gpus_per_replica)
     with progress("Fitting", ROUNDS, "rounds") as advance:
-        profile = profile_of(
-            evidence, solve(evidence.recordings, evidence.unknown, advance), hardware, gpus_per_replica
-        )
+        profile = profile_of(evidence, solve(evidence.recordings, evidence.unknown, advance), hardware, gpus)
     if out is not None:
         profile.save(out)
     return profile

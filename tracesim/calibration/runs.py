@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from replay.backends.arguments import read_arguments
 from replay.store.folder import Run, summary_of
 from replay.store.summary import ServerFacts, Summary
 from traceio.common.errors import TraceError
@@ -66,6 +68,23 @@ def with_stated(server: ServerFacts, stated: Mapping[str, Any], name: str) -> Se
         if (known := getattr(server, _OF_SERVER[limit])) not in (None, given):
             raise TraceError(f"{name} has {limit} {known}, not {given}. Leave {flag_of(limit)} out.")
     return msgspec.structs.replace(server, **{_OF_SERVER[limit]: value for limit, value in stated.items()})
+
+
+def gpus_of(servers: Sequence[ServerFacts], stated: int | None) -> int | None:
+    """The cards of a replica. Only a server that we started says how many it spans."""
+    known = {
+        math.prod(options.value(name) or 1 for name in ("-tp", "-pp", "-pcp"))
+        for options in (read_arguments(server.flags) for server in servers if server.flags is not None)
+        if not options.value("config")
+    }
+    if len(known) > 1:
+        sizes = " and ".join(map(str, sorted(known)))
+        raise TraceError(f"A profile is of one server, but the runs had {sizes} GPUs. Calibrate them apart.")
+    if known and stated not in (None, *known):
+        raise TraceError(
+            f"The server had {plural(min(known), 'GPU')}, not {stated}. Leave --gpus-per-replica out."
+        )
+    return min(known, default=stated)
 
 
 def refuse_unmodelled(server: ServerFacts, name: str) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from replay.backends.arguments import read_arguments
 from tracesim.calibration.fit import Solution
 from tracesim.calibration.observed import TIMES, most_at_once
 from tracesim.calibration.runs import Evidence
@@ -34,7 +33,7 @@ def profile_of(
     profile = Profile(
         model=servers[0].model,
         hardware=hardware or next(filter(None, (server.hardware for server in servers)), None),
-        gpus=gpus or _gpus(servers[0].flags),
+        gpus=gpus,
         vllm_version=next(filter(None, (server.version for server in servers)), None),
         dummy_weights=any(server.dummy_weights for server in servers),
         limits=recordings[0].limits,
@@ -47,14 +46,6 @@ def profile_of(
     worst = recordings[int(np.nanmax(errors / msgspec.structs.astuple(_POOR), axis=1).argmax())].name
     warnings = [*_doubts(profile, worst), *_guesses(profile, solution), *evidence.warnings]
     return msgspec.structs.replace(profile, warnings=warnings)
-
-
-def _gpus(flags: list[str] | None) -> int | None:
-    """Only a server that we started says how many cards it spans."""
-    options = read_arguments(flags or [])
-    if flags is None or options.value("config"):
-        return None
-    return math.prod(options.value(name) or 1 for name in ("-tp", "-pp", "-pcp"))
 
 
 def _rounded(terms: StepTime) -> StepTime:

@@ -13,6 +13,7 @@ class TrialOutcome(Struct, frozen=True):
     """One simulation, judged. With windows, each check is that of its worst window.
 
     `spread_s` is the standard deviation of the send times, which shrinks as the request rate grows.
+    `needed_s` is how long the fleet must stay: to the last sending, or to the end of its backlog.
     """
 
     meets: bool
@@ -22,6 +23,7 @@ class TrialOutcome(Struct, frozen=True):
     hit_rate: float
     most_seqs: int
     spread_s: float = 0.0
+    needed_s: float = 0.0
 
 
 class Setup(Struct, frozen=True, kw_only=True):

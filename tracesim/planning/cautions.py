@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-import polars as pl
 
 from analysis.cache.blocks import Array
 from replay.planning.choose import OVER_CONTEXT
+from replay.planning.plan import Plan
 from replay.planning.turns import session_notes
 from traceio.common.words import derivation, duration, plural
-from traceio.trace import Condition
 from tracesim.planning.designs import Design
 from tracesim.planning.question import PlanQuestion
 from tracesim.planning.trial import windows
@@ -21,6 +20,8 @@ _LIFETIMES = 20  # of a slow request, which a trace must last for its start and 
 _BEYOND = 5  # requests past a percentile, for it to be more than chance
 _SESSION_LIVES = 3
 _NEAR_FLOOR = 0.9
+_MUCH_FASTER = 1.5
+_LONGER = 1.1  # from which a difference in the paid time is worth a note
 
 
 def of_trace(design: Design, question: PlanQuestion) -> Iterator[str]:
@@ -44,10 +45,8 @@ def of_trace(design: Design, question: PlanQuestion) -> Iterator[str]:
             f"Lengths were cut in {plural(cut, 'case')} (--over-context, --max-output), which lightens the "
             "load."
         )
-    if Condition.SAMPLE in trace.selected_by:
-        yield "This is a sample of the trace, with less load than the whole. The fleet is for the sample."
-    if (models := trace.requests.select(pl.col("model").drop_nulls().n_unique()).collect().item()) > 1:
-        yield f"The trace names {models:,} models, and all are planned as one. --only-model takes one."
+    if changes := list(_changes(plan)):
+        yield f"The plan and its cost are for the trace as chosen and timed here: {'; '.join(changes)}."
     if facts.without_block_ids == facts.requests:
         yield "The trace has no block ids, so no prompt hits the cache. With shared prefixes, less may do."
     if len(demand) > 1 and (tied := float((np.diff(demand.at_s) == 0).mean())) > 0.5:
@@ -59,7 +58,20 @@ def of_trace(design: Design, question: PlanQuestion) -> Iterator[str]:
     yield from design.offer.notes
 
 
-def of_profiles(bases: list[Design], question: PlanQuestion) -> Iterator[str]:
+def _changes(plan: Plan) -> Iterator[str]:
+    facts, trace = plan.facts, plan.workload.trace
+    yield from trace.selection
+    if facts.rows < trace.num_requests:
+        yield f"{facts.rows:,} of {plural(trace.num_requests, 'row')}"
+    if facts.capped_gaps:
+        yield f"{plural(facts.capped_gaps, 'idle gap')} shortened"
+    if facts.speed not in (None, 1):
+        yield f"speed {facts.speed:g}"
+    if facts.sessions and facts.sessions.rate:
+        yield f"session rate {facts.sessions.rate:g}"
+
+
+def of_profiles(bases: list[Design], best: Design, question: PlanQuestion) -> Iterator[str]:
     for base, stated in zip(bases, question.each("gpus_per_replica"), strict=True):
         profile, name = base.deployment.measured, base.offer.name
         if not (stated or profile.gpus):
@@ -74,6 +86,8 @@ def of_profiles(bases: list[Design], question: PlanQuestion) -> Iterator[str]:
             )
         if not base.floor.meets and len(bases) > 1:
             yield f"With {name}, no fleet meets the targets."
+        if base.offer is not best.offer:
+            yield from (f"The profile {name} warns: {warning}" for warning in profile.warnings)
     measured = [base.deployment.measured for base in bases]
     if len({profile.model for profile in measured}) > 1:
         yield "The profiles are of different models, and the plan knows nothing of their quality."
@@ -86,12 +100,17 @@ def of_profiles(bases: list[Design], question: PlanQuestion) -> Iterator[str]:
 
 def of_answer(best: Design, replicas: int, served: Times) -> Iterator[str]:
     goal, duration_s = best.goal, best.offer.duration_s
-    slow_s = float(np.quantile(served.latency, 0.9)) / 1000
+    slow_s = _slow_s(served)
     if duration_s < _LIFETIMES * slow_s:
         yield (
             f"The trace lasts {duration(duration_s)}, and a slow request {duration(slow_s)}. The fleet "
             "starts empty "
             "and has little time to fill, so the same load kept up may need more. Plan on a longer trace."
+        )
+    if best.offer.price and (paid_s := best.paid_s(replicas)) > _LONGER * duration_s:
+        yield (
+            f"The cost is for the {duration(paid_s)} that this fleet takes, and not for the trace's "
+            f"{duration(duration_s)}."
         )
     fewest = max(target.fewest for target in goal.slo.targets)
     counts = [len(times.ttft) for _, times in windows(best.demand, served, goal.window_s)]
@@ -132,6 +151,20 @@ def of_answer(best: Design, replicas: int, served: Times) -> Iterator[str]:
             )
 
 
+def of_growth(best: Design, served: Times, speed: float) -> Iterator[str]:
+    """A faster clock also shortens the trace, until the caches hold all of it at once."""
+    short_s = best.offer.duration_s / speed
+    if speed >= _MUCH_FASTER and short_s < _LIFETIMES * _slow_s(served):
+        yield (
+            f"At {speed:g} times the speed the trace lasts only {duration(short_s)}, so the room for growth "
+            "may be far smaller than it seems. A longer trace settles it."
+        )
+
+
+def _slow_s(served: Times) -> float:
+    return float(np.quantile(served.latency, 0.9)) / 1000
+
+
 def of_turns(best: Design, served: Times, sent_s: Array) -> Iterator[str]:
     if (turns := best.demand.traffic.turns) is None:
         return
@@ -147,4 +180,10 @@ def of_turns(best: Design, served: Times, sent_s: Array) -> Iterator[str]:
         yield (
             f"Sessions start for only {duration(starts_s)}, so fewer are open at once than if they kept "
             "coming. The same rate kept up may need many more replicas. Plan on more sessions."
+        )
+    rated = (sessions := best.offer.plan.facts.sessions) and sessions.rate
+    if rated and best.offer.price and (all_s := best.offer.duration_s) > _LONGER * starts_s:
+        yield (
+            f"The cost includes the {duration(all_s - starts_s)} after the last session starts, in which the "
+            "fleet runs empty. If sessions kept coming, a token would cost less."
         )

@@ -16,14 +16,14 @@ from traceio import stored
 from tracesim.planning.answer import Commands, Stretch
 from tracesim.planning.demand import PlanDemand
 from tracesim.planning.designs import Design
-from tracesim.planning.trial import Goal, windows
+from tracesim.planning.trial import Goal
 from tracesim.profile import Profile, flag_of
 from tracesim.simulation.deployment import Deployment
 from tracesim.simulation.simulate import Simulator
 from tracesim.slo import Times
 
 STRETCH_FILE, PROFILE_FILE = "hardest.parquet", "profile.json"
-_STRETCH_S = 300
+_STRETCH_S, _STRIDE_S = 300, 60  # stretches overlap, or one that ends in a peak would cut it in two
 _OF_FLEET = (
     "kv_blocks",
     "max_model_len",
@@ -60,12 +60,21 @@ def write_stretch(best: Design, replicas: int, served: Times, simulator: Simulat
 def _hardest(best: Design, served: Times) -> float:
     """The start of the five minutes with the worst times, of those with half the requests of the busiest.
 
-    Otherwise one long prompt in a quiet night would win, and test no fleet.
+    Otherwise one long prompt in a quiet night would win, and test no fleet. The first minute is not judged,
+    as its times may come from a queue that formed before it, which a replay would lack.
     """
-    parts = list(windows(best.demand.without_long(), served, _STRETCH_S))
-    enough = max(len(times.ttft) for _, times in parts) / 2
-    busy = (part for part in parts if len(part[1].ttft) >= enough)
-    return max(busy, key=lambda part: best.goal.slo.judge(part[1]).strain)[0]
+    at_s, minutes = best.demand.at_s, np.array(best.demand.periods(_STRIDE_S))
+    latest = max(minutes[-1] + _STRIDE_S - _STRETCH_S, 0)
+    starts = np.unique((minutes[:, None] - np.arange(0, _STRETCH_S, _STRIDE_S)).clip(0, latest))
+    firsts, warm, stops = np.searchsorted(at_s, [starts, starts + _STRIDE_S, starts + _STRETCH_S])
+    judged = np.where((firsts > 0) & (warm < stops), warm, firsts)
+    busy = np.flatnonzero(2 * (stops - firsts) >= (stops - firsts).max())
+
+    def hardness(place: int) -> tuple[float, int, int]:
+        times = served.take(slice(judged[place], stops[place]))
+        return best.goal.slo.judge(times).strain, len(times.ttft), place
+
+    return float(starts[max(busy.tolist(), key=hardness)])
 
 
 def commands(best: Design, replicas: int, simulator: Simulator, folder: Path) -> Commands:

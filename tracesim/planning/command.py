@@ -20,7 +20,7 @@ from tracesim.slo import HELP
 @click.option(
     "--gpu-price", type=float, multiple=True, metavar="PRICE", help="Of a GPU-hour. One, or one a profile."
 )
-@click.option("--gpus-per-replica", type=int, multiple=True, metavar="N", help="Default: the profile's.")
+@click.option("--gpus-per-replica", type=int, multiple=True, metavar="N", help="If the profile lacks it.")
 @click.option("--router", multiple=True, metavar="NAME", help="Search only this router. Repeatable.")
 @click.option("--out", "-o", metavar="DIR", help="For the page and plan.json (default runs/DATE-TIME).")
 @click.option("--max-replicas", type=int, metavar="N", help="The largest fleet to try (default 1000).")

@@ -75,11 +75,11 @@ class Offer:
     def duration_s(self) -> float:
         return self.plan.facts.duration_s or 0.0
 
-    def cost(self, replicas: int) -> float | None:
+    def cost(self, replicas: int, paid_s: float) -> float | None:
         """For a million tokens."""
-        if self.price is None or not self.duration_s:
+        if self.price is None or not paid_s:
             return None
-        return replicas * self.gpus * self.price * self.duration_s / 3600 / self.tokens * 1e6
+        return replicas * self.gpus * self.price * paid_s / 3600 / self.tokens * 1e6
 
 
 @dataclass(eq=False)
@@ -159,6 +159,10 @@ class Design:
         """Lower is better."""
         return self.replicas * self.offer.gpus * (self.offer.price or 1) if self.replicas else math.inf
 
+    def paid_s(self, replicas: int) -> float:
+        """A backlog, or turns that wait for slow replies, keep a fleet past the trace's end."""
+        return max(self.offer.duration_s, self.tried[replicas].needed_s)
+
     def setup(self, replicas: int | None) -> Setup:
         limits = self.deployment.limits
         kind = Setup(
@@ -174,7 +178,7 @@ class Design:
             kind,
             replicas=replicas,
             gpus=replicas * self.offer.gpus,
-            cost_per_million_tokens=self.offer.cost(replicas),
+            cost_per_million_tokens=self.offer.cost(replicas, self.paid_s(replicas)),
             checks=self.tried[replicas].checks,
             hit_rate=self.tried[replicas].hit_rate,
         )

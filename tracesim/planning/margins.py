@@ -8,6 +8,7 @@ from functools import cache
 import msgspec
 
 from analysis.cache.blocks import Array
+from analysis.routing.rules import MOST_REPLICAS
 from tracesim.planning.answer import Autoscaling, Growth, Hour, TrialOutcome
 from tracesim.planning.demand import PlanDemand
 from tracesim.planning.designs import Design
@@ -30,7 +31,10 @@ def step_error(profile: Profile) -> float:
 def needed_with(best: Design, factor: float) -> int | None:
     """For a large demand, the answer times the change that its scout finds."""
     alone = Times(*(ms * factor for ms in best.alone))
-    design = replace(best, deployment=with_step_times(best.deployment, factor), alone=alone)
+    most = min(3 * best.max_replicas, MOST_REPLICAS)  # the answer itself may be at the user's limit
+    design = replace(
+        best, deployment=with_step_times(best.deployment, factor), alone=alone, max_replicas=most
+    )
     if not design.floor.meets:
         return None
     if best.scouted and design.scout(best) < design.most:

@@ -18,6 +18,7 @@ from traceio.common.atomic import replacing
 from traceio.common.display import progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_filled
+from traceio.common.words import plural
 from traceio.reading import read
 from traceio.trace import Trace
 from tracesim.planning import cautions, checking, choosing, margins, unmet
@@ -103,6 +104,12 @@ def _simulators(trace: Trace, question: PlanQuestion) -> list[Simulator]:
     found = [
         Simulator.of(trace, each, question.tokenizer, options, lambda _: None) for each in question.profiles
     ]
+    for each, gpus in zip(found, question.each("gpus_per_replica"), strict=True):
+        if gpus and (measured := each.deployment.measured.gpus) not in (None, gpus):
+            raise TraceError(
+                f"{each.deployment.name} was measured on {plural(measured or 0, 'GPU')}, and its times "
+                f"do not hold for {gpus}. Leave --gpus-per-replica out, or calibrate a server of that size."
+            )
     context = min(each.deployment.context for each in found)
     if question.over_context == "skip" or all(each.deployment.context == context for each in found):
         return found
@@ -159,7 +166,7 @@ def _answer(bases: list[Design], question: PlanQuestion, simulator: Simulator, f
         }
     found["notes"] = [
         *cautions.of_trace(best, question),
-        *cautions.of_profiles(bases, question),
+        *cautions.of_profiles(bases, best, question),
         *found["notes"],
     ]
     return FleetPlan(
@@ -199,6 +206,7 @@ def _with_fleet(
     ]
     tier, slower, faster, growth, (served, sent_s, notes) = best.trials.map(lambda job: job(), jobs)
     hours = margins.by_hour(best, replicas, sent_s)
+    notes[:0] = cautions.of_growth(best, served, growth.meets_at)
     if best.scouted:
         notes.append(
             "The trace is large, so the replicas for slower and faster steps are estimated from a sample of "

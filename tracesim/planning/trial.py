@@ -62,6 +62,7 @@ def run_trial(demand: PlanDemand, deployment: Deployment, goal: Goal) -> TrialOu
         hit_rate=float(done["cached"].sum(dtype=np.int64) / done["prompt"].sum(dtype=np.int64)),
         most_seqs=int(fleet.reach[0]["seqs"]),
         spread_s=float(done["sent_s"].std()),
+        needed_s=float(done["last_s" if overloaded else "sent_s"].max()),
     )
 
 

@@ -96,7 +96,7 @@ def _too_slow_alone(design: Design) -> str:
             f"{plural(int(slow.sum()), 'request')}, "
             f"with a median length of {typical:,} tokens"
         )
-    return text + ". More replicas cannot help; a faster card, or more cards in a replica, can."
+    return text + ". More replicas cannot help; a faster card, or a profile of more cards, can."
 
 
 def _searched_in_vain(base: Design, designs: list[Design]) -> str:

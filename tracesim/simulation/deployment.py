@@ -16,7 +16,7 @@ from replay.store.summary import ServerFacts
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 from traceio.common.words import plural
-from tracesim.profile import Profile, ServerLimits, flag_of, load_profile
+from tracesim.profile import Profile, ServerLimits, check_limit, flag_of, load_profile
 
 USUAL_GB_PER_S = 25.0  # about what one PCIe 4 link carries, and half of PCIe 5
 _MOST_SEATS = 2**26  # in all replicas
@@ -68,6 +68,9 @@ class Deployment:
     def limits(self) -> ServerLimits:
         given = {name: getattr(self, name, None) for name in ServerLimits.__struct_fields__}
         own = msgspec.structs.asdict(self.measured.limits)
+        if tokens := self.max_num_batched_tokens:  # vLLM lowers its default likewise, and refuses more
+            check_limit("max_num_batched_tokens", tokens)
+            own["max_num_seqs"] = min(own["max_num_seqs"], tokens)
         return ServerLimits(**own | {name: value for name, value in given.items() if value is not None})
 
     @property

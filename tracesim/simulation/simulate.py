@@ -14,6 +14,7 @@ import polars as pl
 
 from replay.planning.bodies import Prompts
 from replay.planning.choose import choose
+from replay.planning.fleet_notes import mapping_notes, routing_notes
 from replay.planning.plan import Plan, concurrency_for, make_plan
 from replay.planning.settings import Settings
 from replay.planning.workload import Workload
@@ -26,7 +27,7 @@ from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
 from traceio.reading import read
-from traceio.trace import Trace
+from traceio.trace import Condition, Trace
 from tracesim.engine.fleet import Traffic, run_fleet
 from tracesim.engine.state import DONE, Fleet
 from tracesim.profile import Profile
@@ -48,6 +49,7 @@ OF_REPLAY = (
     "thinking",
     "goodput",
 )
+_SAMPLE = "This is a sample of the trace, with less load than the whole. The figures are for the sample."
 _MARGIN = 1.1  # the formula is smooth, so a step just past the covered range is as good as one inside
 
 
@@ -120,7 +122,7 @@ class Simulator:
             trace_offset=plan.trace_offset(),
             simulation=finished.facts(),
             gaps=finished.gaps,
-            notes=[*finished.notes(), *notes],
+            notes=[*finished.notes(), *notes, *routing_notes(plan, deployment.router, deployment.replicas)],
         )
         return write_run(path, finished.batches(), facts)
 
@@ -131,6 +133,9 @@ class Simulator:
         if self.tokenizer and prompts.tokenizer.problem and outputs is None:
             raise TraceError(f"No tokenizer could be loaded for {name!r}. Give a Hub name or a folder.")
         plan, notes = self._plan(prompts, outputs)
+        if outputs is None:  # a replay has chosen its own rows
+            notes += [_SAMPLE] if Condition.SAMPLE in self.trace.selected_by else []
+            notes += mapping_notes(self.trace, plan, None, self.deployment.measured.model)
         return plan, traffic_of(plan, prompts, self.deployment.limits.block_size, outputs), notes
 
     def _plan(self, prompts: Prompts, outputs: pl.Series | None) -> tuple[Plan, list[str]]:

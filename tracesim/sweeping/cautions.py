@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import polars as pl
 
+from replay.planning.choose import OVER_CONTEXT
 from replay.store.folder import Run, scan, summary_of
 from replay.store.summary import Summary
 from traceio.common.words import plural
@@ -19,6 +20,7 @@ _SERVER = ("model", "version", "max_model_len", "num_blocks", "prefix_caching", 
 _LONG_PROMPT = 128  # tokens; a shorter one may hold no full block
 _WARM_SHARE = 0.75
 _SHORT_RUN = 10  # in median latencies
+_ROUNDS = 3  # times that a concurrency must be filled, for the start and the drain not to decide
 _FIGURE = re.compile(r"\d[\d,.]*( \w+)?")  # with its unit
 
 
@@ -53,6 +55,11 @@ def _was_warm(run: Run, summary: Summary) -> bool:
     return (least or 0) > _WARM_SHARE
 
 
+def _overloaded(summary: Summary) -> bool:
+    verdict = summary.simulation or summary.backlog
+    return bool(verdict and verdict.overloaded)
+
+
 def _on_limit(swept: str, curve: LoadCurve, summaries: Mapping[str, Summary]) -> Iterator[str]:
     if (highest := curve.highest_met) is None:
         return
@@ -63,12 +70,18 @@ def _on_limit(swept: str, curve: LoadCurve, summaries: Mapping[str, Summary]) ->
             f"the targets although a {'lower load misses' if point.meets else 'higher load meets'} them, so "
             "the limit is not sharp. More rows or --repeats may settle it."
         )
-    top = summaries[curve.at(highest).runs[0]]
+    at_top = [summaries[name] for name in curve.at(highest).runs]
+    top = at_top[0]
     arrivals_s, latency_ms = top.plan.duration_s, top.latency_ms.p50
-    if top.simulation and top.simulation.overloaded:
+    if any(map(_overloaded, at_top)):
         yield (
-            f"The simulated fleet is overloaded at {name_of(swept, highest)}. It meets the targets only "
-            "because the trace ends."
+            f"The {curve.kind} fleet is overloaded at {name_of(swept, highest)}. It meets the targets only "
+            "because the trace ends, or because they ignore the queue."
+        )
+    elif (going := top.plan.concurrency) and (sent := _senders(top)) < _ROUNDS * going:
+        yield (
+            f"On the {curve.kind} curve, {name_of(swept, highest)} has only {sent:,} to send in all, so that "
+            "load is barely reached. A longer trace may miss the targets there."
         )
     elif arrivals_s and latency_ms and arrivals_s < _SHORT_RUN * latency_ms / 1000:
         yield (
@@ -78,8 +91,19 @@ def _on_limit(swept: str, curve: LoadCurve, summaries: Mapping[str, Summary]) ->
         )
 
 
+def _senders(summary: Summary) -> int:
+    """What a concurrency counts: sessions where turns wait, and otherwise requests."""
+    sessions = summary.plan.sessions
+    return sessions.sessions if sessions and sessions.wait else summary.plan.requests
+
+
 def _on_rows(swept: str, summary: Summary, slo: Slo | None) -> Iterator[str]:
     plan = summary.plan
+    if slo and (long := plan.skipped.get(OVER_CONTEXT)):
+        yield (
+            f"Past the context length, and counted as misses at every load: {plural(long, 'request')}. The "
+            "table's times leave them out. --over-context clip cuts them to fit."
+        )
     for target in slo.targets if slo else ():
         if plan.requests < target.fewest:
             yield (

@@ -46,6 +46,10 @@ def copy(name, folder, change=lambda summary: None):
     return path
 
 
+def on_cards(count):
+    return lambda summary: summary["server"].update(flags=["--tensor-parallel-size", str(count)])
+
+
 def forget_limits(summary):
     for name in ("max_num_seqs", "max_num_batched_tokens", "async_scheduling"):
         summary["server"].pop(name, None)
@@ -129,6 +133,7 @@ def test_times_that_no_card_gives_are_a_poor_fit(tmp_path):
         (forget_limits, {"max_num_seqs": 4}, "--max-num-seqs is too low"),
         (forget_limits, {"max_num_batched_tokens": 0}, "must be a whole number"),
         (lambda summary: None, {"max_num_seqs": 128}, "has max_num_seqs 256, not 128"),
+        (on_cards(2), {"gpus_per_replica": 1}, "had 2 GPUs, not 1"),
         (lambda summary: None, {"probe_seconds": 5}, "--probe-seconds has no effect"),
     ],
 )
@@ -140,6 +145,8 @@ def test_a_run_that_would_mislead_the_fit_is_refused(tmp_path, change, options, 
 def test_a_profile_is_of_one_real_server_and_never_replaces_a_runs_file(tmp_path):
     with pytest.raises(TraceError, match="Calibrate them apart"):
         tracesim.calibrate(RECORDINGS / "h100-32b/probe", RECORDINGS / "h100-8b/probe")
+    with pytest.raises(TraceError, match="had 1 and 2 GPUs"):
+        tracesim.calibrate(*(copy("h100-32b/probe", tmp_path / str(n), on_cards(n)) for n in (1, 2)))
     run = tracesim.simulate(replaying.trace_of({}), profile="h100-qwen3-8b", out=tmp_path / "run")
     with pytest.raises(TraceError, match="it is simulated"):
         tracesim.calibrate(run)

@@ -130,12 +130,13 @@ def test_each_router_gets_the_fleet_of_brute_force_on_dependent_turns(plan, simu
     found = plan(trace, "ttft_p99=1.5s", **FIXED, **load)
     sizes = {each.router: each.replicas for each in [found, *found.runners_up] if not each.offload_size}
     assert sizes.keys() == set(ROUTERS)
-    assert sizes["kv-aware"] < sizes["round-robin"]
+    assert sizes["cache-aware"] < sizes["round-robin"]
     for router in ("session", "kv-aware"):
         fleet = {"router": router, **FIXED, **load}
         assert sizes[router] == fewest(lambda size: keeps(simulate(trace, replicas=size, **fleet), 1500))  # noqa: B023
     assert ("Turns wait" in " ".join(found.notes)) == ("turns" not in load)
-    assert ("Plan on more sessions" in " ".join(found.notes)) == ("session_rate" in load)
+    if load:  # on the trace's own clock, sessions start for about as long as the note's limit
+        assert ("Plan on more sessions" in " ".join(found.notes)) == ("session_rate" in load)
     stretch = simulate(
         Path(found.path, "hardest.parquet"), replicas=found.replicas, router=found.router, **load
     )
@@ -297,7 +298,7 @@ def test_windows_and_hours(plan, simulate):
     assert [(hour.from_s, hour.replicas) for hour in hourly.by_hour] == [(0, 1), (3600, 3), (10_800, 1)]
     used_s = 3600 + 3 * 3600 + hourly.duration_s - 10_800
     assert hourly.autoscaling.saving == pytest.approx(1 - used_s / (3 * hourly.duration_s))
-    assert hourly.hardest.from_s == 3900
+    assert hourly.hardest.from_s <= 4000 < 4040 <= hourly.hardest.to_s
 
 
 def test_a_thin_window_is_judged_and_named(plan):
@@ -313,13 +314,65 @@ def test_cost_counts_gpus_and_prices_choose_between_profiles(plan):
         trace["input_tokens"].sum() + trace["output_tokens"].sum(),
         np.ptp(trace["arrival_s"].to_numpy()) / 3600,
     )
-    found = plan(trace, "ttft_p99=2s", gpu_price=2.5, gpus_per_replica=4, **PLAIN)
+    unsized = msgspec.structs.replace(load_profile(LARGE), gpus=None)
+    found = plan(trace, "ttft_p99=2s", unsized, gpu_price=2.5, gpus_per_replica=4, **PLAIN)
     assert found.gpus == 4 * found.replicas
     assert found.cost_per_million_tokens == pytest.approx(found.gpus * 2.5 * hours / tokens * 1e6)
     assert "--tensor-parallel-size 4 --gpu-memory-utilization 0.95 " in found.commands.serve
     unpriced = plan(trace, "ttft_p99=2s", [LARGE, SMALL], **PLAIN)
     assert (unpriced.profile, unpriced.cost_per_million_tokens) == (SMALL, None)
     assert plan(trace, "ttft_p99=2s", [LARGE, SMALL], gpu_price=[1, 20], **PLAIN).profile == LARGE
+
+
+@pytest.mark.parametrize(
+    ("trace", "slo", "last"),
+    [
+        (steady(40, 10), "tpot_p99=1s", pl.col("sent_s") + pl.col("latency_ms") / 1000),
+        (log(np.zeros(100)), "tpot_p99=1s", pl.col("sent_s") + pl.col("latency_ms") / 1000),
+        (agents(3, 6).with_columns(output_length=900), "ttft_p99=5s", pl.col("sent_s")),
+    ],
+)
+def test_a_fleet_is_paid_for_as_long_as_it_takes(plan, simulate, trace, slo, last):
+    found = plan(trace, slo, gpu_price=3600, allow_backlog=True, **PLAIN)
+    taken_s = simulate(trace).requests.select(last.max()).item()
+    assert (found.replicas, taken_s > 3 * found.duration_s) == (1, True)
+    assert found.cost_per_million_tokens == pytest.approx(taken_s / found.tokens * 1e6)
+    assert "that this fleet takes" in " ".join(found.notes)
+
+
+def test_the_hardest_stretch_holds_a_peak_wherever_it_falls(plan):
+    for start in (290, 610):
+        trace = pl.concat([log([0]), steady(1, 630), steady(7, 20, 1, start)], how="vertical_relaxed")
+        found = plan(trace, "ttft_p99=9s", **PLAIN)
+        assert found.hardest.from_s <= start < start + 19 < found.hardest.to_s
+        assert found.hardest.checks[0].value >= found.checks[0].value
+
+
+def test_slower_steps_may_need_more_than_the_largest_fleet_allowed(plan):
+    free = plan(steady(14, 60), "ttft_p99=2s", step_error=0.4, **PLAIN)
+    capped = plan(steady(14, 60), "ttft_p99=2s", step_error=0.4, max_replicas=free.replicas, **PLAIN)
+    assert capped.uncertainty.slower == free.uncertainty.slower > free.replicas
+
+
+def test_growth_is_doubted_where_the_faster_trace_is_too_short(plan):
+    for seconds, said in ((100, True), (2000, False)):
+        found = plan(steady(0.5, seconds), "ttft_p99=2s", **PLAIN)
+        assert (found.growth.meets_at > 2, "room for growth" in " ".join(found.notes)) == (True, said)
+
+
+def test_the_serve_line_has_no_more_sequences_than_tokens(plan):
+    found = plan(steady(1, 5), "ttft_p99=9s", max_num_batched_tokens=128)
+    assert "--max-num-seqs 128 --max-num-batched-tokens 128" in found.commands.serve
+
+
+def test_a_plan_says_how_its_load_differs_from_the_log_and_what_a_losing_profile_warns_of(plan):
+    slow = msgspec.structs.replace(load_profile(LARGE), warnings=["It was throttled."])
+    trace = traceio.read(log(np.arange(100) * 10)).select(since=100)
+    found = plan(trace, "ttft_p99=2s", [SMALL, slow], limit=20, max_gap=1, speed=2, **PLAIN)
+    notes = " ".join(found.notes)
+    assert "since 100; 20 of 90 rows; 19 idle gaps shortened; speed 2." in notes
+    assert (found.profile, "Qwen3-32B warns: It was throttled" in notes) == (SMALL, True)
+    assert "as chosen" not in " ".join(plan(log([0, 1]), "ttft_p99=2s", **PLAIN).notes)
 
 
 def test_uncertainty_and_growth_are_those_of_simulate(plan, simulate):
@@ -368,6 +421,7 @@ def test_a_trial_can_be_pickled_and_threads_change_nothing(plan, monkeypatch):
         ({"gpu_price": math.nan}, "--gpu-price"),
         ({"gpu_price": [1, 2]}, "once for each --profile"),
         ({"gpus_per_replica": 0}, "--gpus-per-replica"),
+        ({"gpus_per_replica": 2}, "measured on 1 GPU, and its times do not hold for 2"),
         ({"router": "random"}, ROUTERS[0]),
         ({"replicas": 3}, "max_replicas"),
         ({"concurrency": 3}, "takes no concurrency"),

@@ -119,6 +119,12 @@ def test_steps_beyond_the_covered_range_are_named(simulate):
     assert "sequences 30 against 8" in notes(simulate(trace_of(*[{}] * 30), max_num_seqs=64))
 
 
+def test_a_sample_a_mix_of_models_and_a_router_with_nothing_to_go_by_are_named(simulate):
+    trace = trace_of(*({"at": n, "model": "ab"[n % 2]} for n in range(20)))
+    said = notes(simulate(trace.select(sample=0.9), replicas=2, router="session"))
+    assert "a sample of the trace" in said and "of 2 models" in said and "no sessions" in said
+
+
 def test_a_request_larger_than_the_cache_is_a_counted_skip(simulate):
     run = simulate(trace_of({}, {"input_tokens": 500}, {}), kv_blocks=10)
     assert column(run, "status") == ["ok", "skipped", "ok"] and column(run, "ttft_ms") == approx(

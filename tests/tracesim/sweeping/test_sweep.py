@@ -8,6 +8,7 @@ import pytest
 import replay
 import tracesim
 from _datasys_trace_cli import _Verbs
+from replay.store.summary import Queueing
 from tests.replay.replaying import NO_TOKENIZER, blocks, mooncake, trace_of
 from traceio import TraceError
 from traceio.cli.commandline import run_command
@@ -77,8 +78,23 @@ def test_no_knee_or_limit_is_named_outside_the_loads(sweep, tmp_path):
 
 def test_rows_past_the_context_are_misses(sweep):
     trace = trace_of({}, {"at": 1, "input_tokens": 5000}, {"at": 2})
-    [curve] = sweep(trace, speeds=1, slo="ttft=1s,share=90%").summary["curves"]
+    summary = sweep(trace, speeds=1, slo="ttft=1s,share=90%").summary
+    [curve] = summary["curves"]
+    assert "counted as misses at every load: 1 request" in " ".join(summary["notes"])
     assert (column(curve, "meets"), column(curve, "skipped")) == ([False], [1])
+
+
+@pytest.mark.parametrize(("going", "said"), [(4, False), (128, True)])
+def test_a_concurrency_that_the_trace_cannot_keep_up_is_told(sweep, going, said):
+    notes = sweep(STEADY, concurrencies=going, slo="tpot_p99=1s").summary["notes"]
+    assert ("has only 101 to send" in " ".join(notes)) == said
+
+
+@pytest.mark.parametrize("overloaded", [False, True])
+def test_a_real_overload_is_told_though_the_targets_hold(sweep, loopback, monkeypatch, overloaded):
+    monkeypatch.setattr("replay.results.measure.queueing", lambda *_: Queueing(overloaded, 1.0, None))
+    notes = sweep(SHARED, loopback(), speeds=1, slo="ttft_p99=60s").summary["notes"]
+    assert ("The real fleet is overloaded at speed 1" in " ".join(notes)) == overloaded
 
 
 @pytest.mark.parametrize(
