@@ -18,6 +18,8 @@ def main(arguments: list[str]) -> None:
         ["reading", "cores"],
         ["reading", "real-size"],
         ["gateway_logs"],
+        ["past_memory", "growth"],
+        ["past_memory", "billion"],
         ["reuse", *mooncake],
         ["bucketing", "speed"],
         ["bucketing", "memory", "--stand-in"],

@@ -8,8 +8,8 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,8 @@ def read(
         else:
             paths = sources.files(source if isinstance(source, list | tuple) else [source], tell=True)
             trace = _read_files(paths, options, cache, run)
-            trace = dataclasses.replace(trace, files=tuple(path.absolute() for path in paths))
+            if not trace.files:
+                trace = dataclasses.replace(trace, files=tuple(path.absolute() for path in paths))
         _tell(trace)
     if shared_ids:
         trace = stored.with_shared_ids(trace)
@@ -132,15 +133,33 @@ def _read_files(paths: list[Path], options: Options, use_cache: bool, run: Runne
         if len(paths) == 1 and sources.is_parquet(paths[0]) and (facts := stored.read_facts(paths[0])):
             return _converted(paths[0], facts, options, use_cache)
         stamps = [cache.stamp(path) for path in (*paths, *sources.companions(paths))]
+        all_parquet = all(map(sources.is_parquet, paths))
     except OSError as error:
         raise TraceError(f"Cannot read {error.filename or paths[0]}: {error.strerror}.") from error
-    if not use_cache:
-        return _build(paths, name, options, None, run)
     source = cache.digest([(str(path.resolve()), path.name) for path in paths], options.key())
     state = cache.digest(stamps, _READER_VERSION, stored.FORMAT_VERSION)
-    copy = cache.cache_dir() / "traces" / f"{source}-{state}.parquet"
+    copy = cache.cache_dir() / "traces" / f"{source}-{state}.parquet" if use_cache else None
+    if all_parquet:
+        from traceio.inplace import opening
+
+        record = copy and copy.with_suffix(".scan")
+        if record:
+            cache.remove_unheld(
+                path for path in record.parent.glob(f"{source}-*") if path.stem != record.stem
+            )
+        whole = functools.partial(_copied, [path.absolute() for path in paths], name, options, copy, run)
+        scratch = functools.partial(_scratch, copy and copy.parent)
+        if trace := opening.read(paths, name, options, run, record, whole, scratch, _temporary_file):
+            return trace
+    return _copied(paths, name, options, copy, run)
+
+
+def _copied(paths: list[Path], name: str, options: Options, copy: Path | None, run: Runner) -> Trace:
+    if copy is None:
+        return _build(paths, name, options, None, run)
     with suppress(OSError, TraceError, KeyError, TypeError, pl.exceptions.PolarsError):
         return _open(copy)  # a missing or damaged copy is made again
+    source = copy.name.partition("-")[0]
     cache.remove_unheld(path for path in copy.parent.glob(f"{source}-*.parquet") if path != copy)
     return _build(paths, name, options, copy, run)
 
@@ -194,6 +213,17 @@ def _temporary_folder() -> Path:
     folder = stack.enter_context(cache.scratch(Path(tempfile.gettempdir())))
     atexit.register(lambda: stack.close() if os.getpid() == owner else None)
     return folder
+
+
+@contextmanager
+def _scratch(parent: Path | None) -> Iterator[Path]:
+    """In the cache if it can be written, as the temporary folder may be in memory."""
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(cache.scratch(parent or _temporary_folder()))
+        except OSError:
+            folder = stack.enter_context(cache.scratch(_temporary_folder()))
+        yield folder
 
 
 def _temporary_file() -> Path:

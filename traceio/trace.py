@@ -411,10 +411,14 @@ class Trace:
         marks += self.selection
         return printable(f"<Trace {self.name}: {', '.join(marks)}>")
 
+    def _by_model(self) -> pl.DataFrame:
+        """Each model's requests, as `len`, and how many of them `failed`."""
+        counts = self.requests.group_by("model").agg(pl.len(), failed=(~pl.col("ok")).sum())
+        return counts.cast({"len": pl.Int64, "failed": pl.Int64}).collect()
+
     def _repr_html_(self) -> str:
         quality = self.quality
-        rows = self.requests.select("model", "ok")
-        models = rows.group_by("model").agg(pl.len(), failed=(~pl.col("ok")).sum()).collect()
+        models = self._by_model()
         named = models.drop_nulls("model").sort(["len", "model"], descending=[True, False])
         busiest = [f"{mask_model(name)[:80]} ({count:,})" for name, count, _ in named.head(5).iter_rows()]
         facts = {

@@ -22,8 +22,12 @@ def cdf(frame: pl.LazyFrame, column: str, keys: Sequence[str] = ()) -> pl.LazyFr
     """
     counts = aggregate(frame, [*keys, column], count("n")).sort(column)
     points = counts.with_columns(share=over(pl.col("n").cum_sum() / pl.col("n").sum(), keys))
-    step = (pl.col("share") * _CDF_STEPS).floor() + (-10 * (1 + 1e-12 - pl.col("share")).log10()).floor()
-    return points.filter(over(step.is_first_distinct(), keys)).drop("n")
+    return points.filter(is_point(pl.col("share"), keys)).drop("n")
+
+
+def is_point(share: pl.Expr, keys: Sequence[str]) -> pl.Expr:
+    step = (share * _CDF_STEPS).floor() + (-10 * (1 + 1e-12 - share).log10()).floor()
+    return over(step.is_first_distinct(), keys)
 
 
 def log_bins(values: pl.Expr, name: str, per_doubling: int = 1) -> list[pl.Expr]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import polars as pl
 
+from analysis.core.measures import count
+from analysis.core.stream import Stream
 from traceio.common.display import mask_model
 from traceio.trace import Trace
 
@@ -29,20 +31,21 @@ def is_label(key: str) -> bool:
     return key in ("session", "user") or key.startswith(_KEPT)
 
 
-def bounded(frame: pl.LazyFrame, name: str) -> tuple[pl.LazyFrame, str]:
+def bounded(rows: Stream, name: str) -> tuple[Stream, str]:
     """The rows with the key column, in which all but the busiest labels are one, and a note on that."""
     key = key_of(name)
-    frame = frame if key in frame.collect_schema() else frame.rename({name: key})
+    if key not in rows.blank().collect_schema():
+        rows = rows.with_column(key, pl.col(name))
     label = pl.col(key)
-    counts = frame.select(label.drop_nulls()).group_by(key).len("_rows").collect()
+    counts = rows.filter(label.is_not_null()).add_up([key], count("_rows")).collect()
     if counts.is_empty():
-        return frame, f"No request has a {name}."
+        return rows, f"No request has a {name}."
     if counts.height <= MOST_LABELS:
-        return frame, ""
+        return rows, ""
     busiest = counts.top_k(MOST_LABELS, by=["_rows", key], reverse=[False, True])[key].implode()
     folded = pl.when(label.is_in(busiest) | label.is_null()).then(label).otherwise(pl.lit(OTHERS))
     note = f"Of {counts.height:,} values of {name}, all but the {MOST_LABELS:,} busiest count as {OTHERS}."
-    return frame.with_columns(folded), note
+    return rows.with_column(key, folded), note
 
 
 def shown(frame: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, str]]:

@@ -8,12 +8,18 @@ from typing import Any
 import polars as pl
 
 NS = 10**9
+PERCENTS = (50, 90, 95, 99)
 ARRIVAL = pl.col("arrival").cast(pl.Int64)
 
 
 def total(values: pl.Expr) -> pl.Expr:
     """A sum of counts. It is null where none is known, and where absurd ones would wrap around."""
-    return pl.when(values.count() > 0).then(values.cast(pl.Int128).sum().cast(pl.Int64, strict=False))
+    return wide_total(values).cast(pl.Int64, strict=False)
+
+
+def wide_total(values: pl.Expr) -> pl.Expr:
+    """As `total`, for `add_up`, which narrows it once all parts are in."""
+    return pl.when(values.count() > 0).then(values.cast(pl.Int128).sum())
 
 
 def seconds(ns: pl.Expr) -> pl.Expr:
@@ -29,7 +35,7 @@ def percentiles(values: pl.Expr, suffix: str = "") -> list[pl.Expr]:
     return [
         values.count().cast(pl.Int64).alias("count"),
         values.mean().alias(f"mean{suffix}"),
-        *(values.quantile(p / 100, "linear").alias(f"p{p}{suffix}") for p in (50, 90, 95, 99)),
+        *(values.quantile(p / 100, "linear").alias(f"p{p}{suffix}") for p in PERCENTS),
         values.max().cast(pl.Float64).alias(f"max{suffix}"),
     ]
 

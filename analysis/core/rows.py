@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from numbers import Integral
@@ -11,7 +12,8 @@ from typing import Any
 import polars as pl
 
 from analysis.core import labels
-from analysis.core.measures import ARRIVAL, NS, aggregate, count, partition
+from analysis.core.measures import ARRIVAL, NS, aggregate, count, partition, percentiles
+from analysis.core.stream import Keys, Stream, TooManyLines
 from analysis.core.table import Table
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
@@ -61,7 +63,7 @@ class Rows:
     """A trace with its grouping. The key columns are `model`, `status`, `group`, `period` and labels."""
 
     trace: Trace
-    frame: pl.LazyFrame
+    stream: Stream
     series: tuple[str, ...] = ()  # the keys other than the period
     period: str = ""
     note: str = ""
@@ -83,12 +85,12 @@ class Rows:
         if len(periods) > 1:
             raise TraceError(f"Cannot group by both {periods[0]} and {periods[1]}. Choose one period.")
         status = pl.when("ok").then(pl.lit("ok")).otherwise(pl.lit("failed"))
-        frame, notes = trace.requests, []
+        stream, notes = Stream(trace), []
         for name in labelled:
-            frame, note = labels.bounded(frame, name)
+            stream, note = labels.bounded(stream, name)
             notes.append(note)
-        frame = frame.with_columns(status=status) if "status" in series else frame
-        rows = cls(trace, frame, series, note=" ".join(filter(None, notes)))
+        stream = stream.with_column("status", status) if "status" in series else stream
+        rows = cls(trace, stream, series, note=" ".join(filter(None, notes)))
         if groups:
             rows = rows._in_groups(groups)
         return rows._in_periods(periods[0]) if periods else rows
@@ -134,24 +136,25 @@ class Rows:
             tallies.append((passing & ~condition.fill_null(False)).sum().alias(reason))
             passing = passing & condition.fill_null(False)
         passed = (passing & if_trace(True)).sum().alias("_used")
-        counts = aggregate(self.frame, self.series, count("_all"), passed, *tallies).collect()
+        counts = self.stream.add_up(self.series, count("_all"), passed, *tallies).collect()
         left_out = {reason: int(counts[reason].sum()) for reason in merged}
         last = (pl.col(key).eq_missing(labels.OTHERS) for key in self.series if labels.is_label(key))
         order = counts.sort(*last, -pl.col("_used").cast(pl.Int64), -pl.col("_all"), *self.series)
         used = int(counts["_used"].sum())
-        return Kept(self, self.frame.filter(passing), used, left_out, order.select(self.series))
+        return Kept(self, self.stream.filter(passing), used, left_out, order.select(self.series))
 
     def _in_periods(self, period: str) -> Rows:
         if period == "period":
-            span = (self.frame.select(ARRIVAL.max() - ARRIVAL.min()).collect().item() or 0) / NS
+            first, last = self.stream.span()
+            span = ((last or 0) - (first or 0)) / NS
             period = next((name for name, size in PERIODS.items() if span / size <= _MOST_PERIODS), "month")
         rows = replace(self, period=period)
-        return replace(rows, frame=self.frame.with_columns(period=rows.period_of(ARRIVAL)))
+        return replace(rows, stream=self.stream.with_column("period", rows.period_of(ARRIVAL)))
 
     def _in_groups(self, groups: Groups) -> Rows:
         members = _checked(groups)
         model = pl.col("model").cast(pl.String)
-        models = self.frame.select(pl.col("model").unique()).select(model.drop_nulls()).collect().to_series()
+        models = self.stream.add_up(["model"], count()).select(model.drop_nulls()).collect().to_series()
         member: dict[str, str] = {}
         absent = []
         for name, patterns in members.items():
@@ -165,7 +168,7 @@ class Rows:
         notes = {"No model falls in the group": unmatched, "No selected model is named": absent}
         return replace(
             self,
-            frame=self.frame.with_columns(group=group if member else pl.lit("rest")),
+            stream=self.stream.with_column("group", group if member else pl.lit("rest")),
             series=("group", *self.series),
             note=" ".join(
                 [self.note, *(f"{what} {', '.join(some)}." for what, some in notes.items() if some)]
@@ -180,8 +183,7 @@ def marks(trace: Trace) -> tuple[str, ...]:
 
 def held(trace: Trace, *columns: str) -> list[str]:
     """Those of the columns that have a value."""
-    counts = trace.requests.select(pl.col(columns).count()).collect(engine="streaming")
-    return [name for name in columns if counts[name][0]]
+    return Stream(trace).held(*columns)
 
 
 def keys_of(by: By) -> list[str]:
@@ -216,12 +218,48 @@ class Kept:
     """The rows that one table uses, and the count of the others."""
 
     rows: Rows
-    frame: pl.LazyFrame
+    stream: Stream
     used: int
     left_out: dict[str, int]
     order: pl.DataFrame  # the series, those with the most used rows first
 
-    def aggregate(self, *values: pl.Expr, also: Sequence[str | pl.Expr] = ()) -> pl.LazyFrame:
+    @property
+    def frame(self) -> pl.LazyFrame:
+        """All rows in order. The methods up to `aggregate` do without, and so have no limit on the rows."""
+        return self.stream.whole()
+
+    def add_up(self, *sums: pl.Expr, also: Keys = ()) -> pl.LazyFrame:
+        return self.stream.add_up([*self.rows.keys, *also], *sums)
+
+    def statistics(self, values: Sequence[pl.Expr], suffix: str = "", also: Keys = ()) -> list[pl.DataFrame]:
+        """For each value, none of which is negative: `count`, `unknown`, `sum`, the mean and percentiles."""
+        keys, results = [*self.rows.keys, *also], []
+        if self.stream.scan:
+            from analysis.core import ranks
+
+            with suppress(TooManyLines):
+                return ranks.statistics(self.stream, keys, values, suffix)
+        column = pl.col("_value")
+        known, *rest = percentiles(column, suffix)
+        unknown = column.null_count().cast(pl.Int64).alias("unknown")
+        summed = pl.when(column.count() > 0).then(column.sum()).alias("sum")
+        for value in values:  # one column in memory at a time
+            data = self.frame.select(*keys, _value=value.cast(pl.Float64)).collect()
+            results.append(aggregate(data.lazy(), data.columns[:-1], known, unknown, summed, *rest).collect())
+        return results
+
+    def percentiles(self, seconds: pl.Expr, also: Keys = ()) -> pl.DataFrame:
+        return self.statistics([seconds], "_s", also)[0].drop("unknown", "sum")
+
+    def cdf(self, column: str) -> pl.LazyFrame:
+        from analysis.core import distribution, ranks
+
+        if self.stream.scan:
+            with suppress(TooManyLines):
+                return ranks.cdf(self.stream, column, self.rows.keys)
+        return distribution.cdf(self.frame, column, self.rows.keys)
+
+    def aggregate(self, *values: pl.Expr, also: Keys = ()) -> pl.LazyFrame:
         return aggregate(self.frame, [*self.rows.keys, *also], *values)
 
     def parts(

@@ -9,8 +9,8 @@ from typing import Any
 
 import polars as pl
 
-from analysis.core.measures import ARRIVAL
 from analysis.core.rows import PERIODS, By, keys_of
+from analysis.core.stream import Stream
 from analysis.core.table import Table
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
@@ -93,14 +93,11 @@ def _on_one_clock(traces: Mapping[str, Trace]) -> bool:
     timed = [trace for trace in traces.values() if trace.num_requests]
     if any(trace.relative_clock for trace in traces.values()):
         return all(trace.relative_clock for trace in traces.values())
-    spans = [trace.requests.select(a=ARRIVAL.min(), b=ARRIVAL.max()).collect().row(0) for trace in timed]
+    spans = [Stream(trace).span() for trace in timed]
     return not spans or max(first for first, _ in spans) <= min(last for _, last in spans)
 
 
 def _from_start(frame: pl.DataFrame, trace: Trace) -> pl.DataFrame:
     """Instants as the time since the trace's first period, or else its first arrival."""
-    if "period" in frame.columns:
-        start = frame["period"].to_physical().min()
-    else:
-        start = trace.requests.select(ARRIVAL.min()).collect().item()
+    start = frame["period"].to_physical().min() if "period" in frame.columns else Stream(trace).span()[0]
     return frame.with_columns((pl.selectors.temporal().cast(pl.Int64) - start).cast(pl.Duration("ns")))

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from analysis.core.measures import ARRIVAL, NS, aggregate
+from analysis.core.measures import ARRIVAL, NS, count
 from analysis.core.rows import PERIODS, Kept, Rows
 from traceio.common.errors import TraceError
 from traceio.trace import Condition
@@ -45,13 +45,17 @@ def active_spans(kept: Kept) -> pl.DataFrame:
     rows, whole = kept.rows, _whole_spans(kept)
     if not rows.period:
         return whole.collect()
-    periods = kept.frame.select(rows.keys).unique().collect()
+    periods = kept.add_up(count()).select(rows.keys).collect()
     return beside(periods, whole, list(rows.series)).with_columns(**_cut_to_period(rows)).collect()
 
 
 def _whole_spans(kept: Kept) -> pl.LazyFrame:
-    ends = ARRIVAL.min().alias("start"), ARRIVAL.max().alias("stop")
-    return aggregate(kept.frame, kept.rows.series, *ends).drop_nulls("start").with_columns(last="stop")
+    start, stop = ARRIVAL.min().alias("start"), ARRIVAL.max().alias("stop")
+    return (
+        kept.stream.add_up(kept.rows.series, least=[start], most=[stop])
+        .drop_nulls("start")
+        .with_columns(last="stop")
+    )
 
 
 def _cut_to_period(rows: Rows) -> dict[str, pl.Expr]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,6 @@ import numpy as np
 import polars as pl
 
 from analysis.core import timeline
-from analysis.core.distribution import cdf
 from analysis.core.measures import (
     ARRIVAL,
     NS,
@@ -20,7 +20,7 @@ from analysis.core.measures import (
     percentiles,
     ratio,
     seconds,
-    total,
+    wide_total,
 )
 from analysis.core.rows import (
     COUNTED,
@@ -36,6 +36,7 @@ from analysis.core.rows import (
     refuse_stray,
 )
 from analysis.core.several import Traces, each
+from analysis.core.stream import Keys, Stream, TooManyLines
 from analysis.core.table import Table
 from analysis.core.timeline import END, Ints, active_spans, beside, limit_lines, spans
 from analysis.tables import windows
@@ -83,7 +84,7 @@ def arrivals(
 
 def _token_note(rows: Rows) -> str:
     lacks = pl.col("ok") & (_INPUT.is_null() | _OUTPUT.is_null())
-    lacking = rows.frame.select(lacks.sum()).collect().item()
+    lacking = rows.stream.add_up([], lacks.sum()).collect().item()
     note = "Tokens are the known counts of successful requests, booked at arrival."
     return f"{note} Successful requests that lack a count: {lacking:,}." if lacking else note
 
@@ -95,35 +96,16 @@ def _rates(rows: Rows) -> Table:
     span, parts = spans(kept, len(fitting)), []
     duration_s = seconds(pl.col("stop") - pl.col("start"))
     requests, tokens, counted = pl.col("requests"), pl.col("tokens"), pl.col("counted")
-    bins = kept.frame.select(
-        *rows.keys,
-        _TOKENS,
-        counted=_INPUT.is_not_null() | _OUTPUT.is_not_null(),
-        requests=pl.lit(1, pl.Int64),
-        start=ARRIVAL,
-    )
     # A period without requests has no tokens. A group whose requests all lack counts has an unknown number.
     has_tokens = counted.fill_null(over(counted.any(), rows.series))
-    for unit in fitting:
+    for unit, sums in zip(fitting, _binned(kept, fitting), strict=True):
         size = PERIODS[unit]
         step = size * NS
-        binned = bins.group_by(*rows.keys, pl.col("start") // step * step)
-        bins = binned.agg(requests.sum(), tokens.sum(), counted.any()).collect().lazy()
-        sums = aggregate(
-            bins,
-            rows.keys,
-            requests.sum(),
-            tokens.sum(),
-            counted.any(),
-            count("active_bins"),
-            requests.max().alias("peak_requests"),
-            tokens.max().alias("peak_tokens"),
-        )
         length = pl.when(duration_s >= size).then(duration_s / size)
         # The fullest of two partial bins is no peak: it can lie far under the mean.
         has_peak = (-(-pl.col("start") // step) < pl.col("stop") // step) | (unit == "second")
         parts.append(
-            beside(span, sums, rows.keys)
+            beside(span, sums.lazy(), rows.keys)
             .with_columns(counted=has_tokens)
             .filter((duration_s >= size) | (unit == "second"))
             .with_columns(pl.col("requests", "tokens", "active_bins", "^peak_.*$").fill_null(0))
@@ -145,15 +127,49 @@ def _rates(rows: Rows) -> Table:
     return kept.table(pl.concat(parts), "arrivals.rates", "Arrival rates", note)
 
 
+def _binned(kept: Kept, units: list[str]) -> list[pl.DataFrame]:
+    """For each unit, every group's sums over its bins of that length, and their peaks."""
+    keys, requests, tokens, counted = kept.rows.keys, pl.col("requests"), pl.col("tokens"), pl.col("counted")
+    sums = requests.sum(), tokens.sum(), counted.any()
+    found: list[list[pl.DataFrame]] = [[] for _ in units]
+    for bins in _seconds(kept.stream, keys):
+        for unit, parts in zip(units, found, strict=True):
+            if step := PERIODS[unit] * NS * (unit != "second"):
+                bins = bins.group_by(*keys, pl.col("start") // step * step).agg(sums)
+            peaks = requests.max().alias("peak_requests"), tokens.max().alias("peak_tokens")
+            parts.append(aggregate(bins.lazy(), keys, *sums, count("active_bins"), *peaks).collect())
+    merged = *sums, pl.sum("active_bins"), pl.max("peak_requests"), pl.max("peak_tokens")
+    return [aggregate(pl.concat(parts).lazy(), keys, *merged).collect() for parts in found]
+
+
+def _seconds(stream: Stream, keys: list[str]) -> Iterator[pl.DataFrame]:
+    """The sums of each group's active seconds. Too many for one frame come in stretches of whole hours."""
+    has_count = (_INPUT.is_not_null() | _OUTPUT.is_not_null()).any().alias("counted")
+    by: Keys = [*keys, (ARRIVAL // NS * NS).alias("start")]
+    sums, hour, stretches = (count(), _TOKENS.sum()), 3600 * NS, []
+    if stream.scan and (ends := stream.span())[0] is not None:
+        stretches.append((ends[0] // hour, ends[1] // hour + 1))
+    if not stretches:
+        yield stream.add_up(by, *sums, most=[has_count]).collect()
+    while stretches:
+        start, end = stretches.pop()
+        some = stream.between(start * hour, min(end * hour, 2**63 - 1))
+        try:
+            add = some.added if end - start > 1 else some.add_up
+            yield add(by, *sums, most=[has_count]).lazy().collect()
+        except TooManyLines:
+            stretches += [((start + end) // 2, end), (start, (start + end) // 2)]
+
+
 def _every_period(kept: Kept, *sums: pl.Expr) -> pl.LazyFrame:
     keys = kept.rows.keys
-    return beside(spans(kept).select(keys), kept.aggregate(*sums), keys)
+    return beside(spans(kept).select(keys), kept.add_up(*sums), keys)
 
 
 def _over_time(rows: Rows) -> Table:
     kept = rows.over_time().keep()
     # A period without requests has no tokens. One whose requests all lack counts has an unknown number.
-    result = _every_period(kept, count(), total(_INPUT), total(_OUTPUT)).with_columns(
+    result = _every_period(kept, count(), wide_total(_INPUT), wide_total(_OUTPUT)).with_columns(
         pl.when(pl.col("requests").is_null()).then(0).otherwise(name).cast(pl.Int64).alias(name)
         for name in ("requests", "input_tokens", "output_tokens")
     )
@@ -174,8 +190,10 @@ def _errors(rows: Rows) -> Table:
 def _with_gaps(rows: Rows) -> Kept:
     """A request's gap is the time since the one before it in its series, even in an earlier period."""
     gap = over(ARRIVAL.diff(), rows.series)
-    frame = rows.frame.select(*rows.keys, "arrival", gap_s=seconds(gap)).collect().lazy()
-    return replace(rows, frame=frame).keep(rows.timed, {"no earlier arrival": pl.col("gap_s").is_not_null()})
+    frame = rows.stream.whole().select(*rows.keys, "arrival", gap_s=seconds(gap)).collect().lazy()
+    return replace(rows, stream=Stream(frame)).keep(
+        rows.timed, {"no earlier arrival": pl.col("gap_s").is_not_null()}
+    )
 
 
 def _gaps(rows: Rows) -> Table:
@@ -192,7 +210,7 @@ def _gaps(rows: Rows) -> Table:
 
 def _gap_cdf(rows: Rows) -> Table:
     kept = _with_gaps(rows)
-    return kept.table(cdf(kept.frame, "gap_s", rows.keys), "arrivals.gap_cdf", "Gaps between arrivals")
+    return kept.table(kept.cdf("gap_s"), "arrivals.gap_cdf", "Gaps between arrivals")
 
 
 def _burstiness(rows: Rows) -> Table:
@@ -241,10 +259,10 @@ def _peaks(rows: Rows, published: bool = False) -> Table:
             note += f" Unlike theirs, it lacks the source's {dropped:,} duplicates: add --keep-duplicates."
     else:
         kept = rows.keep(rows.timed, rows.succeeded, COUNTED)
-        value = pl.sum_horizontal(pl.col("input_tokens", "output_tokens").cast(pl.Float64))
+        value = pl.sum_horizontal(pl.col("input_tokens").cast(pl.Float64), pl.col("output_tokens"))
         note = "A minute is active if it holds a token, booked at arrival."
     tokens = pl.col("tokens")
-    minutes = kept.aggregate(value.sum().alias("tokens"), also=[ARRIVAL // (60 * NS)]).filter(tokens >= 1)
+    minutes = kept.add_up(value.sum().alias("tokens"), also=[ARRIVAL // (60 * NS)]).filter(tokens >= 1)
     result = aggregate(
         minutes,
         rows.keys,
@@ -280,7 +298,7 @@ def _heatmap(rows: Rows) -> Table:
         .select(*rows.keys, *cell(at), hours=(covered / step).round(12))
     )
     result = (
-        beside(hours, kept.aggregate(count(), also=cell(ARRIVAL // step)), [*rows.keys, "weekday", "hour"])
+        beside(hours, kept.add_up(count(), also=cell(ARRIVAL // step)), [*rows.keys, "weekday", "hour"])
         .with_columns(pl.col("requests").fill_null(0))
         .sort("weekday", "hour")
         .with_columns(

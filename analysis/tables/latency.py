@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from analysis.core.distribution import cdf, log_bins
-from analysis.core.measures import ARRIVAL, count, percentiles, ratio
+from analysis.core.distribution import log_bins
+from analysis.core.measures import ARRIVAL, count, ratio
 from analysis.core.rows import ENDED, INPUT, OUTPUT, By, Groups, Needs, Rows, Tables, choose, refuse_stray
 from analysis.core.several import Traces, each
+from analysis.core.stream import Stream
 from analysis.core.table import Table
-from analysis.core.timeline import END, in_flight, partial_load
+from analysis.core.timeline import END, beside, in_flight, partial_load
 from traceio.common.errors import TraceError
 
 LIMITS_S = (1, 2, 5, 10, 30, 60, 120, 300)
@@ -65,19 +66,19 @@ def latency(
 def _percentiles(rows: Rows, name: str = "percentiles", column: str = "latency_s") -> Table:
     known, _, title = _TIMES[column]
     kept = rows.keep(rows.succeeded, known)
-    return kept.table(kept.aggregate(*percentiles(pl.col(column), "_s")), f"latency.{name}", title)
+    return kept.table(kept.percentiles(pl.col(column)), f"latency.{name}", title)
 
 
 def _cdf(rows: Rows, column: str = "latency_s") -> Table:
     known, stem, title = _TIMES[column]
     kept = rows.keep(rows.succeeded, known)
-    return kept.table(cdf(kept.frame, column, rows.keys), f"{stem}cdf", f"{title} distribution")
+    return kept.table(kept.cdf(column), f"{stem}cdf", f"{title} distribution")
 
 
 def _by_length(rows: Rows, side: str, column: str = "latency_s") -> Table:
     known, stem, title = _TIMES[column]
     kept = rows.keep(rows.succeeded, known, INPUT if side == "input" else OUTPUT)
-    result = kept.aggregate(*percentiles(pl.col(column), "_s"), also=log_bins(pl.col(f"{side}_tokens"), side))
+    result = kept.percentiles(pl.col(column), also=log_bins(pl.col(f"{side}_tokens"), side))
     return kept.table(result.sort(f"{side}_from"), f"{stem}by_{side}", f"{title} against {side} length")
 
 
@@ -86,16 +87,18 @@ def _tpot(rows: Rows) -> Table:
     # A gateway stamps the first token of a reply that was not streamed at its end.
     streamed = {"under two output tokens": later > 0, "first token at the end": decoding > 0}
     kept = rows.keep(rows.succeeded, _FIRST_TOKEN, ENDED, OUTPUT, streamed)
-    result = kept.aggregate(*percentiles(decoding / later, "_s"))
+    result = kept.percentiles(decoding / later)
     return kept.table(result, "latency.tpot", "Traced time per output token after the first")
 
 
 def _per_token(rows: Rows) -> Table:
     tokens = pl.col("output_tokens").cast(pl.Float64)
     kept = rows.keep(rows.succeeded, ENDED, OUTPUT, {"no output": tokens > 0})
-    result = kept.aggregate(
-        *percentiles(_LATENCY / tokens, "_s"), ratio(_LATENCY.sum(), tokens.sum()).alias("overall_s")
-    ).rename({"mean_s": "mean_of_ratios_s"})
+    sums = kept.add_up(_LATENCY.sum().alias("_seconds"), tokens.sum().alias("_tokens"))
+    overall = sums.select(*rows.keys, overall_s=ratio(pl.col("_seconds"), pl.col("_tokens")))
+    result = beside(kept.percentiles(_LATENCY / tokens), overall, rows.keys).rename(
+        {"mean_s": "mean_of_ratios_s"}
+    )
     note = "Latency includes queueing and the prompt, so this is not the time between tokens."
     return kept.table(result, "latency.per_token", "Seconds per output token", note)
 
@@ -153,8 +156,8 @@ def _concurrency(rows: Rows) -> Table:
         levels[members.to_numpy()] = in_flight(starts, np.sort(ends), starts) + (starts == ends)
     frame = data.lazy().with_columns(in_flight=pl.Series(levels))
     kept = rows.keep(rows.timed, rows.succeeded, ENDED)
-    kept = replace(kept, frame=frame.filter("ok") if rows.succeeded else frame)
-    result = kept.aggregate(*percentiles(_LATENCY, "_s"), also=log_bins(pl.col("in_flight"), "in_flight"))
+    kept = replace(kept, stream=Stream(frame.filter("ok") if rows.succeeded else frame))
+    result = kept.percentiles(_LATENCY, also=log_bins(pl.col("in_flight"), "in_flight"))
     note = "Concurrency is the requests of the same model in flight at arrival, the request itself included."
     title = "Latency against concurrency"
     return kept.table(result.sort("in_flight_from"), "latency.concurrency", title, note + partial_load(rows))
@@ -170,7 +173,7 @@ def _within(rows: Rows, within_s: float | Sequence[float] = LIMITS_S) -> Table:
     kept = rows.keep(rows.succeeded, ENDED)
     met = {repr(limit): (limit >= _LATENCY).sum().cast(pl.Int64) for limit in limits}
     result = (
-        kept.aggregate(count("count"), *(value.alias(name) for name, value in met.items()))
+        kept.add_up(count("count"), *(value.alias(name) for name, value in met.items()))
         .unpivot(list(met), index=[*rows.keys, "count"], variable_name="limit_s", value_name="within")
         .with_columns(pl.col("limit_s").cast(pl.Float64), share=ratio(pl.col("within"), pl.col("count")))
         .sort("limit_s")

@@ -6,9 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from analysis.core.measures import ARRIVAL, NS, aggregate, count, percentiles
+from analysis.core.measures import NS
 from analysis.core.rows import By, Groups, Rows, held
 from analysis.core.several import Traces, each
+from analysis.core.stream import Stream
 from analysis.core.table import FORMAT_VERSION, Table, records
 from traceio.common import words
 from traceio.trace import Trace
@@ -33,15 +34,11 @@ def summary(trace: Traces, by: By = None, *, groups: Groups | None = None) -> Ta
 
 def describe(rows: Rows, measures: tuple[str, ...], name: str, title: str) -> Table:
     kept = rows.keep(rows.succeeded)
-    parts = []
-    for measure in measures:  # one column in memory at a time
-        values = pl.col(measure).cast(pl.Float64)
-        known, *statistics = percentiles(values)
-        unknown = values.null_count().cast(pl.Int64).alias("unknown")
-        data = kept.frame.select(*rows.keys, values).collect().lazy()
-        summed = pl.when(values.count() > 0).then(values.sum()).alias("sum")
-        part = aggregate(data, rows.keys, known, unknown, summed, *statistics)
-        parts.append(part.select(pl.lit(measure).alias("measure"), pl.all()).collect())
+    found = kept.statistics([pl.col(measure) for measure in measures])
+    parts = [
+        part.select(pl.lit(measure).alias("measure"), pl.all())
+        for measure, part in zip(measures, found, strict=True)
+    ]
     frame = pl.concat(parts)
     absent = [part["measure"][0] for part in parts if part.height and not part["count"].sum()]
     note = f"The trace has no {' and no '.join(absent)} for these rows." if absent else ""
@@ -50,13 +47,8 @@ def describe(rows: Rows, measures: tuple[str, ...], name: str, title: str) -> Ta
 
 def overview(trace: Trace, statistics: Table) -> dict[str, Any]:
     """The object that `summary --json` prints. `statistics` is the ungrouped summary."""
-    selected, failed, first, last = (
-        trace.requests.select(
-            count(), (~pl.col("ok")).sum(), ARRIVAL.min().alias("first"), ARRIVAL.max().alias("last")
-        )
-        .collect()
-        .row(0)
-    )
+    failed, (first, last) = statistics.left_out.get("failed", 0), Stream(trace).span()
+    selected = (statistics.used or 0) + failed
     quality = trace.quality
     facts: dict[str, Any] = {
         "format_version": FORMAT_VERSION,

@@ -6,8 +6,8 @@ from functools import partial
 
 import polars as pl
 
-from analysis.core.distribution import cdf, log_bins
-from analysis.core.measures import aggregate, count, over, ratio, total
+from analysis.core.distribution import log_bins
+from analysis.core.measures import aggregate, count, over, ratio, wide_total
 from analysis.core.rows import CACHED, COUNTED, INPUT, OUTPUT, By, Groups, Rows, Tables, choose, held
 from analysis.core.several import Traces, each
 from analysis.core.table import Table
@@ -39,13 +39,13 @@ def tokens(
 
 def _cdf(rows: Rows, side: str) -> Table:
     kept = rows.keep(rows.succeeded, INPUT if side == "input" else OUTPUT)
-    points = cdf(kept.frame, f"{side}_tokens", rows.keys)
+    points = kept.cdf(f"{side}_tokens")
     return kept.table(points, f"tokens.{side}_cdf", f"{side.title()} length distribution")
 
 
 def _joint(rows: Rows) -> Table:
     kept = rows.keep(rows.succeeded, INPUT, OUTPUT)
-    cells = kept.aggregate(count(), also=[*log_bins(_INPUT, "input", 3), *log_bins(_OUTPUT, "output", 3)])
+    cells = kept.add_up(count(), also=[*log_bins(_INPUT, "input", 3), *log_bins(_OUTPUT, "output", 3)])
     result = cells.with_columns(share=over(_SHARE, rows.keys))
     return kept.table(result.sort("input_from", "output_from"), "tokens.joint", "Input against output length")
 
@@ -54,14 +54,14 @@ def _totals(rows: Rows) -> Table:
     kept = rows.keep(rows.succeeded, COUNTED)
     both = pl.col("tokens").cast(pl.Float64)
     each = _INPUT.cast(pl.Int128).fill_null(0) + _OUTPUT.fill_null(0)
-    sums = kept.aggregate(count(), total(_INPUT), total(_OUTPUT), total(each).alias("tokens"))
+    sums = kept.add_up(count(), wide_total(_INPUT), wide_total(_OUTPUT), wide_total(each).alias("tokens"))
     result = sums.with_columns(share=ratio(both, both.sum()))
     return kept.table(result, "tokens.totals", "Token totals")
 
 
 def _output_share(rows: Rows) -> Table:
     kept = rows.over_time().keep(rows.succeeded, INPUT, OUTPUT)
-    result = kept.aggregate(count(), total(_INPUT), total(_OUTPUT)).with_columns(
+    result = kept.add_up(count(), wide_total(_INPUT), wide_total(_OUTPUT)).with_columns(
         output_share=ratio(_OUTPUT, _INPUT.cast(pl.Float64) + _OUTPUT)
     )
     return kept.table(result, "tokens.output_share", "Output share of tokens")
@@ -70,7 +70,7 @@ def _output_share(rows: Rows) -> Table:
 def _cached(rows: Rows) -> Table:
     kept, cached = rows.keep(rows.succeeded, CACHED), pl.col("cached_tokens")
     hit = (cached > 0).sum().cast(pl.Int64).alias("requests_hit")
-    sums = kept.aggregate(count(), hit, total(_INPUT), total(cached))
+    sums = kept.add_up(count(), hit, wide_total(_INPUT), wide_total(cached))
     result = sums.with_columns(traced_rate=ratio(cached, _INPUT))
     note = "" if rows.trace.block_size else _COUNTS_ALONE
     return kept.table(result, "tokens.cached", "Prompt tokens that the traced server had cached", note)
@@ -95,7 +95,7 @@ def reuse_without_ids(trace: Trace) -> list[str]:
 def _offset(rows: Rows) -> Table:
     kept = rows.keep(rows.succeeded, {"no token_count": pl.col("token_count").is_not_null()}, INPUT)
     result = (
-        kept.aggregate(count(), also=[(_INPUT - pl.col("token_count")).alias("offset")])
+        kept.add_up(count(), also=[(_INPUT - pl.col("token_count")).alias("offset")])
         .with_columns(share=over(_SHARE, rows.keys))
         .sort("requests", "offset", descending=[True, False])
     )
@@ -105,7 +105,7 @@ def _offset(rows: Rows) -> Table:
 def _max_tokens(rows: Rows) -> Table:
     limit = pl.col("max_tokens")
     kept = rows.keep(rows.succeeded, {"no max_tokens": limit > 0}, OUTPUT)
-    result = kept.aggregate(
+    result = kept.add_up(
         count(),
         (limit <= _OUTPUT).sum().cast(pl.Int64).alias("reached"),
         (limit < _OUTPUT).sum().cast(pl.Int64).alias("exceeded"),
@@ -116,7 +116,7 @@ def _max_tokens(rows: Rows) -> Table:
 def _unknown(rows: Rows) -> Table:
     kept = rows.keep()
     unknown = {"input": _INPUT, "output": _OUTPUT, "latency": pl.col("latency_s")}
-    result = kept.aggregate(
+    result = kept.add_up(
         count(), *(value.null_count().cast(pl.Int64).alias(f"no_{name}") for name, value in unknown.items())
     )
     return kept.table(result, "tokens.unknown", "Unknown values")
@@ -128,7 +128,7 @@ def _parameters(rows: Rows) -> Table:
     value, times = pl.col("value"), pl.col("times")
     is_set = times.filter(value.is_not_null())
     for name in _PARAMETERS:
-        counts = kept.aggregate(count("times"), also=[pl.col(name).alias("value")])
+        counts = kept.add_up(count("times"), also=[pl.col(name).alias("value")])
         part = aggregate(
             counts,
             rows.keys,

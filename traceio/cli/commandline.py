@@ -153,8 +153,7 @@ def _report_selection(whole: Trace, trace: Trace) -> None:
     if trace.num_requests:
         note(f"Selected {trace.num_requests:,} requests and left out {trace.left_out:,} ({selection}).")
         return
-    rows = whole.requests.select("model", "arrival").collect()
-    models = rows["model"].drop_nulls().value_counts(sort=True)["model"]
+    models = whole._by_model().drop_nulls("model").sort("len", "model", descending=[True, False])["model"]
     named = ", ".join(map(mask_model, models[:5])) + (", ..." if len(models) > 5 else "")
     raise TraceError(
         f"No request of {whole.name} is left by the selection ({selection}). It has {whole.describe_span()}"

@@ -34,12 +34,12 @@ from traceio.parse.batch import Parse
 from traceio.trace import Condition, Quality, Trace
 from traceio.values import coerce
 
-_MAY_BE_UNKNOWN = ("model", "latency_s", "input_tokens", "output_tokens", "token_count", "block_ids")
+MAY_BE_UNKNOWN = ("model", "latency_s", "input_tokens", "output_tokens", "token_count", "block_ids")
 _SELDOM = ("session", "after", "think_s", "ttft_s", "cached_tokens", "user")  # a copy omits these if it can
 
 
 @dataclasses.dataclass
-class _Input:
+class Input:
     """A file or table, from its opening until its last part has been taken in."""
 
     name: str
@@ -72,7 +72,7 @@ class Build:
         self._kept = dict.fromkeys(options.keep_columns)
         self._known: Counter[str] = Counter()
         self._failed, self._own_ids, self._uncounted = False, 0, 0
-        self._opened: deque[_Input] = deque()
+        self._opened: deque[Input] = deque()
         try:
             with self.sorter.filling(), closing(run(self._parts(sources))) as results:
                 for typed in results:
@@ -107,7 +107,7 @@ class Build:
         total = self._bytes = sum(path.stat().st_size for path in sources) if files else 0
         with progress(f"Reading {self._name}", total, "bytes" if files else "rows") as advance:
             for source in sources:
-                self._opened.append(into := _Input(str(source) if len(sources) > 1 else self._name))
+                self._opened.append(into := Input(str(source) if len(sources) > 1 else self._name))
                 with self._open(source, into, advance) as opened:
                     if opened is not None:
                         into.layout, parses, place = opened
@@ -121,7 +121,7 @@ class Build:
                             )
                 yield _nothing
 
-    def _take(self, into: _Input, typed: Typed) -> None:
+    def _take(self, into: Input, typed: Typed) -> None:
         first_row = self._tally.read + into.tally.read
         into.tally.add(typed.tally)
         sources = self._tally.sources | into.tally.sources
@@ -135,7 +135,7 @@ class Build:
             nested = bool(into.layout and into.layout.format.unfold)
             self.sorter.add(self._origins.note(into.origin, first_row, frame), lean=nested)
 
-    def _finish(self, done: _Input) -> None:
+    def _finish(self, done: Input) -> None:
         self._survey.tell(done.notes)
         if (layout := done.layout) is None:
             return
@@ -150,7 +150,7 @@ class Build:
 
     @contextmanager
     def _open(
-        self, source: Any, into: _Input, advance: Callable[[float], None]
+        self, source: Any, into: Input, advance: Callable[[float], None]
     ) -> Iterator[tuple[Layout, Iterator[Parse], str] | None]:
         """None for a file that holds no whole row, and may be passed over."""
         options, name, origin = self._options, into.name, into.origin
@@ -208,7 +208,7 @@ class Build:
             else:
                 yield *csvbatches.read(text, name, options, source), "line"
 
-    def _take_over(self, facts: dict[str, Any], into: _Input) -> None:
+    def _take_over(self, facts: dict[str, Any], into: Input) -> None:
         """What a converted file knows beyond its rows."""
         quality, origin = facts["quality"], into.origin
         origin.real_ids = quality.get("own_ids", 0) >= quality["used"]
@@ -234,7 +234,7 @@ class Build:
     def windows(self) -> Iterator[pl.DataFrame]:
         with progress(f"Sorting {self._name}", self.sorter.rows) as advance:
             for window in self.sorter.windows():
-                self._known.update({name: window[name].count() for name in _MAY_BE_UNKNOWN if name in window})
+                self._known.update({name: window[name].count() for name in MAY_BE_UNKNOWN if name in window})
                 if "input_tokens" in window:
                     counts = pl.selectors.by_name("input_tokens", "output_tokens", require_all=False)
                     self._uncounted += window.select(pl.all_horizontal("ok", counts.is_null()).sum()).item()

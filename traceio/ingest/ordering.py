@@ -115,6 +115,8 @@ class Sorter:
 
     def find_copies(self, timed: bool) -> None:
         """Count the rows out of order, and find those that repeat an earlier row's id and arrival."""
+        if not self._keys:
+            return
         keys = pl.concat(self._keys)
         self.out_of_order = int((keys["arrival"].to_physical().diff() < 0).sum())
         self.relative_clock, self.stray_times = clock(keys.lazy())
@@ -158,6 +160,8 @@ class Sorter:
         return pl.concat(self._contents).select((content != content.first().over("copy_of")).sum()).item()
 
     def _merged(self) -> Iterator[pl.DataFrame]:
+        if not self._keys:
+            return
         keys = self._keys.pop()
         if not self._runs:
             yield from self._sorted_held(WINDOW_BYTES)

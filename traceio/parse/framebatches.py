@@ -151,11 +151,12 @@ def _with_durations(layout: Layout, frame: pl.DataFrame, name: str, options: Opt
 def _parts(frames: Iterator[pl.DataFrame], layout: Layout) -> Iterator[Parse]:
     start = 1
     for held in cut(frames, lambda frame: int(frame.estimated_size())):
-        yield partial(_parse, held, start, layout)
+        yield partial(parse, held, start, layout)
         start += sum(map(len, held))
 
 
-def _parse(frames: list[pl.DataFrame], start: int, layout: Layout) -> Batch:
+def parse(frames: list[pl.DataFrame], start: int, layout: Layout) -> Batch:
+    """`start` is the first row's number."""
     return gather(_batches(frames, start, layout), skip_bad=True)
 
 

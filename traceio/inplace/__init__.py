@@ -1,0 +1,1 @@
+"""Large Parquet sources, scanned where they lie in parts whose results add up."""
