@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from analysis.cache.blocks import Array
@@ -64,18 +65,29 @@ def queueing(rows: pl.LazyFrame, speed: float | None) -> Queueing | None:
 
     A wait counts where it is well above the server's shortest, as a prompt takes time with no queue too.
     """
-    server = pl.struct(pl.col("replica", "part").fill_null(0)).rank("dense")
-    waits = rows.select("sent_s", server=server, wait=pl.col("ttft_ms") / 1000).drop_nulls()
-    extra = pl.col("wait") - pl.col("wait").min().over("server")
-    queue = pl.when(extra > _LONG_WAIT_S).then(extra).otherwise(0.0)
-    seen = waits.sort("sent_s", maintain_order=True).select("server", "sent_s", wait=queue).collect()
-    if seen.is_empty():
+    times = rows.select("sent_s", pl.col("replica", "part").fill_null(0), wait=pl.col("ttft_ms") / 1000)
+    times, wait = times.drop_nulls(), pl.col("wait")
+    spans = times.group_by("replica", "part").agg(least=wait.min(), most=wait.max(), requests=pl.len())
+    servers = spans.collect(engine="streaming")
+    if not (total := int(servers["requests"].sum())):
         return None
-    servers, sent_s, queue_s = (column.to_numpy() for column in seen)
-    found = backlogs(servers, sent_s, sent_s, queue_s)
-    share = found.share or (float((queue_s > 0).mean()) if speed else 0.0)
+    overloaded, joined, queued = False, 0.0, 0
+    # One at a time, and only those with a queue, which spares the memory of a long run.
+    for replica, part, least, _, size in servers.filter(
+        pl.col("most") - pl.col("least") > _LONG_WAIT_S
+    ).rows():
+        queue = pl.when(wait - least > _LONG_WAIT_S).then(wait - least).otherwise(0.0)
+        own = (
+            times.filter(replica=replica, part=part).select("sent_s", queue=queue).collect(engine="streaming")
+        )
+        sent_s, queue_s = (column.to_numpy() for column in own.sort("sent_s", maintain_order=True))
+        found = backlogs(np.zeros(size, np.int8), sent_s, sent_s, queue_s)
+        overloaded |= bool(found.overloaded)
+        joined += found.share * size
+        queued += int(np.count_nonzero(queue_s))
+    share = (joined or (queued if speed else 0)) / total
     # Requests that timed out have no TTFT, and were the longest waits.
-    timed_out = rows.select((pl.col("fault") == "timeout").any()).collect().item()
-    overloaded = bool(found.overloaded or (speed and timed_out))
+    timed_out = rows.select((pl.col("fault") == "timeout").any()).collect(engine="streaming").item()
+    overloaded |= bool(speed and timed_out)
     # No speed is sure to spread out a burst, so only a queue that lasts gets one.
     return Queueing(overloaded, share, speed if overloaded else None)
