@@ -27,7 +27,7 @@ from traceio.ingest.watching import changed_while_read
 from traceio.trace import SCHEMA, Trace
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
-_READER_VERSION = 8
+_READER_VERSION = 9
 _NOTED_ROWS = 10
 # Every copy gets this file time, so that a later write shows without reading the whole copy.
 _UNTOUCHED_S = 1_700_000_000

@@ -61,45 +61,20 @@ def _refine_mooncake(format: Format, records: Sequence[Mapping[str, Any]]) -> Fo
     )
 
 
-class _Chats:
-    """Follows one file's parent links to each conversation's first request."""
+def _chat(cells: Cells) -> pl.Series:
+    return cells.text("chat_id")
 
-    def __init__(self) -> None:
-        self._roots: dict[str | None, str | None] = {}
 
-    def _links(self, cells: Cells) -> list[tuple[str | None, str | None]]:
-        parents = (None if parent in ("-1", "-1.0") else parent for parent in cells.text("parent_chat_id"))
-        return list(zip(cells.text("chat_id"), parents, strict=True))
-
-    def sessions(self, cells: Cells) -> pl.Series:
-        import polars as pl
-
-        links = self._links(cells)
-        parents = dict(links)
-        for chat, _ in links:
-            path = []
-            while chat not in self._roots and chat in parents:
-                path.append(chat)
-                parent = parents.pop(chat)
-                chat = chat if parent is None else parent
-            self._roots |= dict.fromkeys(path, self._roots.get(chat, chat))
-        return pl.Series([self._roots[chat] for chat, _ in links], dtype=pl.String)
-
-    def after(self, cells: Cells) -> pl.Series:
-        """A parent from before the file's start is nothing to wait for."""
-        import polars as pl
-
-        links = self._links(cells)
-        here = {chat for chat, _ in links}
-        return pl.Series([p if p in here or p in self._roots else None for _, p in links], dtype=pl.String)
+def _parent(cells: Cells) -> pl.Series:
+    return cells.text("parent_chat_id").replace(["-1", "-1.0"], None)
 
 
 def _refine_bailian(format: Format, records: Sequence[Mapping[str, Any]]) -> Format:
     if not any("parent_chat_id" in record for record in records):
         return format
-    chats, names = _Chats(), "chat_id parent_chat_id"
-    derived = {"session": Derived(names, chats.sessions), "after": Derived(names, chats.after)}
-    return dataclasses.replace(format, derived=derived)
+    names = "chat_id parent_chat_id"
+    chat, parent = Derived(names, _chat), Derived(names, _parent)
+    return dataclasses.replace(format, derived={"session": chat, "after": parent}, chained=True)
 
 
 MOONCAKE = Format(

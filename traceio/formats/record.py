@@ -85,7 +85,7 @@ class Cells(Protocol):
 
 
 class Derived(NamedTuple):
-    """A role's values as a function of some columns. Where it gives null, the role's plain names count."""
+    """A role's values as a function of each row's own cells. Where it gives null, its plain names count."""
 
     names: str
     compute: Callable[[Cells], pl.Series]
@@ -117,6 +117,8 @@ class Format:
     turns_wait: bool = True  # whether a replay follows the links unless it is told otherwise
     with_prompts: Format | None = None  # what a file is instead where it turns out to hold prompts
     derived: Mapping[str, Derived] = field(default_factory=dict)  # by role
+    # The derived `session` and `after` are a row's id and its parent's, which are followed up in the end.
+    chained: bool = False
     skips: tuple[Skip, ...] = ()  # a row counts under the first that it meets
     # From the first records, by folded name: the format as this file has it, or None if it is not of it.
     refine: Callable[[Format, Sequence[Mapping[str, Any]]], Format | None] | None = None

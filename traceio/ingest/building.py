@@ -22,6 +22,7 @@ from traceio.common.workers import Runner
 from traceio.formats import doubts, own
 from traceio.formats.known import Options
 from traceio.formats.record import Layout, kept_role
+from traceio.ingest.chains import Chains
 from traceio.ingest.ordering import Sorter
 from traceio.ingest.origins import Origin, Origins
 from traceio.ingest.parts import Partition, Typed
@@ -68,7 +69,7 @@ class Build:
         self._derived: list[str] = []
         self._content = xxhash.xxh3_128()
         self._layouts: list[tuple[str, Layout]] = []
-        self._survey = Survey()
+        self._survey, self._chains = Survey(), Chains()
         self._kept = dict.fromkeys(options.keep_columns)
         self._known: Counter[str] = Counter()
         self._failed, self._own_ids, self._uncounted = False, 0, 0
@@ -144,6 +145,7 @@ class Build:
                 raise TraceError(error)
         # A table has the column whether or not its source knew of waits.
         done.origin.has_waits = "after" in done.tally.roles and not layout.read_before
+        self._chains.add(layout, self._tally.read, done.tally.parents)
         done.tally.end_file()
         self._survey.add(layout, done.tally)
         self._tally.add(done.tally)
@@ -244,7 +246,7 @@ class Build:
                 }
                 schema |= {kept_role(name): pl.String() for name in self._kept}
                 schema["block_ids"] = window.schema.get("block_ids", schema["block_ids"])
-                window = window.match_to_schema(schema, missing_columns="insert")
+                window = self._chains.apply(window.match_to_schema(schema, missing_columns="insert"))
                 self._own_ids += window["id"].count()
                 yield self._origins.apply(window).rename({kept_role(name): name for name in self._kept})
                 advance(len(window))

@@ -46,6 +46,9 @@ class Normaliser:
         if not len(batch):
             return pl.DataFrame()
         self._combine()
+        if layout.format.chained:
+            own, parent = (layout.format.derived[role].compute(self) for role in ("session", "after"))
+            tally.parents.append(pl.DataFrame({"id": own, "parent": parent}))
         columns = {"source_row": rows, **self._times(), **self._identity(), **self._origin()}
         for role in COUNTS:
             if role in raw:

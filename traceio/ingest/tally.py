@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import polars as pl
+
 from traceio.formats.doubts import Doubts
 from traceio.formats.record import TIMES
 from traceio.formats.table import SourceFormat
@@ -30,6 +32,7 @@ class Tally:
     filled: set[str] = field(default_factory=set)  # for which some row has a value
     examples: dict[str, Any] = field(default_factory=dict)
     doubted: Doubts = field(default_factory=Counter)
+    parents: list[pl.DataFrame] = field(default_factory=list)  # for `Chains`
     cached_past_input: int = 0
     has_block_ids: bool = False
     synthetic: bool = False
@@ -41,6 +44,7 @@ class Tally:
     def add(self, later: Tally) -> None:
         """Take in the tally of the rows that follow."""
         self.read += later.read
+        self.parents += later.parents
         self.cached_past_input += later.cached_past_input
         for name in (
             "skipped",

@@ -58,6 +58,16 @@ def json_text(draw, make):
     return lines(rows)[: draw.choice([None, None, -1, -9])]
 
 
+def bailian_text(draw):
+    """Parents come earlier, later, in circles or never."""
+    parents = [-1, *(draw.choice([-1, n - 1, draw.randrange(130)]) for n in range(1, 110))]
+    return json_text(draw, lambda n: chat(n, parents[n]))
+
+
+def chat(n, parent):
+    return mooncake(n, chat_id=n, parent_chat_id=parent, timestamp=n + 0.5, input_length=40)
+
+
 def csv_text(draw):
     header = "arrival_s,input_tokens,status,model,http_status"
     rows = [header, *(f"{n % 250}.5,{n},ok,organisation/model-{n % 3}," for n in range(400))]
@@ -70,6 +80,7 @@ def csv_text(draw):
 TEXTS = {
     "swissai": lambda draw: json_text(draw, buckets),
     "mooncake": lambda draw: json_text(draw, mooncake),
+    "bailian": bailian_text,
     "own": lambda draw: json_text(draw, own),
     "chat": lambda draw: json_text(draw, lambda n: {"prompt": f"hello {n} " * 9, "max_tokens": 3}),
     "csv": csv_text,
@@ -141,7 +152,7 @@ def test_any_split_gives_the_builder_its_plain_rows(tmp_path, monkeypatch, seed)
     assert taken(fast) == taken(row for path in paths for row in read_rows(path, "buckets"))
 
 
-@pytest.mark.parametrize("kind", ["swissai", "mooncake", "csv", "frame"])
+@pytest.mark.parametrize("kind", ["swissai", "mooncake", "bailian", "csv", "frame"])
 def test_parts_share_no_state(tmp_path, monkeypatch, kind):
     """As on a cluster: each part and result is a copy, and the last part runs first."""
     counts = []
@@ -163,6 +174,19 @@ def test_parts_share_no_state(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(reading, "Threads", lambda jobs: elsewhere)
     assert outcome(source, skip_bad=True) == whole
     assert counts[0] > 3 and not isinstance(whole, str)
+
+
+def test_parents_are_followed_through_all_parts_and_bad_rows_of_their_own_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(textfile, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(batch, "BATCH_BYTES", 1)
+    rows = [chat(0, 30), *(chat(n, n - 1 if n > 1 else -1) for n in range(1, 31))]
+    rows[9]["output_length"] = "many"
+    paths = [write(tmp_path / "a.jsonl", rows), write(tmp_path / "b.jsonl", [chat(40, 30), chat(41, 40)])]
+    found = traceio.read(paths, skip_bad=True, jobs=4).requests.collect()
+    assert found["session"].to_list() == ["1"] * 30 + ["30"] * 2
+    assert found["after"].gather([0, 1, 2, -2, -1]).to_list() == [["30"], [], ["1"], [], ["40"]]
+    mapped = traceio.read(paths[1], columns={"session": "output_length"}).requests.collect()
+    assert mapped.select("session", "after").rows() == [("47", []), ("48", ["40"])]
 
 
 def test_an_earlier_file_s_bad_row_comes_before_a_later_file_s_fault(tmp_path):
