@@ -21,6 +21,7 @@ from traceio.common.errors import TraceError
 from traceio.common.words import distinct, duration
 from traceio.formats.known import FORMATS
 from traceio.formats.table import SourceFormat
+from traceio.links import LINKED, any_row
 from traceio.values import coerce
 
 if TYPE_CHECKING:
@@ -307,6 +308,7 @@ class Trace:
             raise TraceError(
                 "Some of these traces have one clock for all requests and some have none. Mix one kind."
             )
+        format = self.format if len({part.format for part in parts}) == 1 else "table"
         names = distinct([part.name for part in parts])
         labels = (
             pl.col("part") if "part" in part.kept else pl.lit(name)
@@ -320,10 +322,16 @@ class Trace:
         spans = rows.group_by("part").agg(pl.max("arrival") - pl.min("arrival"))["arrival"].dt.total_seconds()
         if (shortest := min(spans)) < 0.9 * (longest := max(spans)):
             note(f"The mix lasts {duration(longest)}, but one part ends after {duration(shortest)}.")
+        for part, kind in zip(parts, formats, strict=True):
+            if not kind.turns_wait and format != part.format and any_row(part.requests, LINKED):
+                note(
+                    f"In a replay of the mix, the turns of {part.name} wait for each other. "
+                    "To keep their traced times, as when it is replayed alone, give --turns clock."
+                )
         whole = replace(
             self,
             name=" + ".join(names),
-            format=self.format if len({part.format for part in parts}) == 1 else "table",
+            format=format,
             block_size=block_size,
             synthetic=any(part.synthetic for part in parts),
             records_failures=any(part.records_failures for part in parts),

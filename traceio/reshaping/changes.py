@@ -10,9 +10,11 @@ from numbers import Integral, Real
 import numpy as np
 import polars as pl
 
+from traceio.common.display import note
 from traceio.common.errors import TraceError
+from traceio.common.words import plural
 from traceio.reshaping import lengths, users
-from traceio.reshaping.rows import ARRIVAL, LENGTH, gathered, sessions, with_arrivals
+from traceio.reshaping.rows import ARRIVAL, LENGTH, NUM_IDS, gathered, sessions, with_arrivals
 
 # What the traced server did with the old workload says nothing about the new one.
 _MEASURED = ("latency_s", "ttft_s", "cached_tokens")
@@ -85,6 +87,8 @@ class Changes:
                 rows, self.users, block_size,
                 timed=timed, common=self.common, shift_s=self.shift_s, seed=self.seed, tag=salt[:4],
             )  # fmt: skip
+            if not math.isclose(reached := len(rows) / before, self.users, rel_tol=0.1):
+                note(f"Whole sessions give {reached:.3g} times the requests, not {self.users:g}.")
             shift = "" if self.shift_s is None else f", shifted by up to {self.shift_s:g} s"
             steps.append(
                 f"users x{self.users:.12g} ({before:,} to {len(rows):,} requests{shift}, seed {self.seed})"
@@ -111,11 +115,14 @@ class Changes:
 
 def _without_text(rows: pl.DataFrame) -> pl.DataFrame:
     """A replay sends a row's own text, whatever its length and ids say."""
-    if rows["body"].count() and not rows["block_ids"].count():
+    text_only = pl.col("body").is_not_null() & NUM_IDS.is_null()
+    if rows.select((text_only & (NUM_IDS.count().over("id_scope") == 0)).any()).item():
         raise TraceError(
             "The trace holds prompts as text, which cannot be scaled, and whose copies would all hit the "
             "cache. Turn them into block ids first: datasys-trace bucketize LOG --tokenizer MODEL -o OUT"
         )
+    if count := rows.select(text_only.sum()).item():
+        note(f"{plural(count, 'request')} with text and no block ids lost the text, and so all reuse.")
     return rows.with_columns(body=pl.lit(None, pl.String))
 
 

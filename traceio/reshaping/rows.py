@@ -54,7 +54,9 @@ def _one_file(rows: pl.DataFrame, tag: str, salt: int) -> pl.DataFrame:
     rows = rows.with_columns(_session=sessions).with_columns(
         id=tag + name,
         session=tag + pl.when(nth > 1).then(pl.format("{}#{}", "session", nth)).otherwise("session"),
-        id_scope=pl.when(NUM_IDS.is_not_null()).then(scopes.SCOPE.cast(pl.Int64) ^ salt),
+        user=tag + pl.col("user"),
+        # A short session label holds within its scope, so a turn with no block ids needs the scope too.
+        id_scope=pl.when(NUM_IDS.count() > 0).then(scopes.SCOPE.cast(pl.Int64) ^ salt),
         source_file=pl.lit(0, pl.Int32),
     )
     found = pl.DataFrame({"_place": places[0], "_after": rows["id"].gather(places[1])}).group_by("_place")

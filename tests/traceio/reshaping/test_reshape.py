@@ -152,6 +152,47 @@ def test_files_that_count_ids_and_sessions_from_one_stay_apart(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("changes", [{"speed": 2}, {"users": 3}, {"users": 0.5}, {"max_input": 20}])
+def test_a_turn_with_no_block_ids_stays_in_its_session(changes):
+    turns = [(16, True), (32, False), (16, True)], [(16, True), (16, False), (16, True)]
+    rows = [
+        {"at": (3 * n + turn) * NS, "session": str(n), "input_tokens": length, "block_ids": [n] * has or None}
+        for n in range(20)
+        for turn, (length, has) in enumerate(turns[n % 2])
+    ]
+    result = trace_of(rows, block_size=16).reshape(**changes)
+    assert set(np.bincount(links.session_numbers(result.requests))) == {3}
+
+
+def test_the_parts_of_a_mix_share_no_user():
+    trace = trace_of([{"at": 0, "user": "1"}, {"at": 1, "user": "1"}, {"at": 2}])
+    assert Counter(row["user"] for row in rows_of(trace.mix(trace))) == {"1:1": 2, "2:1": 2, None: 2}
+
+
+def test_text_is_not_dropped_unsaid(capsys):
+    text = {"at": 0, "body": "{}", "input_tokens": 16}
+    with pytest.raises(TraceError, match="bucketize"):
+        chat(5).mix(trace_of([text])).reshape(users=2)
+    trace_of([text, text | {"block_ids": [1]}], block_size=16).reshape(users=2)
+    assert "1 request with text and no block ids" in capsys.readouterr().err
+
+
+def test_a_share_that_whole_sessions_cannot_meet_is_told(capsys):
+    chat().reshape(users=0.3)
+    assert not capsys.readouterr().err
+    trace = trace_of([{"at": n, "session": "a"} for n in range(9)])
+    assert trace.reshape(users=0.3).num_requests == 9
+    assert "1 times the requests, not 0.3" in capsys.readouterr().err
+
+
+def test_a_mix_tells_of_links_that_a_replay_will_now_follow(capsys):
+    trace = chat(30, format="bailian")
+    trace.mix(trace)
+    assert "--turns" not in capsys.readouterr().err
+    trace.mix(chat(30))
+    assert "--turns clock" in capsys.readouterr().err
+
+
 def test_a_link_to_a_row_that_was_left_out_goes_with_its_think_time():
     result = chat(100).select(since="2025-03-29T23:30:00Z").reshape(outputs=2)
     assert all(shape[0][3] is None and len(shape[0]) == 4 for shape in shapes(result))
