@@ -109,7 +109,7 @@ def _parts(paths: Sequence[Path], name: str, options: Options) -> list[RowGroups
         by_start = layout.unit_assumed and format.doubt_time_unit
         if format.unfold or format.models_by_file or by_start or layout.has_prompts or not layout.timed:
             return []
-        if _UNSPLIT & columns.keys() or "arrival" not in columns:
+        if _UNSPLIT & columns.keys() or "arrival" not in columns or format.chained:
             return []
         kinds = [schema.field(column).type for role in TIMES for column in columns.get(role, ())]
         quick = all(pa.types.is_temporal(kind) or pa.types.is_integer(kind) for kind in kinds)
