@@ -9,6 +9,16 @@ ROOT = Path(__file__).resolve().parent.parent
 pytest_plugins = ["tests.vllm_fixtures", "tests.loopback_fixture"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """One worker takes all that needs vLLM, first, and starts each server once. The rest go file by file."""
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: not item.get_closest_marker("vllm"))
+        for item in items:
+            group = "vllm" if item.get_closest_marker("vllm") else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keep the tests away from the user's own cache and trace files."""
