@@ -103,6 +103,8 @@ def _numbers(trace: Trace, columns: Sequence[str], tag: str) -> pl.DataFrame:
     rows = trace.requests.select("source_row", id=ids + suffix).collect()
     for name in {"session", "user", "id_scope"}.intersection(columns):
         label = scopes.SCOPE if name == "id_scope" else pl.col(name)
+        if name == "session" and "id_scope" not in columns:  # then nothing else tells equal labels apart
+            label = pl.when(label.is_not_null()).then(links.session_numbers(trace.requests)).alias(name)
         first = pl.when(pl.col(name).is_not_null()).then(pl.col("place").min().over(name))
         labels = trace.requests.select(label, place=place).collect()
         rows = rows.hstack(labels.select((first.rank("dense") - 1).cast(SCHEMA[name]).alias(name)))

@@ -71,6 +71,13 @@ def waits(trace):
     return sorted((place[row], place[target]) for row, target in links.waits(trace.requests).rows())
 
 
+def test_files_that_count_sessions_from_one_stay_apart_with_no_block_ids(tmp_path):
+    rows = [{"session": label} for label in ("1", None, "1", "one-session-in-both-files")]
+    source = traceio.read([log(tmp_path / f"{name}.jsonl", *rows) for name in "ab"])
+    public = traceio.read(traceio.publish(source, tmp_path / "out", **CARD))
+    assert public.requests.collect()["session"].to_list() == ["0", "1", None, None, "0", "1", "2", "2"]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_figures_links_sessions_and_scopes_equal_the_sources(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "_SHARD_BYTES", 1)
