@@ -14,6 +14,7 @@ import polars as pl
 from traceio.common.display import progress
 from traceio.common.workers import Runner
 from traceio.formats.known import Options
+from traceio.formats.record import kept_role
 from traceio.ingest import building
 from traceio.ingest.ordering import Sorter
 from traceio.ingest.parts import Typed
@@ -133,7 +134,8 @@ class Census(building.Build):
 
     def record(self) -> dict[str, Any]:
         """All that later passes need, fit for JSON."""
-        labels = {"session", "user"} & {*self._tally.filled, *(+self._values)}
+        roles = {"session": "session", "user": "user"} | {kept_role(name): name for name in self._kept}
+        labels = [name for role, name in roles.items() if role in self._tally.filled]
         return {
             "facts": self.facts(),
             "extents": self._extents,

@@ -68,7 +68,7 @@ def read(
             first = part.file.first_row + part.start
             start, end = copies["source_row"].search_sorted(pl.Series([first, first + part.size]), "left")
             shares += [ScanPart(part, Extent(*extent), copies[start:end])] if extent else []
-        scan = RowScan(name, shares, run, frozenset(found["filled"]), kept)
+        scan = RowScan(name, parts, shares, run, frozenset(found["filled"]), kept)
         blank = stored.restore(pl.LazyFrame(schema=scan.schema), found["facts"])
         rows = blank.quality.used + blank.quality.duplicates
         sorting = scanned.Sorting(whole, scratch, new_file, rows, found["marks"])

@@ -67,6 +67,7 @@ class ScanPart:
 @dataclass(frozen=True, eq=False)
 class RowScan:
     name: str
+    parts: Sequence[RowGroups]  # all of the source, whatever the selection
     shares: Sequence[ScanPart]
     run: Runner
     filled: frozenset[str]  # the columns that may hold a value
@@ -95,7 +96,7 @@ class RowScan:
         return each(self.run, f"Scanning {self.name}", [share.part for share in self.shares], tasks)
 
     def refuse_changed(self) -> None:
-        _refuse_changed([share.part for share in self.shares])
+        _refuse_changed(self.parts)
 
     def span(self) -> tuple[int, int | None, int | None]:
         """How many requests there are, and the first and last arrival."""

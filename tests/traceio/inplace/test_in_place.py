@@ -16,6 +16,7 @@ import analysis
 import traceio
 from analysis.cli.commands import TABLE_NAMES
 from analysis.core import labels, ranks, stream
+from analysis.core.rows import held
 from analysis.tables.overview import overview
 from tests.traceio.reader_rows import swiss
 from traceio import stored
@@ -260,6 +261,24 @@ def test_the_first_pass_is_kept_and_a_changed_source_is_noticed(chutes, in_place
             use(first)
     assert in_place(chutes).quality.read == 300
     assert not record.exists()
+
+
+def test_a_change_outside_the_window_is_noticed_before_all_files_are_sorted(tmp_path, in_place):
+    def write(name, days):
+        times = [datetime(2025, 1, day) for day in days]
+        rows = {"arrival": times, "session": "s", "input_tokens": 1, "output_tokens": 1}
+        pl.DataFrame(rows).write_parquet(tmp_path / f"{name}.parquet")
+
+    write("a", [1, 2])
+    write("b", [8, 9])
+    window = in_place(tmp_path).select(since="2025-01-05T00:00:00Z")
+    write("a", [1, 2, 7])
+    with pytest.raises(TraceError, match=r"a\.parquet has changed"):
+        window.requests.collect()
+
+
+def test_a_kept_column_counts_as_held(chutes, in_place):
+    assert held(in_place(chutes, keep_columns="team"), "user", "session", "team") == ["user", "team"]
 
 
 def test_every_task_and_result_can_be_sent_to_another_process(chutes, in_place, monkeypatch):
