@@ -215,7 +215,7 @@ def _source_format(head: _Head, options: Options) -> table.SourceFormat | None:
 def _is_a_time(value: Any) -> bool:
     """Whether it is other than the epoch, which stands for no time."""
     return not re.match(
-        r"0(?:\.0*)?(?: ticks)?$|1970-01-01(?:.00:00:00(?:\.0+)?(?:Z|\+00:?00)?)?$", str(value)
+        r"0(?:\.0*)?(?:( elapsed)? ticks)?$|1970-01-01(?:.00:00:00(?:\.0+)?(?:Z|\+00:?00)?)?$", str(value)
     )
 
 

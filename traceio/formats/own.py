@@ -65,12 +65,17 @@ def duration(value: Any) -> Any:
     return coerce.duration(value, coerce.decimal_mark(str(value)) or ".")
 
 
+def _time_taken(value: Any) -> Any:
+    return value if str(value).endswith(" elapsed ticks") else duration(value)
+
+
 # Names that a log may use for something else -> what reads a value that is meant as we take it.
 _LOOSE_NAMES: Mapping[str, Callable[[Any], Any]] = {
     "status_code": _http_status,
     "first_token": instant,
     "after": coerce.request_ids,
-    **dict.fromkeys(("cached_tokens", "duration_ms", "ttft_s", "ttft_ms", "think_s", "think_ms"), duration),
+    "cached_tokens": duration,
+    **dict.fromkeys(("duration_ms", "ttft_s", "ttft_ms", "think_s", "think_ms"), _time_taken),
 }
 
 

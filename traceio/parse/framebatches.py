@@ -116,8 +116,10 @@ def read(
     if first is None:
         raise TraceError(f"{name} holds no rows.")
     # Python has no use for the times here, and cannot hold every one that a table can.
+    elapsed = pl.selectors.duration()
     head = first.head(HEAD_ROWS).with_columns(
-        pl.selectors.temporal().cast(pl.Int64).cast(pl.String) + " ticks"
+        (pl.selectors.temporal() - elapsed).cast(pl.Int64).cast(pl.String) + " ticks",
+        elapsed.cast(pl.Int64).cast(pl.String) + " elapsed ticks",
     )
     rows, frames = head.to_dicts(), itertools.chain([first], frames)
     if (format := choose_format(rows, options)) and format.unfold:

@@ -103,6 +103,12 @@ def test_a_log_that_looks_like_a_format_keeps_its_own_columns(tmp_path, format, 
 SECONDS = [timedelta(seconds=s) for s in (0, 2, 1.5, 4)]
 
 
+@pytest.mark.parametrize("name", ["ttft_s", "ttft_ms"])
+def test_a_column_of_durations_is_a_first_tokens_time_whatever_its_name_says(name):
+    rows = pl.DataFrame({"arrival_s": [0, 1], "input_tokens": 5, "output_tokens": 3, name: SECONDS[2:]})
+    assert traceio.read(rows).requests.collect()["ttft_s"].to_list() == [1.5, 4]
+
+
 @pytest.mark.parametrize(
     ("columns", "unit"),
     [
