@@ -126,6 +126,9 @@ def scaling(setting: Setting) -> None:
     results.at_most("time for ten times the requests", large.wall_s / small.wall_s, 12)
     results.show("  in CPU time", f"{large.cpu_s / small.cpu_s:.2f}x")
     rate = requests / large.wall_s
+    results.show(
+        "requests a second, whole process against whole", f"{rate * process.wall_s / len(base):.1f}x"
+    )
     results.at_least(
         "requests a second, our whole process against its simulation", rate * their_s / len(base), 30
     )

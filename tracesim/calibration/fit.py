@@ -8,12 +8,12 @@ those that the data can't settle. Nothing depends on luck: the cloud is seeded.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
 from analysis.cache.blocks import Array
 from tracesim.calibration.observed import Recording, at_once, most_at_once, quantile
@@ -88,7 +88,7 @@ def solve(
     prior, random = Prior.of(recordings), np.random.default_rng(seed)
     point, reach = np.zeros(prior.size), _FIRST_REACH * np.eye(prior.size)
     undecided: set[str] = set()
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+    with ThreadPoolExecutor(min(pl.thread_pool_size(), 8)) as threads:
 
         def misses(runs: Sequence[Recording], points: Iterable[Array]) -> Array:
             return np.array(list(threads.map(lambda one: _misses(runs, prior, one), points)))

@@ -17,11 +17,11 @@ from tracesim.engine.timing import card_s, launch
 
 
 @kernel
-def advance(fleet: Fleet, sender: Caller, routing: Balancer, ranks: Array, turns: int) -> bool:
+def advance(fleet: Fleet, sender: Caller, routing: Balancer, ranks: Array, alone: Array, turns: int) -> bool:
     """Run for so many turns, so that Ctrl-C is heard. Gives whether work is left.
 
     An event waits until no replica is due by its time, so it follows every first token and end before it.
-    Once no send depends on a reply, each replica runs to its end alone.
+    Once no send depends on a reply, each replica listed in `alone` runs to its end by itself.
     """
     finished = 0
     for place in range(len(fleet.replicas) - 1, 0, -1):
@@ -29,9 +29,11 @@ def advance(fleet: Fleet, sender: Caller, routing: Balancer, ranks: Array, turns
     for _ in range(turns):
         together = sender.progress[0]["accepted"] < len(fleet.requests)
         if not together:
-            while finished < len(fleet.replicas) - 1 and fleet.replicas[finished]["clock"] == np.inf:
+            while finished < len(alone) and fleet.replicas[alone[finished]]["clock"] == np.inf:
                 finished += 1
-        number = ranks[1] if together else finished
+            if finished == len(alone):
+                return False
+        number = ranks[1] if together else alone[finished]
         replica, horizon = fleet.replicas[number], np.inf
         if together and next_event_s(sender.agenda) < (replica["due_s"] if sender.listens else np.inf):
             if lacks_space(routing):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar, get_type_hints
 
 import numpy as np
 
+from analysis.cache.blocks import Array
 from analysis.cache.pool import CLAIM, Pool, first_names
 from analysis.routing.rules import BY_LOAD, ROUND_ROBIN, ROUTERS, rule_of
 from traceio.common.errors import TraceError
@@ -31,8 +34,12 @@ def run_fleet(
     log_rows: int = 0,
     watch: Callable[[Fleet], None] | None = None,
     router: str = ROUTERS[0],
+    threads: int = 1,
 ) -> Fleet:
-    """Every request must fit a cache. `covered` is the profile's seqs, tokens, context and length."""
+    """Every request must fit a cache. `covered` is the profile's seqs, tokens, context and length.
+
+    Where no send depends on a reply, `threads` share the replicas.
+    """
     rules, costs = _typed(rules), _typed(costs)
     _check(traffic, rules, costs, block_size, replicas)
     count = len(traffic.prompts)
@@ -56,7 +63,9 @@ def run_fleet(
     holds = min(total, largest * (count if rules.offload_blocks else replicas * seqs))
     numbers = np.require(traffic.numbers, np.promote_types(traffic.numbers.dtype, np.int32), "C").view()
     numbers.flags.writeable = False  # or the kernel would be compiled for both kinds of array
-    pool = Pool.of(block_size, numbers, sizes, min(sum(sizes), 2 * total), holds, total // replicas)
+    new_pool = partial(
+        Pool.of, block_size, numbers, sizes, min(sum(sizes), 2 * total), holds, total // replicas
+    )
 
     engines = np.zeros(replicas, state.REPLICA)
     engines["clock"] = engines["due_s"] = np.inf
@@ -64,7 +73,7 @@ def run_fleet(
     fleet = Fleet(
         rules,
         costs,
-        pool,
+        new_pool(),
         requests,
         claims,
         engines,
@@ -78,18 +87,45 @@ def run_fleet(
     rule = rule_of(router) if replicas > 1 else ROUND_ROBIN
     routing = Balancer.of(rule, traffic, numbers, replicas, cache_tokens)
     sender = Caller.of(traffic, rules.concurrency, costs.accept / replicas, rule in BY_LOAD)
+    threads = 1 if sender.listens or log_rows else min(threads, replicas)
+    alone = np.arange(replicas if threads == 1 else 0)
     unfinished, ranks = True, np.arange(-replicas, replicas)
     while unfinished:
         routing = routing.with_space()
-        unfinished = advance(fleet, sender, routing, ranks, _TURNS)
+        unfinished = advance(fleet, sender, routing, ranks, alone, _TURNS)
         if watch:
             watch(fleet)
+    if threads > 1:
+        _finish_apart(fleet, sender, routing, [new_pool() for _ in range(threads)], watch)
     if (requests["status"] != state.DONE).any():
         raise AssertionError("the simulated scheduler left a request waiting for ever")
     # The front end decodes the prompt before it gives out the first token, and then catches up.
     requests["first_s"] += costs.reply_token * requests["prompt"]
     requests["last_s"] = np.maximum(requests["last_s"], requests["first_s"])
     return fleet
+
+
+def _finish_apart(
+    fleet: Fleet, sender: Caller, routing: Balancer, pools: list[Pool], watch: Callable[[Fleet], None] | None
+) -> None:
+    """Every request waits at its replica. A thread writes only its replicas' rows, and totals of its own."""
+    count = len(fleet.replicas)
+    parts = [
+        fleet._replace(pool=pool, gaps=np.zeros_like(fleet.gaps), reach=fleet.reach.copy()) for pool in pools
+    ]
+
+    def run(part: Fleet, own: Array) -> bool:
+        return advance(part, sender, routing, np.arange(-count, count), own, _TURNS)
+
+    with ThreadPoolExecutor(len(parts)) as threads:
+        while any([*threads.map(run, parts, np.array_split(np.arange(count), len(parts)))]):
+            if watch:
+                watch(fleet)
+    reach = np.concatenate([part.reach[:1] for part in parts])
+    fleet.gaps[:] = sum(part.gaps for part in parts)
+    fleet.reach[0]["outside_s"] = reach["outside_s"].sum()
+    for name in ("seqs", "tokens", "context", "length"):
+        fleet.reach[0][name] = reach[name].max()
 
 
 def _typed(values: Values) -> Values:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+import polars as pl
 
 from analysis.cache.blocks import Array
 from replay.planning.plan import Plan
@@ -35,8 +35,7 @@ class Trials:
     """Runs simulations, and searches side by side. No result depends on the number of threads."""
 
     def __init__(self, requests: int, advance: Callable[[float], None]) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._threads = max(min(cores, _REQUESTS_AT_ONCE // requests), 1)
+        self._threads = max(min(pl.thread_pool_size(), _REQUESTS_AT_ONCE // requests), 1)
         self._advance, self._lock, self._stopped = advance, threading.Lock(), False
 
     def run(self, demand: PlanDemand, deployment: Deployment, goal: Goal) -> TrialOutcome:

@@ -50,6 +50,7 @@ OF_REPLAY = (
     "goodput",
 )
 _SAMPLE = "This is a sample of the trace, with less load than the whole. The figures are for the sample."
+_MOST_THREADS = 8
 _MARGIN = 1.1  # the formula is smooth, so a step just past the covered range is as good as one inside
 
 
@@ -157,6 +158,7 @@ class Simulator:
 def run_deployment(
     traffic: Traffic, deployment: Deployment, concurrency: int | None, quiet: bool = False
 ) -> Fleet:
+    """A `quiet` run is one of many, so it shows no progress and keeps to one core."""
     profile, limits, seen = deployment.measured, deployment.limits, 0
     rules = rules_of(limits, concurrency)._replace(
         offload_blocks=deployment.offload_blocks, load_block_s=deployment.load_block_s
@@ -180,4 +182,5 @@ def run_deployment(
             covered,
             watch=None if quiet else watch,
             router=deployment.router,
+            threads=1 if quiet else min(pl.thread_pool_size(), _MOST_THREADS),
         )

@@ -125,3 +125,12 @@ def test_the_workloads_have_ids_smaller_than_larger_than_and_out_of_step_with_th
     ratios = {ask.id_tokens / load.block_size for load in loads for ask in load.asks}
     assert {0.5, 0.75, 1, 1.5, 2} <= ratios
     assert any(len({ask.id_tokens for ask in load.asks}) > 1 for load in loads)
+
+
+@pytest.mark.parametrize("make", [several, partial(with_tier, make=several), partial(routed, "session")])
+def test_replicas_on_several_threads_give_the_same(make, monkeypatch):
+    monkeypatch.setattr(fleet, "_TURNS", 50)
+    for seed in SEEDS:
+        one, three = (make(seed).simulate(False, 0.001, threads) for threads in (1, 3))
+        assert (one.requests == three.requests).all() and (one.gaps == three.gaps).all()
+        assert one.reach[0].tolist() == pytest.approx(three.reach[0].tolist())

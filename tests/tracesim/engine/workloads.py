@@ -54,7 +54,7 @@ class Workload(NamedTuple):
         listed = [1000 * id_tokens + each for each in ids for _ in range(id_tokens)][:prompt]
         return listed + [100_000 + index] * (prompt + output - len(listed))
 
-    def simulate(self, logged=True, other_costs=0.0):
+    def simulate(self, logged=True, other_costs=0.0, threads=1):
         prefixes, numbers = {}, []
         for ask in self.asks:
             keys = [(ask.id_tokens, ask.ids[: end + 1]) for end in range(len(ask.ids))]
@@ -81,6 +81,7 @@ class Workload(NamedTuple):
             self.replicas,
             log_rows=100_000 * logged,
             router=self.router,
+            threads=threads,
         )
 
 
