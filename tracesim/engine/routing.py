@@ -33,6 +33,7 @@ from traceio.common.jit import step
 from tracesim.engine.state import NONE, record, wide
 from tracesim.engine.traffic import Traffic
 
+_MOST_SPACE = 2**27  # blocks
 _LOAD = record("", "in_flight prefill active")
 _PROMPT = record("", "tokens id_tokens prefill", "i4")
 
@@ -59,7 +60,10 @@ class Balancer(NamedTuple):
         claims["listed"] = listed = np.minimum(traffic.counts[read], -(-tokens // id_tokens))
         total = int(listed.sum())
         capacity = remembered_ids(rule, int(listed @ id_tokens) // total, cache_tokens) if total else 0
-        pool = Pool.of(1, numbers, [capacity] * replicas, 0, 0, total // replicas)
+        space = min(
+            total, 2 * capacity * replicas, _MOST_SPACE
+        )  # unused, it costs nothing; growing copies it
+        pool = Pool.of(1, numbers, [capacity] * replicas, space, 0, total // replicas)
         keys = np.full(len(traffic.prompts) * (rule == SESSION), NONE)
         keys[:] = traffic.session_keys if rule == SESSION else NONE
         loads, turn = np.zeros(replicas, _LOAD), np.zeros(1, np.int64)
