@@ -1,9 +1,8 @@
 """Table in, tables and figures out: latency, tokens, arrivals, sessions and reuse. Figures are in `plots`."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from traceio.common.lazy import on_first_use
 
 if TYPE_CHECKING:
     from analysis.cache.engine_cache import EngineCache
@@ -29,28 +28,17 @@ __all__ = [
     "tokens",
 ]
 
-# Names load on first use, so that a command pays only for what it runs.
-_HOMES = {
-    "EngineCache": "cache.engine_cache",
-    "Reuse": "cache.study",
-    "Table": "core.table",
-    "arrivals": "tables.arrivals",
-    "latency": "tables.latency",
-    "report": "pages.report",
-    "reuse": "cache.study",
-    "sessions": "tables.sessions",
-    "summary": "tables.overview",
-    "tokens": "tables.tokens",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name == "plots":
-        return import_module("analysis.plots")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'analysis' has no attribute {name!r}")
-    return getattr(import_module(f"analysis.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "plots"]
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    EngineCache="cache.engine_cache",
+    Reuse="cache.study",
+    Table="core.table",
+    arrivals="tables.arrivals",
+    latency="tables.latency",
+    report="pages.report",
+    reuse="cache.study",
+    sessions="tables.sessions",
+    summary="tables.overview",
+    tokens="tables.tokens",
+    plots="plots",
+)

@@ -1,11 +1,9 @@
 """Read LLM serving traces of any format into one typed table."""
 
-from __future__ import annotations
-
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from traceio.common.errors import TraceError
+from traceio.common.lazy import on_first_use
 
 if TYPE_CHECKING:
     from traceio.deriving import reshape
@@ -17,23 +15,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Quality", "Trace", "TraceError", "bucketize", "convert", "publish", "read", "reshape"]
 
-# Imported on first use, so that `--help` and the data set builder do not wait for polars.
-_HOMES = {
-    "Quality": "trace",
-    "Trace": "trace",
-    "bucketize": "text.bucketing",
-    "convert": "stored",
-    "publish": "export.publishing",
-    "read": "reading",
-    "reshape": "deriving",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    Quality="trace",
+    Trace="trace",
+    bucketize="text.bucketing",
+    convert="stored",
+    publish="export.publishing",
+    read="reading",
+    reshape="deriving",
+)

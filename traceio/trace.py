@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,17 +14,17 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from traceio.common import cache
-from traceio.common.display import mask_model, note, printable
+from traceio.common.display import mask_model, printable
 from traceio.common.durations import with_unit
 from traceio.common.errors import TraceError
-from traceio.common.words import distinct, duration
-from traceio.formats.known import FORMATS
+from traceio.common.notebook import facts_table
 from traceio.formats.table import SourceFormat
-from traceio.links import LINKED, any_row
 from traceio.values import coerce
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from traceio.reshaping.rows import Requests
 
 _BATCH_ROWS = 20_000
 _STRETCH_ROWS = 400_000
@@ -287,71 +286,49 @@ class Trace:
 
         limits = min_input, max_input, min_output, max_output
         changes = Changes(users, speed, prompts, outputs, prefixes, *limits, common, shift_s, seed)
-        key = cache.digest(self.fingerprint, repr(changes))
-        rows, block_size, steps = changes.apply(self._source_rows(), self.block_size, self.timed, key)
-        whole = self.derived and not self.selection
-        source = self.derived if whole else (f"from {self._described()}",)
-        return replace(self, block_size=block_size)._derive(rows, (*source, *steps), key) if steps else self
+        changed = changes.apply(self._to_reshape())
+        return self._derive(changed) if changed else self
 
     def mix(self, *others: Trace) -> Trace:
         """These traces as one that starts when this one does. They share no prefix and no session.
 
         The kept column `part` names each request's trace.
         """
-        from traceio.reshaping.changes import mixed
+        from traceio.reshaping.mixing import mixed
 
         parts = [self, *others]
         if not others or not all(isinstance(other, Trace) for other in others):
             raise TraceError("mix takes one or more traces, as in a.mix(traceio.read(source)).")
-        formats = [FORMATS.get(part.format, FORMATS["table"]) for part in parts]
-        if len({(part.timed, kind.common_clock) for part, kind in zip(parts, formats, strict=True)}) > 1:
-            raise TraceError(
-                "Some of these traces have one clock for all requests and some have none. Mix one kind."
-            )
-        format = self.format if len({part.format for part in parts}) == 1 else "table"
-        names = distinct([part.name for part in parts])
-        labels = (
-            pl.col("part") if "part" in part.kept else pl.lit(name)
-            for part, name in zip(parts, names, strict=True)
-        )
-        frames = [
-            part._source_rows().with_columns(part=label) for part, label in zip(parts, labels, strict=True)
-        ]
-        key = cache.digest([part.fingerprint for part in parts], "mix")
-        rows, block_size = mixed(frames, [part.block_size for part in parts], self.timed, key)
-        spans = rows.group_by("part").agg(pl.max("arrival") - pl.min("arrival"))["arrival"].dt.total_seconds()
-        if (shortest := min(spans)) < 0.9 * (longest := max(spans)):
-            note(f"The mix lasts {duration(longest)}, but one part ends after {duration(shortest)}.")
-        for part, kind in zip(parts, formats, strict=True):
-            if not kind.turns_wait and format != part.format and any_row(part.requests, LINKED):
-                note(
-                    f"In a replay of the mix, the turns of {part.name} wait for each other. "
-                    "To keep their traced times, as when it is replayed alone, give --turns clock."
-                )
-        whole = replace(
-            self,
-            name=" + ".join(names),
-            format=format,
-            block_size=block_size,
+        return self._derive(
+            mixed([part._to_reshape() for part in parts]),
             synthetic=any(part.synthetic for part in parts),
             records_failures=any(part.records_failures for part in parts),
             files=tuple(file for part in parts for file in part.files),
             kept=tuple(dict.fromkeys([*(name for part in parts for name in part.kept), "part"])),
         )
-        return whole._derive(rows, (f"from a mix of {' and '.join(p._described() for p in parts)}",), key)
 
-    def _source_rows(self) -> pl.LazyFrame:
+    def _to_reshape(self) -> Requests:
+        from traceio.reshaping.rows import Requests
+
         if not self.num_requests:
             raise TraceError(f"{self.name} has no request to derive a trace from. Widen the selection.")
-        return self.requests.select(*ROW_COLUMNS, *self.kept)
+        rows = self.requests.select(*ROW_COLUMNS, *self.kept)
+        return Requests(
+            rows,
+            self.name,
+            self.format,
+            self.block_size,
+            self.timed,
+            self.fingerprint,
+            self.derived,
+            self.selection,
+        )
 
-    def _described(self) -> str:
-        history = "; ".join([*self.derived, *self.selection])
-        return f"{self.name} ({history})" if history else self.name
-
-    def _derive(self, rows: pl.DataFrame, derived: tuple[str, ...], key: str) -> Trace:
+    def _derive(self, new: Requests, **facts: Any) -> Trace:
         """The new rows are a whole source of their own."""
-        rows = rows.with_columns(source_row=pl.int_range(pl.len()), reused_buckets=pl.lit(None, pl.Int64))
+        rows = new.rows.with_columns(
+            source_row=pl.int_range(pl.len()), reused_buckets=pl.lit(None, pl.Int64)
+        ).collect()
         unknown = {name: rows[name].null_count() for name in self.quality.unknown if name in rows}
         return replace(
             self,
@@ -361,10 +338,14 @@ class Trace:
             ),
             selection=(),
             selected_by=frozenset(),
-            fingerprint=key,
-            derived=derived,
+            name=new.name,
+            format=new.format,
+            block_size=new.block_size,
+            fingerprint=new.fingerprint,
+            derived=new.derived,
             _stored=None,
             _selected_from=None,
+            **facts,
         )
 
     def with_duplicates(self) -> Trace | None:
@@ -440,15 +421,7 @@ class Trace:
             f"{quality.skipped:,} skipped",
             "Selection": f"{', '.join(self.selection)}: {self.left_out:,} left out" if self.selection else "",
         }
-        # Jupyter typesets what stands between dollar signs, unless the class tells it not to.
-        cell = 'style="text-align:left"'
-        body = "".join(
-            f"<tr><th {cell}>{label}</th><td {cell}>{html.escape(text)}</td></tr>"
-            for label, text in facts.items()
-            if text
-        )
-        title = f"<caption {cell}><b>{html.escape(self.name)}</b></caption>"
-        return f'<table class="tex2jax_ignore mathjax_ignore">{title}{body}</table>'
+        return facts_table(self.name, facts)
 
 
 def clock(arrivals: pl.LazyFrame) -> tuple[bool, int]:

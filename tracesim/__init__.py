@@ -1,9 +1,8 @@
 """Simulate vLLM on a trace, from a profile of a real card."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from traceio.common.lazy import on_first_use
 
 if TYPE_CHECKING:
     from tracesim.calibration.calibrate import calibrate
@@ -13,20 +12,10 @@ if TYPE_CHECKING:
 
 __all__ = ["calibrate", "plan", "simulate", "sweep"]
 
-# Names load on first use, so that a command pays only for what it runs.
-_HOMES = {
-    "calibrate": "calibration.calibrate",
-    "plan": "planning.plan",
-    "simulate": "simulation.simulate",
-    "sweep": "sweeping.sweep",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tracesim' has no attribute {name!r}")
-    return getattr(import_module(f"tracesim.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    calibrate="calibration.calibrate",
+    plan="planning.plan",
+    simulate="simulation.simulate",
+    sweep="sweeping.sweep",
+)

@@ -10,6 +10,8 @@ from typing import Any
 
 import polars as pl
 
+from traceio.common.notebook import as_written
+
 FORMAT_VERSION = 1
 
 
@@ -83,8 +85,7 @@ class Table(pl.DataFrame):
         body = super()._repr_html_(_from_series=_from_series)
         if self.used is not None:
             body = f"<b>{html.escape(self.title)}</b>{body}<small>{html.escape(self.account)}</small>"
-        # Without these classes, Jupyter typesets a model name that holds dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+        return as_written(body)
 
 
 def records(frame: pl.DataFrame) -> list[dict[str, Any]]:

@@ -1,20 +1,21 @@
-"""The changes that `reshape` and `mix` make, in their order, each with a phrase that says what it did."""
+"""The changes that `reshape` makes, in their order, each with a phrase that says what it did."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 
 import numpy as np
 import polars as pl
 
+from traceio.common import cache
 from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
 from traceio.reshaping import lengths, users
-from traceio.reshaping.rows import ARRIVAL, LENGTH, NUM_IDS, gathered, sessions, with_arrivals
+from traceio.reshaping.rows import LENGTH, NUM_IDS, Requests, gathered, sessions, with_arrivals
 
 # What the traced server did with the old workload says nothing about the new one.
 _MEASURED = ("latency_s", "ttft_s", "cached_tokens")
@@ -56,7 +57,20 @@ class Changes:
         if self.common is not None and self.users == self.prefixes == 1:
             raise TraceError("--common goes with --users or --prefixes.")
 
-    def apply(
+    def apply(self, source: Requests) -> Requests | None:
+        """None if nothing is to change."""
+        key = cache.digest(source.fingerprint, repr(self))
+        rows, block_size, steps = self._changed(source.rows, source.block_size, source.timed, key)
+        if not steps:
+            return None
+        before = (
+            source.derived if source.derived and not source.selection else (f"from {source.described()}",)
+        )
+        return replace(
+            source, rows=rows.lazy(), block_size=block_size, fingerprint=key, derived=(*before, *steps)
+        )
+
+    def _changed(
         self, requests: pl.LazyFrame, block_size: int | None, timed: bool, salt: str
     ) -> tuple[pl.DataFrame, int | None, list[str]]:
         """The new rows, their block size, and the phrases."""
@@ -133,20 +147,3 @@ def _at_speed(rows: pl.DataFrame, speed: float) -> pl.DataFrame:
         raise TraceError(f"At a speed of {speed:g} the trace would last for centuries. Give a higher one.")
     rows = with_arrivals(rows, times[0] + offsets.round().astype(np.int64))
     return rows.with_columns(pl.col("think_s") / speed)
-
-
-def mixed(
-    parts: Sequence[pl.LazyFrame], block_sizes: Sequence[int | None], timed: bool, salt: str
-) -> tuple[pl.DataFrame, int | None]:
-    """The parts' rows, each starting when the first part does, and the block size that divides all theirs."""
-    size = math.gcd(*filter(None, block_sizes)) or None
-    frames = gathered(parts, salt)
-    start = frames[0]["arrival"].to_physical()[0]
-    for index, (rows, own) in enumerate(zip(frames, block_sizes, strict=True)):
-        if own and size and own != size:
-            rows = lengths.in_blocks_of(rows, own, size)
-        # With no times, each part is spread evenly over the rows.
-        place = ARRIVAL - ARRIVAL.min() + start if timed else pl.int_range(pl.len()) / pl.len()
-        frames[index] = rows.with_columns(_order=place)
-    rows = pl.concat(frames, how="diagonal").sort("_order", maintain_order=True)
-    return (with_arrivals(rows, rows["_order"].to_numpy()) if timed else rows).drop("_order"), size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,24 @@ ARRIVAL = pl.col("arrival").to_physical()
 LENGTH = pl.coalesce("token_count", "input_tokens")
 NUM_IDS = pl.col("block_ids").list.len().cast(pl.Int64)
 PLACE = pl.int_range(pl.len())
+
+
+@dataclass(frozen=True, eq=False)
+class Requests:
+    """What reshaping takes from a `Trace`, and gives back to it."""
+
+    rows: pl.LazyFrame
+    name: str
+    format: str
+    block_size: int | None
+    timed: bool
+    fingerprint: str
+    derived: tuple[str, ...]
+    selection: tuple[str, ...] = ()
+
+    def described(self) -> str:
+        history = "; ".join([*self.derived, *self.selection])
+        return f"{self.name} ({history})" if history else self.name
 
 
 def limit(requests: float, ids: float) -> None:
