@@ -6,16 +6,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-pytest_plugins = ["tests.vllm_fixtures", "tests.loopback_fixture"]
+pytest_plugins = ["tests.vllm_fixtures", "tests.loopback_fixture", "tests.ray_fixture"]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """One worker takes all that needs vLLM, first, and starts each server once. The rest go file by file."""
+    """One worker takes all that needs vLLM, first, and starts each server once. One takes all for Ray."""
     if hasattr(config, "workerinput"):
         items.sort(key=lambda item: not item.get_closest_marker("vllm"))
         for item in items:
-            group = "vllm" if item.get_closest_marker("vllm") else item.path.stem
+            group = "ray" if "ray_cluster" in item.fixturenames else item.path.stem
+            group = "vllm" if item.get_closest_marker("vllm") else group
             item.add_marker(pytest.mark.xdist_group(group))
 
 
