@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -29,7 +30,7 @@ from replay.results.audit import unexplained
 from replay.results.facts import RunFacts, trace_facts
 from replay.results.journalled import Journalled
 from replay.sending.routing import routing_of
-from replay.sending.sender import INTERRUPTED, Sender
+from replay.sending.sender import INTERRUPTED, RequestMaker, Sender
 from replay.store import folder
 from replay.store.folder import Run, summary_of
 from replay.store.journal import Journal, check_settings
@@ -64,12 +65,15 @@ def run(
     headers: Mapping[str, str] | None = None,
     session_header: str | None = None,
     model_map: Mapping[str, str] | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
     **settings: Any,
 ) -> Run:
     """Replay a `Trace`, or anything that `traceio.read` takes, and give the stored run.
 
     `url` is one server or a list of replicas. With none, vLLM is started as `engine` says, `replicas` times.
     `router` chooses among several. `model_map` leads from the trace's model names to served ones.
+    `workers` processes share the sending, on this machine or on the Ray cluster at `ray`.
     `hardware` is a label that is stored with the run.
     With a `profile`, the run is simulated too, and its summary and report have the errors.
     `settings` are the command's options: `all`, `limit`,
@@ -94,6 +98,8 @@ def run(
         headers=headers or {},
         session_header=session_header,
         model_map=model_map or {},
+        workers=workers,
+        ray=ray,
     )
     replay = Replay(
         read(trace, shared_ids=shared_ids), checked, engine, url, note, hardware, profile, delivery
@@ -108,7 +114,7 @@ def run(
 
 
 class Replay:
-    """`show` prints the plan."""
+    """`show` prints the plan. With `tell`, notes and warnings go there, and the sending shows no progress."""
 
     def __init__(
         self,
@@ -120,7 +126,9 @@ class Replay:
         hardware: str | None = None,
         profile: Any = None,
         delivery: Delivery | None = None,
+        tell: Callable[[str], None] | None = None,
     ) -> None:
+        self._tell, self._note = tell, tell or note
         if hardware is not None and not (isinstance(hardware, str) and hardware.strip()):
             raise TraceError(f"--hardware must be a label such as '1 x H100', not {hardware!r}.")
         if profile is not None and engine.kind == "offline":
@@ -150,7 +158,7 @@ class Replay:
         try:
             fleet.reach()
         except TraceError as error:
-            note(f"The plan is made without the server: {error}")
+            self._note(f"The plan is made without the server: {error}")
         with ExitStack() as stack:
             prompts, workload = self._prepare(fleet, stack, keep=False)
             return self._plan(fleet, workload, prompts).facts
@@ -181,12 +189,13 @@ class Replay:
             if not self._urls:  # "as long as the cache holds" follows the memory that is free today
                 engine = replace(engine, max_model_len=engine.max_model_len or header["settings"]["context"])
         elif resume:
-            note(f"{path} holds no run to resume, so one starts.")
+            self._note(f"{path} holds no run to resume, so one starts.")
 
         with ExitStack() as stack, ExitStack() as running:
             fleet = Targets(engine, self._urls, self._delivery, self._trace.block_size)
             fleet.warn_of_foreign_key()
             fleet.reach()
+            sender = self._sender(running)
             prompts, workload = self._prepare(fleet, stack, keep=True)
             plan = self._plan(fleet, workload, prompts)
             backends = running.enter_context(fleet.started(path / folder.LOG))
@@ -195,7 +204,7 @@ class Replay:
             if self._beside:
                 self._beside.check(*(target.facts() for target in fleet.targets))
             if fleet.context != plan.facts.context:
-                note("The engine has settled its context length, so the plan is made again.")
+                self._note("The engine has settled its context length, so the plan is made again.")
                 plan = self._plan(fleet, workload, prompts)
             workload.sessions = None
             fixed |= {
@@ -207,16 +216,16 @@ class Replay:
             facts = plan.facts
             fixed["totals"] = [facts.rows, facts.input_tokens, facts.output_tokens, facts.traced_s]
             if prompts.tokenizer.problem:
-                note(prompts.tokenizer.problem)
+                self._note(prompts.tokenizer.problem)
             salt = None if self._settings.shared_cache else secrets.token_hex(16)
             journal = stack.enter_context(Journal(path / folder.JOURNAL, fixed, {"cache_salt": salt}))
             if journal.resumed and header is None:
                 raise folder.taken(path)
             try:
-                self._send(plan, prompts, fleet, backends, journal)
+                self._send(sender, plan, prompts, fleet, backends, journal)
             except KeyboardInterrupt:
                 running.close()
-                note(f"Writing the results so far to {path}. {folder.how_to_finish(path)}")
+                self._note(f"Writing the results so far to {path}. {folder.how_to_finish(path)}")
                 self._store(plan, prompts, journal, page)
                 raise
             running.close()
@@ -228,9 +237,9 @@ class Replay:
         stored = folder.load(path)
         if not (summary := summary_of(stored)).finished or summary.resendable:
             return None
-        note(f"{path} is already finished, so nothing is sent.")
+        self._note(f"{path} is already finished, so nothing is sent.")
         if self._settings.goodput not in (None, summary.goodput.limits if summary.goodput else {}):
-            note("--goodput has no effect on a finished run. `compare --goodput` judges finished runs.")
+            self._note("--goodput has no effect on a finished run. `compare --goodput` judges finished runs.")
         if not (path / folder.REPORT).is_file():
             writing.write_report(stored)
         return stored
@@ -262,14 +271,29 @@ class Replay:
         self._show(plan_text(self._trace, plan.facts, self._settings, model, in_process, key))
         return plan
 
+    def _sender(self, running: ExitStack) -> Callable[..., Sender]:
+        """Workers start here, so that they load while the plan is made."""
+        if not self._delivery.has_workers:
+            return Sender
+        from replay.workers.crew import Crew
+        from replay.workers.launch import launched
+
+        return partial(Crew, channels=running.enter_context(launched(self._delivery, self._urls)))
+
     def _send(
-        self, plan: Plan, prompts: Prompts, fleet: Targets, backends: Sequence[Backend], journal: Journal
+        self,
+        sender: Callable[..., Sender],
+        plan: Plan,
+        prompts: Prompts,
+        fleet: Targets,
+        backends: Sequence[Backend],
+        journal: Journal,
     ) -> None:
         history = History(journal.path, len(plan.columns))
         wanted, first_part = plan.to_send() & (~history.settled | history.lost), not history.parts
         del history
         if journal.resumed:
-            note(f"Resuming: {wanted.sum():,} of {plan.facts.requests:,} requests are left.")
+            self._note(f"Resuming: {wanted.sum():,} of {plan.facts.requests:,} requests are left.")
         if not wanted.any():
             return
         # Earlier totals would not be this journal's any more.
@@ -281,9 +305,10 @@ class Replay:
         first.hardware = self._hardware or first.hardware
         journal.append(Start(datetime.now(UTC).isoformat(timespec="seconds"), first, known, others))
         common = ({"cache_salt": salt} if salt else {}) | STREAMING
-        header, infos = self._delivery.session_header, [backend.info for backend in backends]
+        builder = RequestMaker(prompts, common, backends, self._delivery.session_header)
+        infos = [backend.info for backend in backends]
         with routing_of(self._delivery.router, infos, plan, prompts, wanted) as routing:
-            Sender(plan, wanted, prompts, self._settings, common, journal, backends, header, routing).run()
+            sender(plan, wanted, builder, self._settings, journal, routing, self._tell).run()
 
     def _store(self, plan: Plan, prompts: Prompts, journal: Journal, page: bool) -> Run:
         history = History(journal.path, len(plan.columns))

@@ -65,6 +65,10 @@ class HttpBackend:
         self.info, self.url, self._ours, self._key = info, url, ours, api_key()
         self._headers, self._replicas = headers, replicas
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker. It holds the key and the headers, so it is never stored."""
+        return vars(self) | {"_ours": None, "_client": None, "_headers": dict(self._headers or {})}
+
     @asynccontextmanager
     async def connected(self, timeout_s: float, spare: int = 0) -> AsyncIterator[None]:
         async with Client(self.url, self._key, timeout_s, self._headers, self._replicas) as self._client:

@@ -1,4 +1,4 @@
-"""How requests reach their servers: how many are started, the router, headers and model names."""
+"""How requests reach their servers: how many are started, who sends, the router, headers and models."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,8 +9,9 @@ from analysis.routing.rules import ROUTERS, rule_of
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
+from traceio.common.words import plural
 
-MOST_REPLICAS = 256
+MOST_REPLICAS = MOST_WORKERS = 256
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 # These frame the request, so another value would break it.
 _OURS = ("accept-encoding", "connection", "content-length", "content-type", "transfer-encoding")
@@ -25,16 +26,15 @@ class Delivery:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     session_header: str | None = None
     model_map: Mapping[str, str] = field(default_factory=dict)  # from the trace's names to served ones
+    workers: int | None = None
+    ray: str | None = None  # the address of the cluster that runs them
 
     def __post_init__(self) -> None:
         make_plain(self)
         rule_of(self.router)
-        if self.replicas is not None and not (
-            type(self.replicas) is int and 0 < self.replicas <= MOST_REPLICAS
-        ):
-            raise TraceError(
-                f"--replicas must be a whole number from 1 to {MOST_REPLICAS}, not {self.replicas!r}."
-            )
+        for name, most in (("replicas", MOST_REPLICAS), ("workers", MOST_WORKERS)):
+            if (count := getattr(self, name)) is not None and not (type(count) is int and 0 < count <= most):
+                raise TraceError(f"--{name} must be a whole number from 1 to {most}, not {count!r}.")
         for name in ("headers", "model_map"):
             pairs = getattr(self, name)
             if not isinstance(pairs, Mapping) or not all(
@@ -57,7 +57,15 @@ class Delivery:
                     f"The value of the header {name} holds a line break or a character outside ASCII."
                 )
 
+    @property
+    def has_workers(self) -> bool:
+        """Otherwise the run's own process sends."""
+        return self.ray is not None or (self.workers or 1) > 1
+
     def describe(self) -> Iterator[str]:
+        if self.has_workers:
+            who = plural(self.workers, "worker") if self.workers else "a worker for each node"
+            yield f"sent by {who} on {'this machine' if self.ray is None else 'Ray'}"
         if self.headers:
             yield f"with the headers {', '.join(self.headers)}, whose values are not stored"
         if self.session_header:
@@ -73,4 +81,5 @@ class Delivery:
             "headers": sorted(self.headers) or None,
             "session_header": self.session_header,
             "model_map": sorted(f"{mask_model(name)}={to}" for name, to in self.model_map.items()) or None,
+            **({"workers": self.workers} if self.has_workers else {}),
         }

@@ -22,6 +22,10 @@ class Targets:
     ) -> None:
         if urls and delivery.replicas not in (None, len(urls)):
             raise TraceError("--replicas starts servers, so it cannot go with --url. Repeat --url for each.")
+        if engine.kind == "offline" and delivery.has_workers:
+            raise TraceError("--engine offline runs in this process, so it takes no --workers or --ray.")
+        if delivery.ray is not None and not urls:
+            raise TraceError("--ray needs --url: a vLLM that we start listens only on this machine.")
         if engine.kind == "offline" and any(delivery.stored().values()):
             raise TraceError(
                 "--engine offline has one model and no HTTP, so it takes no header or --map-model."

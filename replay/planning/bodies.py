@@ -45,6 +45,10 @@ class Prompts:
     def __post_init__(self) -> None:
         self.as_chat = self.settings.api == "chat"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process makes each `request` from our tokens, and loads no tokenizer."""
+        return {"_pool": self._pool} | vars(self) | {"tokenizer": None}
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_name, trust_remote_code=self.trust_remote_code)

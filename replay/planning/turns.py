@@ -83,6 +83,19 @@ class Turns:
             self.concurrency,
         )
 
+    def of_sessions(self, kept: Marks) -> Self:
+        """These sessions alone, numbered anew. Their times stay as they are."""
+        wanted = kept[self.session]
+        return type(self)(
+            (np.cumsum(kept, dtype=np.int32) - 1)[self.session[wanted]],
+            self.earliest_s[wanted],
+            self.think_s[wanted],
+            self.traced_s[wanted],
+            *_graph(self.edges(), np.pad(wanted, (0, len(self.waits) - len(wanted)))),
+            self.start_s[kept],
+            self.concurrency,
+        )
+
 
 def plan_turns(
     sessions: SessionRows, sized: pl.DataFrame, settings: Settings, concurrency: int | None

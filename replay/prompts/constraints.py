@@ -64,6 +64,9 @@ class Constraint:
         elif list(sent) == ["json_object"]:
             self._sent = {"response_format": {"type": "json_object"}}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constraint, (self.spec,)
+
     @staticmethod
     def of(row: Mapping[str, Any]) -> Constraint | None:
         """A row's own constraint, in any spelling. Raises TraceError for a bad one."""

@@ -59,6 +59,10 @@ class ChatWriter:
             ) from error
         self.overhead = len(probe) - len(tokenizer.encode(" a"))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process can `write`, which needs no tokenizer."""
+        return vars(self) | {"_tokenizer": None}
+
     def write(self, ids: Sequence[int] | np.ndarray) -> dict[str, Any]:
         """The body fields for a prompt of `word_ids`."""
         text = "".join(self._words[np.asarray(ids, np.int64)].tolist())

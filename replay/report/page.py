@@ -18,6 +18,7 @@ from replay.report.terminal import (
     replica_table,
     timing_table,
     turn_table,
+    worker_table,
 )
 from replay.report.verdict import counts_agree, differs, verdict_lines
 from replay.results.errors import TIMES, errors_of, paired
@@ -29,6 +30,7 @@ from traceio.common.words import capital, duration
 
 _EXAMPLES = 10
 _NEAR = 0.1
+_CLOCKS = "Each clock is held against that of the run's own process. Offset and drift are corrected for."
 _COUNTS = {
     "input": ("reported_input", "sent_input", "real_input"),
     "output": ("reported_output", "requested_output", "real_output"),
@@ -52,6 +54,7 @@ def write_report(run: Run) -> Path:
         "Prefix cache": _cache(summary, rows),
         "Replicas": _replicas(summary),
         "Sessions": _sessions(summary, rows),
+        "Workers": [Titled(worker_table(summary), "", _CLOCKS)] if summary.workers else [],
         "Token counts": [] if summary.simulated or counts_agree(summary) else _counts(summary, rows),
         "Failed and skipped": _failures(summary, rows),
         "Settings": [Titled(settings, "", "summary.json has them all.")],

@@ -1,6 +1,7 @@
 """The plan and the results, as the command prints them."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 
@@ -14,7 +15,7 @@ from replay.planning.turns import session_notes
 from replay.report.verdict import counts_agree, passed, verdict_lines
 from replay.results.errors import TIMES
 from replay.store.folder import REPORT, Run, summary_of
-from replay.store.summary import Errors, PlanFacts, SessionPlan, Sessions, Summary
+from replay.store.summary import Errors, PlanFacts, SessionPlan, Sessions, Summary, WorkerFacts
 from replay.wire.published import Feature
 from traceio.common.display import print_table, printable
 from traceio.common.words import duration, number, plural
@@ -230,6 +231,8 @@ def detail_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Requests", f"{text} in {duration(summary.duration_s)}"
     if summary.replicas:
         yield "Balance", _balance(summary)
+    if summary.workers:
+        yield "Workers", _workers(summary.workers)
     if sessions := summary.sessions:
         text, whole = f"{sessions.count:,}", sessions.time_s
         if whole.p50 is not None and whole.p99 is not None:
@@ -258,6 +261,23 @@ def detail_lines(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Outputs", text + (f", {held.unchecked:,} that we cannot check" if held.unchecked else "")
     if checks := passed(summary):
         yield "Passed", "; ".join(checks)
+
+
+def worker_table(summary: Summary) -> pl.DataFrame:
+    return _totals(summary.workers, summary)
+
+
+def _workers(workers: Sequence[WorkerFacts]) -> str:
+    counts = " and then ".join(map(str, Counter(one.part for one in workers).values()))
+    offset, drift, uncertainty = (
+        max(abs(getattr(one, f"clock_{name}_ms")) for one in workers)
+        for name in ("offset", "drift", "uncertainty")
+    )
+    return (
+        f"{counts} on {plural(len({one.host for one in workers}), 'machine')}; clock offsets of up to "
+        f"{offset:,.3f} ms{f' and drift of up to {drift:,.3f} ms' if drift else ''} are corrected, "
+        f"within {uncertainty:,.3f} ms"
+    )
 
 
 def _balance(summary: Summary) -> str:

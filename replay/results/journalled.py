@@ -33,7 +33,8 @@ class Journalled:
     def __init__(self, plan: Plan, prompts: Prompts, history: History) -> None:
         self._plan, self._prompts, self._history = plan, prompts, history
         shares = prompts.as_chat or plan.facts.without_block_ids < plan.facts.requests
-        self._order = _send_order(plan, history) if plan.turns and shares else None
+        self._by_workers = any(part.end and part.end.workers for part in history.parts)
+        self._order = _send_order(plan, history) if (plan.turns or self._by_workers) and shares else None
         tokens = plan.facts.input_tokens + plan.facts.output_tokens
         self.predictor = Predictor(history, shares, tokens, self._order)
         self._predicted: NDArray[np.int32] | None = None  # by row, where they left in another order
@@ -136,6 +137,8 @@ class Journalled:
             sizes.append(None if streamed is None else len(streamed))
         rows = planned_columns(planned)
         schema = {name: dtype for name, dtype in COLUMNS.items() if name not in rows.columns}
+        if self._by_workers:
+            schema["worker"] = pl.Int64
         sent = pl.col("part").is_not_null()
         outcome = pl.when(pl.col("error").is_null()).then(pl.lit("ok")).otherwise(pl.lit("failed"))
         return rows.hstack(pl.from_dicts(measured, schema)).with_columns(

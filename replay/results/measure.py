@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from msgspec.structs import replace
 
 from analysis.core.distribution import weighted_quantiles
 from replay.backends.engine import stored_engine
@@ -78,6 +79,7 @@ def measure(rows: pl.LazyFrame, written: TableWriter, facts: RunFacts) -> record
         replicas=by_replica(rows, facts),
         sessions=_sessions(rows, facts),
         backlog=_backlog(rows, facts),
+        workers=[replace(one, part=part) for part, end in enumerate(facts.ends) for one in end.workers],
     )
 
 

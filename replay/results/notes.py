@@ -17,6 +17,7 @@ BEHIND = "The server fell behind the trace"
 DUMMY_WEIGHTS = "The weights are dummy: counts, caching and timing are real, the text is not."
 
 _LATE_MS = 10
+_UNSURE_MS = 2
 _BUSY_SHARE = 0.9
 _EXCESS_POINTS = 1
 
@@ -104,9 +105,15 @@ def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
     if (share := max((end.cpu_share for end in ends), default=0)) > _BUSY_SHARE:
         signs.append(f"it kept {share:.0%} of a core busy")
     if signs:
+        cure = "each worker a core of its own" if summary.workers else "it a core of its own"
         yield (
             f"The client was a bottleneck: {', and '.join(signs)}. Its delays can show in the timings; "
-            "lower the load, or give it a core of its own."
+            f"lower the load, or give {cure}. With cores to spare, raise --workers."
+        )
+    if (unsure_ms := max((one.clock_uncertainty_ms for one in summary.workers), default=0)) > _UNSURE_MS:
+        yield (
+            f"The workers' clocks are known only within {unsure_ms:,.1f} ms, so lag and the order of "
+            "different workers' requests can be off by as much. TTFT, TPOT and latency are not affected."
         )
     if failed := summary.failures.get("client"):
         yield (

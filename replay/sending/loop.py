@@ -64,9 +64,10 @@ async def dispatch(
     gc.set_threshold(5000, 10, 1000)
     try:
         async with asyncio.TaskGroup() as tasks:
-            start = turn = source.start = perf_counter()
+            turn = perf_counter()
+            source.start = source.start or turn
             while ready or source.build() or await source.more():
-                now, due_s = perf_counter(), ready[0][0]
+                now, start, due_s = perf_counter(), source.start, ready[0][0]
                 if due_s is None:
                     tasks.create_task(work(source.take(), None))
                     pause_s = 0.0

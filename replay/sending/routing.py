@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from analysis.routing.prefixes import ID_BYTES
 from analysis.routing.router import Routable, Router
-from analysis.routing.rules import BY_PROMPT, rule_of
+from analysis.routing.rules import BY_LOAD, BY_PROMPT, SESSION, rule_of
 from replay.planning.bodies import Prompts
 from replay.planning.plan import Plan, Row
 from replay.wire.endpoint import ServerInfo
@@ -35,11 +35,12 @@ class Routing:
         wanted: NDArray[np.bool_],
         spill: IO[bytes],
     ) -> None:
-        self._prompts, self._spill = prompts, spill
+        self._prompts, self._spill, self._rule = prompts, spill, rule_of(name)
+        self._in_order = plan.turns is None
         self._text_block = servers[0].block_size or _USUAL_BLOCK
         self._spans = np.zeros((len(plan.columns) if plan.facts.own_prompts else 0, 2), np.int64)  # at, bytes
         id_tokens = prompts.block_size
-        if rule_of(name) in BY_PROMPT and plan.facts.own_prompts:
+        if self._rule in BY_PROMPT and plan.facts.own_prompts:
             id_tokens = self._read_texts(plan, wanted)
         caches = [
             (one.num_blocks - 1) * one.block_size for one in servers if one.num_blocks and one.block_size
@@ -54,6 +55,15 @@ class Routing:
         self._spill.seek(start)
         ids = np.frombuffer(self._spill.read(size), np.int64)
         return Routable(row.length or 0, ids, session=row.session, id_tokens=self._text_block)
+
+    def foreseen(self, row: Row) -> int | None:
+        """Its replica while none is gone, where no reply can change that. Ask in the plan's order."""
+        if self._rule in BY_LOAD or not (
+            self._in_order or (self._rule == SESSION and row.session is not None)
+        ):
+            return None
+        self.router.end(routed := self.router.send(Routable(0, session=row.session)))
+        return routed.replica
 
     def _read_texts(self, plan: Plan, wanted: NDArray[np.bool_]) -> int:
         """Gives the mean tokens of an id over all rows, by which the simulator's router sizes its memory."""

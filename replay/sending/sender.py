@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +26,7 @@ from replay.sending.sources import Clock, ClosedLoop, JobSource
 from replay.sending.turns import Dependent
 from replay.sending.watch import Watch
 from replay.store.journal import Journal
-from replay.store.records import ReplicaEnd, Result
+from replay.store.records import End, ReplicaEnd, Result
 from replay.wire.reply import Api, Reply
 from traceio.common.display import note
 from traceio.common.errors import TraceError
@@ -46,24 +46,60 @@ class Built(NamedTuple):
     routable: Routable = Routable(0)
 
 
+class Halted(Exception):
+    """The part ends early, for the reason in the message."""
+
+
+@dataclass(frozen=True, eq=False)
+class RequestMaker:
+    """Makes a row ready to send, with the `common` fields in its body."""
+
+    prompts: Prompts
+    common: dict[str, Any]
+    backends: Sequence[Backend]
+    session_header: str | None = None
+
+    def build(self, row: Row) -> Built:
+        try:
+            request = self.prompts.request(row)
+        except TraceError as error:
+            return Built(row.number, error=str(error))
+        body = self.backends[0].prepare(request.body | self.common | {"model": self.prompts.served(row)})
+        header = ""
+        if self.session_header and row.session is not None:
+            header = f"{self.session_header}: {quote(row.session, safe=':/@=+')}\r\n"
+        return Built(row.number, request.api, body, request.constraint is not None, None, header.encode())
+
+
+def refusal(error: str) -> Reply:
+    """For a row that cannot be sent."""
+    return Reply(error=error, fault="refused", sent_at=(now := perf_counter()), ended_at=now)
+
+
+def opening_burst(plan: Plan, wanted: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """The rows that leave together at the start, for which connections are opened beforehand."""
+    opening = np.flatnonzero(wanted)[: plan.facts.concurrency or _SPARE_CONNECTIONS]
+    planned_s = plan.columns["planned_s"].gather(opening)
+    return opening[planned_s.eq_missing(planned_s[0]).to_numpy()]
+
+
 @dataclass(eq=False)
 class Sender:
-    """One part of a run: the `wanted` rows, each with the `common` fields in its body."""
+    """One part of a run: the `wanted` rows."""
 
     plan: Plan
     wanted: NDArray[np.bool_]
-    prompts: Prompts
+    builder: RequestMaker
     settings: Settings
-    common: dict[str, Any]
     journal: Journal
-    backends: Sequence[Backend]
-    session_header: str | None = None
     routing: Routing | None = None  # for several backends
+    tell: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
+        self.backends = self.builder.backends
         self._timed, count = not self.backends[0].in_process, len(self.backends)
         option, pace = self.plan.facts.pace
-        self._watch = Watch(int(self.wanted.sum()), pace, self._timed, count, option)
+        self._watch = Watch(int(self.wanted.sum()), pace, self._timed, count, option, self.tell)
         self._replicas = [
             Replica(number, backend, self._lose) for number, backend in enumerate(self.backends)
         ]
@@ -78,18 +114,26 @@ class Sender:
                 run_sync(self._warm_up())
             before = [backend.counters() for backend in self.backends]
             with ExitStack() as stack:
-                run_sync(self._send_all(self._source(stack)))
+                self._send_part(stack)
             stopped, moved = None, list(map(Replica.counters_since, self._replicas, before))
         except Gone:
             what = "server" if self._timed else "engine"
             reasons = "; ".join(str(one.gone) for one in self._replicas)
             stopped = f"{'Every replica' if self._router else f'The {what}'} is gone: {reasons}."
+        except Halted as reason:
+            stopped = str(reason)
         finally:
             ends = [
                 ReplicaEnd(one.gone, counters, [at - (self._origin or 0) for at in one.down_at])
                 for one, counters in zip(self._replicas, moved, strict=True)
             ]
-            self.journal.append(self._watch.end(stopped, self._all_gone(), ends))
+            self._record(self._watch.end(stopped, self._all_gone(), ends))
+
+    def _record(self, end: End) -> None:
+        self.journal.append(end)
+
+    def _send_part(self, stack: ExitStack) -> None:
+        run_sync(self._send_all(self._source(stack)))
 
     def _source(self, stack: ExitStack) -> JobSource[Built]:
         concurrency = self.plan.facts.concurrency
@@ -106,36 +150,30 @@ class Sender:
         return Clock((row.planned_s - first_s, self._build(row)) for row in rows)
 
     async def _send_all(self, source: JobSource[Built]) -> None:
-        opening = np.flatnonzero(self.wanted)[: self.plan.facts.concurrency or _SPARE_CONNECTIONS]
-        planned_s = self.plan.columns["planned_s"].gather(opening)
-        spare = math.ceil(int(planned_s.eq_missing(planned_s[0]).sum()) / len(self.backends))
+        spare = math.ceil(len(opening_burst(self.plan, self.wanted)) / len(self.backends))
         async with AsyncExitStack() as stack:
             for backend in self.backends:
                 await stack.enter_async_context(backend.connected(self.settings.timeout, spare))
-            watching = asyncio.ensure_future(self._watch.keep())
-            self._sending = asyncio.ensure_future(dispatch(source, self._send))
-            try:
-                await self._sending
-                await asyncio.gather(*(replica.checked() for replica in self._replicas))
-            except asyncio.CancelledError:
-                if not self._all_gone():
-                    raise
-            finally:
-                watching.cancel()
-            if self._all_gone():
-                raise Gone
+            await self._watch_over(asyncio.ensure_future(dispatch(source, self._send)))
+
+    async def _watch_over(self, sending: asyncio.Future[None]) -> None:
+        self._sending, watching = sending, asyncio.ensure_future(self._watch.pulse.keep(self._watch.show))
+        try:
+            await sending
+            await asyncio.gather(*(replica.checked() for replica in self._replicas))
+        except asyncio.CancelledError:
+            if not self._all_gone():
+                raise
+        finally:
+            watching.cancel()
+        if self._all_gone():
+            raise Gone
 
     def _build(self, row: Row) -> Built:
-        try:
-            request = self.prompts.request(row)
-        except TraceError as error:
-            return Built(row.number, error=str(error))
-        body = self.backends[0].prepare(request.body | self.common | {"model": self.prompts.served(row)})
-        header = ""
-        if self.session_header and row.session is not None:
-            header = f"{self.session_header}: {quote(row.session, safe=':/@=+')}\r\n"
-        built = Built(row.number, request.api, body, request.constraint is not None, None, header.encode())
-        return built._replace(routable=self.routing.routable(row)) if self.routing else built
+        built = self.builder.build(row)
+        return (
+            built._replace(routable=self.routing.routable(row)) if self.routing and not built.error else built
+        )
 
     async def _send(self, job: Built, due: float | None) -> float | None:
         if self._origin is None:
@@ -149,7 +187,7 @@ class Sender:
         if job.error is None:
             reply = await replica.backend.send(job.api, job.body, job.keep_text, job.header, on_first)
         else:
-            reply = Reply(error=job.error, fault="refused", sent_at=(now := perf_counter()), ended_at=now)
+            reply = refusal(job.error)
         result = Result.of(job.row, reply, self._origin, due, self._timed, replica.number)
         self.journal.append(result)
         self._watch.add(result, number, reply.queue_age_s)
@@ -168,27 +206,29 @@ class Sender:
             return
         assert self._router and isinstance(replica.backend, HttpBackend)
         self._router.drop(replica.number)
-        replica.backend.hang_up()
+        self._hang_up(replica.number, replica.backend)
         text = f"Replica {replica.number} at {replica.backend.url} is gone: {replica.gone}. The others go on."
         self._watch.say_once(text, text)
+
+    def _hang_up(self, number: int, backend: HttpBackend) -> None:
+        backend.hang_up()
 
     async def _warm_up(self) -> None:
         facts, errors = self.plan.facts, []
         length, output = _WARM_UP_TOKENS
         if facts.context:
             length = max(1, min(length, facts.context // 4))
-        common = self.common | {"model": self.prompts.model}
+        prompts = self.builder.prompts
+        common = self.builder.common | {"model": prompts.model}
 
         async def send(backend: Backend, request: Request, due: float | None) -> None:
             if error := (await backend.send(request.api, request.body | common, False)).error:
                 errors.append(error)
 
         for backend in self.backends:
-            requests = (
-                self.prompts.warm_up(n, length, min(output, length)) for n in range(self.settings.warmup)
-            )
+            requests = (prompts.warm_up(n, length, min(output, length)) for n in range(self.settings.warmup))
             async with backend.connected(self.settings.timeout):
                 await dispatch(ClosedLoop(requests, facts.concurrency or 1), partial(send, backend))
         if errors:
             total = self.settings.warmup * len(self.backends)
-            note(f"{len(errors):,} of {total:,} warm-up requests failed: {errors[0]}")
+            (self.tell or note)(f"{len(errors):,} of {total:,} warm-up requests failed: {errors[0]}")

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from replay.planning.turns import Turns
-from replay.sending.sources import BUILT_AHEAD, JobSource
+from replay.sending.sources import BUILT_AHEAD, SharedPlaces, Waking
 
 _SHORT_THINK_S = 0.05  # too short to build a prompt in, so it is built while the turn before runs
 _SEND_FIRST_S = 0.003
@@ -25,12 +25,12 @@ class _Numbered(Protocol):
 Job = TypeVar("Job", bound=_Numbered)
 
 
-class Dependent(JobSource[Job]):
+class Dependent(Waking[Job]):
     """`ready` lists the nodes of `turns` whose time is known. `make` builds a node's job."""
 
-    def __init__(self, turns: Turns, make: Callable[[int], Job]) -> None:
+    def __init__(self, turns: Turns, make: Callable[[int], Job], shared: SharedPlaces | None = None) -> None:
         super().__init__()
-        self._turns, self._make = turns, make
+        self._turns, self._make, self._shared = turns, make, shared
         self._waits = turns.waits.copy()
         self._unsent = len(turns.session)
         self._sizes = np.bincount(turns.session)
@@ -43,8 +43,7 @@ class Dependent(JobSource[Job]):
         self._built: dict[int, Job] = {}
         self._soon: OrderedDict[int, None] = OrderedDict()  # unsent nodes that may become due with no notice
         self._in_flight: dict[int, int] = {}  # row -> node
-        self._sleeper: asyncio.Future[None] | None = None
-        for _ in range(min(turns.concurrency or 0, len(self._sizes))):
+        for _ in range(shared.opening if shared else min(turns.concurrency or 0, len(self._sizes))):
             self._open(0.0)
         self._open_by_clock()
         while self.build():
@@ -90,10 +89,16 @@ class Dependent(JobSource[Job]):
         self._sizes[session] -= 1
         if not self._sizes.item(session):
             del self._started_s[session]
-            if turns.concurrency and self._opened < len(self._sizes):
+            if self._shared:
+                self._shared.free(end_s)
+            elif turns.concurrency and self._opened < len(self._sizes):
                 self._open(end_s)
         if self.ready and self.ready[0] is not first:
             self._wake()
+
+    def admit(self, at_s: float) -> None:
+        self._open(at_s)
+        self._wake()
 
     async def more(self) -> bool:
         while self._unsent and not self.ready:
@@ -101,23 +106,6 @@ class Dependent(JobSource[Job]):
             while not self.ready and self._build_soon():
                 await asyncio.sleep(0)
         return bool(self.ready)
-
-    async def pause(self, seconds: float | None) -> None:
-        if seconds == 0:
-            await asyncio.sleep(0)
-            return
-        loop = asyncio.get_running_loop()
-        self._sleeper = loop.create_future()
-        timer = None if seconds is None else loop.call_later(seconds, self._wake)
-        try:
-            await self._sleeper
-        finally:
-            if timer:
-                timer.cancel()
-
-    def _wake(self) -> None:
-        if self._sleeper and not self._sleeper.done():
-            self._sleeper.set_result(None)
 
     def _followers(self, node: int) -> list[int]:
         first = self._turns.first_follower
@@ -131,7 +119,8 @@ class Dependent(JobSource[Job]):
         for node in self._roots_of(self._opened):
             insort(self.ready, (start_s + self._turns.earliest_s.item(node), node))
         self._opened += 1
-        if (places := self._turns.concurrency) and places <= self._opened < len(self._sizes):
+        places = self._shared.opening if self._shared else self._turns.concurrency
+        if places is not None and places <= self._opened < len(self._sizes):
             self._soon[self._roots_of(self._opened)[0]] = None
 
     def _open_by_clock(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import sys
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
@@ -61,19 +62,47 @@ class Backlog:
             self.sustainable_speed, self._longest_s = float(f"{speed:.2g}"), least.seconds
 
 
+class Pulse:
+    """How the event loop of a process that sends has fared."""
+
+    longest_stall_s = cpu_share = 0.0
+
+    async def keep(self, each_tick: Callable[[], None] = lambda: None) -> None:
+        """Runs beside the sending until it is cancelled."""
+        began, began_cpu = perf_counter(), thread_time()
+        try:
+            while True:
+                asleep = perf_counter()
+                await asyncio.sleep(_TICK_S)
+                self.longest_stall_s = max(self.longest_stall_s, perf_counter() - asleep - _TICK_S)
+                each_tick()
+        finally:
+            if (elapsed := perf_counter() - began) > 1:
+                self.cpu_share = (thread_time() - began_cpu) / elapsed
+
+
 class Watch:
-    """`speed` is None where there is no clock to fall behind. Unless `timed`, an engine has our thread."""
+    """`speed` is None where there is no clock to fall behind. Unless `timed`, an engine has our thread.
+
+    Warnings go to `tell`. With none, they and the progress go to standard error.
+    """
 
     def __init__(
-        self, total: int, speed: float | None, timed: bool, replicas: int = 1, option: str = "--speed"
+        self,
+        total: int,
+        speed: float | None,
+        timed: bool,
+        replicas: int = 1,
+        option: str = "--speed",
+        tell: Callable[[str], None] | None = None,
     ) -> None:
         self._option = option  # the one that `speed` is the value of
         self.started = self.done = self.failed = 0
         self._total, self._timed = total, timed
         self._backlogs = [Backlog(speed) for _ in range(replicas)] if speed else []
         self._began = perf_counter()
-        self._longest_stall_s = self._cpu_share = 0.0
-        self._live = sys.stderr.isatty()
+        self.pulse, self._tell = Pulse(), tell
+        self._live = not tell and sys.stderr.isatty()
         self._next_line = self._began + (_REDRAW_S if self._live else _LOG_EVERY_S)
         self._said: set[str] = set()
 
@@ -97,22 +126,9 @@ class Watch:
                     f"{self._option}, also after Ctrl-C.",
                 )
 
-    async def keep(self) -> None:
-        """Runs beside the sending until it is cancelled."""
-        began, began_cpu = perf_counter(), thread_time()
-        try:
-            while True:
-                asleep = perf_counter()
-                await asyncio.sleep(_TICK_S)
-                self._longest_stall_s = max(self._longest_stall_s, perf_counter() - asleep - _TICK_S)
-                self._show()
-        finally:
-            if (elapsed := perf_counter() - began) > 1:
-                self._cpu_share = (thread_time() - began_cpu) / elapsed
-
-    def _show(self) -> None:
+    def show(self) -> None:
         """A plain line, as drawing a progress bar would hold up the streams for milliseconds."""
-        if (now := perf_counter()) < self._next_line:
+        if self._tell or (now := perf_counter()) < self._next_line:
             return
         self._next_line = now + (_REDRAW_S if self._live else _LOG_EVERY_S)
         line = (
@@ -127,8 +143,8 @@ class Watch:
         end = End(stopped, gone, {name: sum(one.counters[name] for one in replicas) for name in known})
         if self._timed:
             end.longest_stall_s, end.cpu_share, end.replicas = (
-                self._longest_stall_s,
-                self._cpu_share,
+                self.pulse.longest_stall_s,
+                self.pulse.cpu_share,
                 replicas,
             )
             end.sustainable_speed = min(
@@ -140,7 +156,7 @@ class Watch:
         if key not in self._said:
             self._said.add(key)
             self._clear()
-            note(text)
+            (self._tell or note)(text)
 
     def _clear(self) -> None:
         if self._live:

@@ -75,10 +75,13 @@ class Journal:
 
     def append(self, record: object) -> None:
         """Hand one record (anything msgspec encodes) to the kernel, where it outlives this process."""
-        line = self._encode(record) + b"\n"
+        self.append_lines(self._encode(record) + b"\n")
+
+    def append_lines(self, lines: bytes) -> None:
+        """The same for records that are already encoded."""
         try:
-            while line:
-                line = line[self._file.write(line) :]
+            while lines:
+                lines = lines[self._file.write(lines) :]
         except OSError as error:
             raise self._unwritable(error, "Make room, then use --resume") from None
 

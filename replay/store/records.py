@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.store.journal import read_at, read_records
-from replay.store.summary import ServerFacts
+from replay.store.summary import ServerFacts, WorkerFacts
 from replay.wire.reply import Fault, Outcome, Reply
 from traceio.common.errors import TraceError
 
@@ -41,6 +41,7 @@ class Result(Outcome, tag="result", omit_defaults=True):
     gaps_us: list[int] = msgspec.field(default_factory=list)
     timed: bool = True  # false in process, where the two times only order the requests
     replica: int = 0
+    worker: int | None = None
 
     @property
     def blames_server(self) -> bool:
@@ -79,7 +80,7 @@ class ReplicaEnd(msgspec.Struct):
 
 
 class End(msgspec.Struct, tag="end"):
-    """Missing after kill -9. With several `replicas`, the counters are their sums."""
+    """Missing after kill -9. With several `replicas`, the counters are their sums. The last one holds."""
 
     stopped: str | None = None  # why the part ended early
     server_gone: bool = False
@@ -89,6 +90,7 @@ class End(msgspec.Struct, tag="end"):
     sustainable_speed: float | None = None  # set where the server fell behind
     down_s: list[float] = []  # when the server was found unable to serve
     replicas: list[ReplicaEnd] = []
+    workers: list[WorkerFacts] = []
 
 
 Record = Start | Result | End

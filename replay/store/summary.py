@@ -242,6 +242,20 @@ class ReplicaTotals(Struct, kw_only=True):
     latency_p99_ms: float | None = None
 
 
+class WorkerFacts(Struct, kw_only=True):
+    """One sending process in one part of a run. Its clock is held against that of the run's own process."""
+
+    part: int = 0
+    worker: int
+    host: str
+    requests: int  # those that it was given
+    clock_offset_ms: float  # how far its system clock was ahead at the start
+    clock_drift_ms: float  # how much it then gained; both are corrected for
+    clock_uncertainty_ms: float  # of its corrected times
+    cpu_share: float | None = None
+    longest_stall_ms: float | None = None
+
+
 class TurnTotals(Struct):
     """Of the successful requests from turn `first` to turn `last` of their sessions."""
 
@@ -316,6 +330,7 @@ class Summary(Struct):
     replicas: list[ReplicaTotals] = []  # where there are several
     sessions: Sessions | None = None
     backlog: Queueing | None = None
+    workers: list[WorkerFacts] = []  # with --workers or --ray
     notes: list[str] = []
 
 

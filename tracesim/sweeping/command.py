@@ -19,7 +19,7 @@ _OF_SIMULATE = (
 )
 _OF_REPLAY = (
     "headers session_header model_map model tokenizer trust_remote_code dummy_weights hardware api timeout "
-    "warmup free_output"
+    "warmup free_output workers"
 )
 
 
