@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -57,9 +56,8 @@ def test_the_readme_lists_every_page():
         if examples(page)
     ],
 )
-def test_examples(page, samples, tmp_path, request):
-    """A page's blocks run in order in one folder, and its Python blocks share their names."""
-    shutil.copytree(samples, tmp_path / "data")
+def test_examples(page, tmp_path, request):
+    """A page's blocks run in order in one empty folder, and its Python blocks share their names."""
     program = "import subprocess\n" + "".join(
         code
         if language == "python"

@@ -1,4 +1,4 @@
-"""The logs of gateways and providers. docs/gateway-logs.md says how the captures were made."""
+"""The logs of gateways and providers. docs/code.md says how the captures were made."""
 
 import csv
 import gzip

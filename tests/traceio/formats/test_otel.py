@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. docs/gateway-logs.md says how the captures were made."""
+"""OpenTelemetry spans. docs/code.md says how the captures were made."""
 
 import json
 import random
