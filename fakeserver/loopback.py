@@ -118,6 +118,10 @@ class Loopback:
         """When each generation request had fully arrived, on the machine's `time.monotonic()` clock."""
         return self._call("arrivals")
 
+    def seeds(self) -> list[int]:
+        """Of the requests that had one, in arrival order. They tell requests apart at no cost."""
+        return self._call("seeds")
+
     def bodies(self) -> list[dict[str, Any]]:
         """The generation requests in arrival order. Needs `keep_bodies`."""
         return self._call("bodies")

@@ -40,6 +40,7 @@ class Asked(msgspec.Struct, gc=False):
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     cache_salt: str | None = None
+    seed: int | None = None
 
 
 decode_request = msgspec.json.Decoder(Asked).decode
@@ -85,6 +86,7 @@ def error(code: int, message: str) -> dict[str, Any]:
 class FakeServer:
     def __init__(self, settings: Setup) -> None:
         self.arrivals = array("d")
+        self.seeds = array("q")
         self.bodies: list[bytes] = []
         self.headers: list[dict[str, str]] = []
         self.paces: list[tuple[float, float]] = []
@@ -177,6 +179,8 @@ class FakeServer:
             request = decode_request(body)
         except msgspec.DecodeError as fault:
             return [(0.0, response(400, error(400, str(fault))))]
+        if request.seed is not None:
+            self.seeds.append(request.seed)
         if request.model not in (None, model, *self.settings.adapters):
             return [(0.0, response(404, error(404, f"The model `{request.model}` does not exist.")))]
         prompt = self.prompt_length(request)
@@ -259,6 +263,8 @@ class FakeServer:
             return response(200, None)
         if path == "/control/arrivals":
             return response(200, self.arrivals.tolist())
+        if path == "/control/seeds":
+            return response(200, self.seeds.tolist())
         if path == "/control/bodies":
             return response(200, [msgspec.Raw(body) for body in self.bodies])
         if path == "/control/headers":

@@ -28,8 +28,8 @@ from replay.sending.sender import INTERRUPTED, Halted, Sender, opening_burst
 from replay.store.records import End, Result
 from replay.store.summary import WorkerFacts
 from replay.workers import messages as say
+from replay.workers.channel import Channel
 from replay.workers.clocks import WINDOW, Offset
-from replay.workers.launch import Channel
 from replay.workers.worker import UNROUTED
 from traceio.common.display import note, progress
 from traceio.common.words import plural

@@ -5,13 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from replay.backends.delivery import Delivery
+from replay.workers.channel import Channel
 from traceio.common.errors import TraceError
 
 # A new interpreter, which imports nothing of the caller's. Ctrl-C is for the run's own process to answer.
@@ -25,16 +25,15 @@ serve(socket.socket(fileno=0))
 _ONE_THREAD = dict.fromkeys(("POLARS_MAX_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
-class Channel(NamedTuple):
-    socket: socket.socket
-    fate: Callable[[], str]  # how its worker ended, once the socket has closed
-    remote: bool = False
-
-
 @contextmanager
 def launched(delivery: Delivery, urls: Sequence[str]) -> Iterator[list[Channel]]:
     with ExitStack() as stack:
-        yield [_start(stack) for _ in range(delivery.workers or 1)]
+        if delivery.ray is None:
+            yield [_start(stack) for _ in range(delivery.workers or 1)]
+        else:
+            from replay.workers import on_ray
+
+            yield on_ray.start(stack, delivery.ray, delivery.workers, urls)
 
 
 def _start(stack: ExitStack) -> Channel:
