@@ -3,8 +3,8 @@
     python -m benchmarks.workers [one] [several] [--seconds 90] [--workers N] [--servers N]
 
 Each trial replays 5 s of synthetic Poisson arrivals against fresh loopback servers, one process each, which
-are the run's replicas. A request's seed names it, so lag is each request's own arrival at its server against its
-planned time, less the smallest such difference. The search starts at the target, and ends with its time.
+are the run's replicas. A request's seed names it, so lag is its own arrival at its server against its planned
+time, less the smallest such difference. The search starts at the target, and ends with its time.
 """
 
 from __future__ import annotations

@@ -34,14 +34,18 @@ def beside(out, options, **server):
 
 
 def test_a_run_that_loses_a_node_is_finished_on_the_other(ray_cluster, tmp_path):
-    journal, options = tmp_path / "journal.jsonl", {"ray": ray_cluster.address}
-    with ThreadPoolExecutor(1) as thread:
-        hanging = {number: {"fault": "hang"} for number in (8, 9)}
-        first = thread.submit(ray_cluster.call, beside, tmp_path, options, script=hanging)
-        wait_for(lambda: first.done() or (journal.exists() and journal.read_text().count('"result"') == 8))
+    journal, options = tmp_path / "journal.jsonl", {"ray": ray_cluster.address, "timeout": 90}
+
+    def cut_the_power():
+        wait_for(lambda: journal.exists() and journal.read_text().count('"result"') == 8)
         ray_cluster.kill(1)
+
+    with ThreadPoolExecutor(1) as thread:
+        cutting, hanging = thread.submit(cut_the_power), {number: {"fault": "hang"} for number in (8, 9)}
+        error, _ = ray_cluster.call(beside, tmp_path, options, script=hanging)
+    cutting.result()
     try:
-        assert "is gone: its process or its Ray node has ended." in first.result()[0]
+        assert "is gone: its process or its Ray node has ended." in error
         assert replay.load(tmp_path).summary["requests"]["ok"] == 8
         assert ray_cluster.call(beside, tmp_path, options | {"resume": True}) == (None, 10)
     finally:
