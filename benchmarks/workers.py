@@ -44,7 +44,7 @@ def holds(results: Results, rate: int, workers: int, servers: int) -> bool:
         trace = traceio.read(file, cache=False)
         trace = replace(trace, requests=trace.requests.with_columns(seed=pl.col("source_row").cast(pl.Int64)))
         engine, urls = Engine(tokenizer=f"{name}/none"), [server.url for server in fleet]
-        quiet = [].append
+        quiet = list[str]().append
         replay = Replay(
             trace, Settings(all=True), engine, urls, quiet, None, None, Delivery(workers=workers), quiet
         )
