@@ -15,7 +15,7 @@ from typing import Any
 
 import polars as pl
 
-from traceio import stored
+from traceio import copies, stored
 from traceio.common import cache
 from traceio.common.display import note
 from traceio.common.errors import TraceError
@@ -27,10 +27,8 @@ from traceio.ingest.watching import changed_while_read
 from traceio.trace import SCHEMA, Trace
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
-_READER_VERSION = 9
+_READER_VERSION = 10
 _NOTED_ROWS = 10
-# Every copy gets this file time, so that a later write shows without reading the whole copy.
-_UNTOUCHED_S = 1_700_000_000
 
 
 def read(
@@ -157,8 +155,8 @@ def _read_files(paths: list[Path], options: Options, use_cache: bool, run: Runne
 def _copied(paths: list[Path], name: str, options: Options, copy: Path | None, run: Runner) -> Trace:
     if copy is None:
         return _build(paths, name, options, None, run)
-    with suppress(OSError, TraceError, KeyError, TypeError, pl.exceptions.PolarsError):
-        return _open(copy)  # a missing or damaged copy is made again
+    with suppress(copies.NoCopy):
+        return copies.opened(copy)  # a missing or damaged copy is made again
     source = copy.name.partition("-")[0]
     cache.remove_unheld(path for path in copy.parent.glob(f"{source}-*.parquet") if path != copy)
     return _build(paths, name, options, copy, run)
@@ -184,10 +182,10 @@ def _steady_copy(path: Path, use_cache: bool) -> Path:
         source, stamp = cache.digest(str(path.resolve())), cache.stamp(path)
         copy = folder / f"{source}-{stamp}.parquet"
         cache.hold(copy)
-        if not copy.exists() or copy.stat().st_mtime != _UNTOUCHED_S:
+        if not copy.exists() or copy.stat().st_mtime != copies.UNTOUCHED_S:
             cache.remove_unheld(folder.glob(f"{source}-*.parquet"))
             with cache.scratch(folder) as scratch:
-                os.utime(shutil.copyfile(path, scratch / "copy"), (_UNTOUCHED_S, _UNTOUCHED_S))
+                os.utime(shutil.copyfile(path, scratch / "copy"), (copies.UNTOUCHED_S, copies.UNTOUCHED_S))
                 if cache.stamp(path) != stamp:
                     raise changed_while_read(path.name)
                 (scratch / "copy").replace(copy)
@@ -196,14 +194,6 @@ def _steady_copy(path: Path, use_cache: bool) -> Path:
         note(f"Cannot keep a copy of {path.name} ({error.strerror}). Leave it unchanged while it is in use.")
         return path
     return copy
-
-
-def _open(path: Path) -> Trace:
-    if not stored.is_small(path):
-        cache.hold(path)
-    if path.stat().st_mtime != _UNTOUCHED_S:
-        raise OSError("the copy has changed since it was written")
-    return stored.restore(stored.scan(path), stored.read_facts(path) or {})
 
 
 @functools.cache
@@ -244,9 +234,8 @@ def _build(inputs: Sequence[Any], name: str, options: Options, copy: Path | None
         build = Build(inputs, name, options, folder, run)
         if folder is None or not (copy or build.sorter.spilled):
             return stored.restore(pl.concat(build.windows()).lazy(), build.facts())
-        stored.write(written := folder() / "copy", build.windows(), build.facts, "none")
-        os.utime(written, (_UNTOUCHED_S, _UNTOUCHED_S))
-        return _open(written.replace(copy or _temporary_file()))
+        copies.write(written := folder() / "copy", build.windows(), build.facts)
+        return copies.move(written, copy or _temporary_file())
 
     if copy is not None:
         try:

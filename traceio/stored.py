@@ -33,7 +33,7 @@ CACHE_SCHEMA = pl.Schema(
 
 _KEY = "datasys_trace"
 _SMALL_BYTES = 4 << 20
-_GROUP_ROWS = 32_768  # whoever wants one row decodes its whole group
+GROUP_ROWS = 32_768  # whoever wants one row decodes its whole group
 
 
 def describe(trace: Trace) -> dict[str, Any]:
@@ -44,17 +44,13 @@ def describe(trace: Trace) -> dict[str, Any]:
     return facts | {"selected_by": sorted(trace.selected_by), "quality": dataclasses.asdict(trace.quality)}
 
 
-def write(
-    path: Path, frames: Iterable[pl.DataFrame], facts: Callable[[], dict[str, Any]], codec: str
-) -> None:
+def write(path: Path, frames: Iterable[pl.DataFrame], facts: Callable[[], dict[str, Any]]) -> None:
     """Write the frames in turn. `facts` is asked last, when all rows have been seen."""
     import pyarrow.parquet as pq
 
     tables = read_ahead(frame.to_arrow() for frame in frames)
     table, version = next(tables), 1
-    steps = ["source_row", "arrival"]
-    if codec != "none":  # packed ids take half the room and twice the time, both to write and to read
-        steps.append("block_ids.list.element")
+    steps = ["source_row", "arrival", "block_ids.list.element"]
     repetitive = [
         name for name in table.column_names if name not in (*steps, "id", "latency_s", "ttft_s", "body")
     ]
@@ -64,7 +60,7 @@ def write(
         pq.ParquetWriter(
             file,
             table.schema,
-            compression=codec,
+            compression="zstd",
             use_dictionary=repetitive,
             column_encoding=dict.fromkeys(steps, "DELTA_BINARY_PACKED"),
             write_statistics=["source_row", "arrival"],
@@ -73,7 +69,7 @@ def write(
         while table is not None:
             if table["id_scope"].null_count < len(table):
                 version = 2
-            writer.write_table(table, _GROUP_ROWS)
+            writer.write_table(table, GROUP_ROWS)
             table = next(tables, None)
         known = facts()
         version = 2 if known.get("derived") else version
@@ -97,15 +93,15 @@ def read_facts(path: Path) -> dict[str, Any] | None:
     return facts
 
 
-def is_small(path: Path) -> bool:
-    return path.stat().st_size <= _SMALL_BYTES
+def is_small(*paths: Path) -> bool:
+    return sum(path.stat().st_size for path in paths) <= _SMALL_BYTES
 
 
-def scan(path: Path) -> pl.LazyFrame:
-    """The file's rows. A small file is read at once, so that nothing that happens to it later matters."""
-    if is_small(path):
-        return pl.read_parquet(path.read_bytes()).lazy()
-    return pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+def scan(*paths: Path) -> pl.LazyFrame:
+    """The files' rows. Small files are read at once, so that nothing that happens to them later matters."""
+    if is_small(*paths):
+        return pl.concat(pl.read_parquet(path.read_bytes()) for path in paths).lazy()
+    return pl.scan_parquet([path.absolute() for path in paths], glob=False, hive_partitioning=False)
 
 
 def restore(rows: pl.LazyFrame, facts: dict[str, Any]) -> Trace:
@@ -192,6 +188,6 @@ def convert(trace: Trace, path: str | os.PathLike[str]) -> None:
                 yield frame
                 advance(len(frame))
 
-        write(partial, frames() if trace.num_requests else [rows.collect()], lambda: describe(trace), "zstd")
+        write(partial, frames() if trace.num_requests else [rows.collect()], lambda: describe(trace))
     if prompts:
         note(f"{path} keeps the prompts of {plural(prompts, 'request')}, in `body`. Share it with care.")

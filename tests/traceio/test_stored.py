@@ -1,6 +1,5 @@
 """The Parquet cache, converted files, and the commands that show them."""
 
-import errno
 import json
 import os
 import subprocess
@@ -13,9 +12,9 @@ from polars.testing import assert_frame_equal
 
 import traceio
 from tests.traceio.reader_rows import lines, mooncake, refusal, swiss, table, write
-from traceio import stored
+from traceio import copies, stored
 from traceio.cli import commandline, commands
-from traceio.ingest import building
+from traceio.ingest import building, ordering
 from traceio.trace import SCHEMA
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1.parquet"
@@ -44,7 +43,7 @@ def command(capsys):
 
 
 def files(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in folder.rglob("*.parquet") if path.is_file()]
 
 
 def test_a_second_read_parses_nothing(source, cache, monkeypatch):
@@ -53,7 +52,7 @@ def test_a_second_read_parses_nothing(source, cache, monkeypatch):
     second = traceio.read(source)
     assert_frame_equal(second.requests.collect(), first.requests.collect())
     assert (second.quality, second.fingerprint) == (first.quality, first.fingerprint)
-    assert [path.suffix for path in files(cache)] == [".parquet"]
+    assert len(files(cache)) == 1
 
 
 def test_a_change_of_the_same_size_and_time_is_noticed(source, cache):
@@ -91,15 +90,30 @@ def test_a_damaged_copy_is_made_again(source, cache, monkeypatch, damage, small_
     assert_frame_equal(table(source), expected)
 
 
-def test_a_full_disk_costs_only_the_copy(source, cache, monkeypatch, capsys):
-    def fill_up(path, *_):
-        path.write_bytes(b"PAR1")
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("small_bytes", [0, 1 << 20])
+@pytest.mark.parametrize("lost", ["00000.parquet", "00002.parquet", "facts.json"])
+def test_a_copy_that_lost_a_piece_is_made_again(tmp_path, cache, monkeypatch, lost, small_bytes):
+    monkeypatch.setattr(stored, "_SMALL_BYTES", small_bytes)
+    monkeypatch.setattr(ordering, "WINDOW_BYTES", 1)
+    source = write(tmp_path / "t.jsonl", [swiss(n) for n in (3, 1, 2)])
+    expected = table(source)
+    assert expected["source_row"].to_list() == [1, 2, 0] and len(files(cache)) == 3
+    (copy,) = (cache / "traces").iterdir()
+    (copy / lost).unlink()
+    assert_frame_equal(table(source), expected)
+    assert (copy / lost).exists() and list((cache / "traces").iterdir()) == [copy]
 
-    monkeypatch.setattr(stored, "write", fill_up)
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_costs_only_the_copy(source, cache, monkeypatch, capsys):
+    def fill_up(frame, path, write=copies._write_piece):
+        path.symlink_to("/dev/full")
+        return write(frame, path)
+
+    monkeypatch.setattr(copies, "_write_piece", fill_up)
     assert len(table(source)) == 2
     assert "No space left on device" in capsys.readouterr().err
-    assert files(cache) == []
+    assert not list((cache / "traces").iterdir())
 
 
 def test_an_unwritable_cache_costs_only_the_copy(source, cache, capsys):

@@ -51,6 +51,13 @@ class Threads:
                 yield from _in_threads(tasks, jobs)
 
 
+def beside_polars() -> Threads:
+    """For large tasks that polars itself spreads over cores: just enough at once to fill the gaps."""
+    import polars as pl
+
+    return Threads(min(max(pl.thread_pool_size() // 2, 1), 6))
+
+
 def _in_threads(
     tasks: Generator[Callable[[], Result], None, None], jobs: int
 ) -> Generator[Result, None, None]:

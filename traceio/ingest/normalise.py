@@ -22,6 +22,7 @@ from traceio.swissai.locate import SYNTHETIC_SUFFIX
 from traceio.values import blockcounts, coerce, parameters, vectors
 
 _NULL_WORD_BYTES = 8  # with spaces around it
+_FLOAT_BYTES = 60  # more than any program writes for a number with an exponent
 
 
 @dataclass
@@ -369,6 +370,8 @@ def _masked(users: pl.Series) -> pl.Series:
 
 def _rounded(ids: pl.Series) -> pl.Series:
     """Long numbers that a float or a spreadsheet has cut short, so that different ones may now be equal."""
+    if not ((ids.str.len_bytes() <= _FLOAT_BYTES) | ids.str.ends_with(".0")).any():
+        return pl.repeat(False, len(ids), eager=True)
     return ids.str.contains(r"^[0-9](?:\.[0-9]+[eE]\+?|[eE]\+)[0-9]{2}$|^[0-9]{16,}\.0$").fill_null(False)
 
 

@@ -11,19 +11,22 @@ so far, which keeps the runs few.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
 
+from traceio.common import machine
+from traceio.common.workers import beside_polars
 from traceio.links import UNIQUE_ID_BYTES
 from traceio.trace import DATED_FROM_NS, clock
 from traceio.values import arrays
 
-IN_MEMORY_BYTES = 800 << 20
+IN_MEMORY_BYTES = max(800 << 20, machine.memory_bytes() // 32)
 RUN_BYTES = 160 << 20
 PIECE_BYTES = 4 << 20
 WINDOW_BYTES = 32 << 20
@@ -42,6 +45,7 @@ class Sorter:
         self._held: list[pl.DataFrame] = []
         self._held_bytes = self._bytes = 0
         self._runs: list[Run] = []
+        self._run, self._sorting = beside_polars(), deque[Future[None]]()
         self._schema: dict[str, pl.DataType] = {}
         self._keys: list[pl.DataFrame] = []
         self._copies = pl.DataFrame(schema={"source_row": pl.Int64, "copy_of": pl.Int64})
@@ -52,10 +56,13 @@ class Sorter:
     @contextmanager
     def filling(self) -> Iterator[None]:
         """At the end no run is still being sorted, and a failure to write one has been raised."""
-        with ThreadPoolExecutor(1) as self._pool:
-            self._filled: Future[None] = self._pool.submit(lambda: None)
+        with ThreadPoolExecutor(self._run.jobs) as self._pool:
             yield
-            self._filled.result()
+            self._wait(0)
+
+    def _wait(self, unsorted: int) -> None:
+        while len(self._sorting) > unsorted:
+            self._sorting.popleft().result()
 
     def add(self, frame: pl.DataFrame, lean: bool = False) -> None:
         """`lean` is for rows that take far longer to parse than to write out."""
@@ -72,14 +79,14 @@ class Sorter:
         self._bytes += size
         self.rows += len(frame)
         if self._held_bytes >= self._scaled(RUN_BYTES):
-            self._filled.result()
+            self._wait((self._run.jobs or 1) - 1)
             held = self._sorted_held(self._scaled(PIECE_BYTES))
             pieces: Iterator[pl.DataFrame | Path] = held
             if (lean or self._bytes > IN_MEMORY_BYTES) and self._spill_folder:
                 stem, self.spilled = self._spill_folder() / str(len(self._runs)), True
                 pieces = (_put_away(piece, stem.with_suffix(f".{n}.arrow")) for n, piece in enumerate(held))
             self._runs.append(Run())
-            self._filled = self._pool.submit(self._runs[-1].extend, pieces)
+            self._sorting.append(self._pool.submit(self._runs[-1].extend, pieces))
 
     def _scaled(self, size: int) -> int:
         run = max(LEAN_RUN_BYTES, self._bytes // _LEAN_RUNS) if self._lean else RUN_BYTES
@@ -162,22 +169,24 @@ class Sorter:
     def _merged(self) -> Iterator[pl.DataFrame]:
         if not self._keys:
             return
-        keys = self._keys.pop()
         if not self._runs:
+            self._keys.clear()
             yield from self._sorted_held(WINDOW_BYTES)
             return
         if self._held:
             self._runs.append(Run(self._sorted_held(self._scaled(PIECE_BYTES))))
-        order = keys.sort("arrival", "run")["run"]
-        del keys
+        yield from self._run(self._merges(self._keys.pop().sort("arrival", "run")["run"]))
+
+    def _merges(self, order: pl.Series) -> Generator[Callable[[], pl.DataFrame], None, None]:
         step = max(1, min(WINDOW_BYTES, self._scaled(RUN_BYTES)) * self.rows // self._bytes)
         for start in range(0, self.rows, step):
             counts = order.slice(start, step).value_counts().sort("run")
             parts = [part for run, count in counts.iter_rows() for part in _take(self._runs[run], count)]
-            window = pl.concat(
-                [pl.DataFrame(schema=self._schema), *parts], how="diagonal_relaxed", rechunk=True
-            )
-            yield window.sort("arrival", maintain_order=True)
+            yield partial(_window, [pl.DataFrame(schema=self._schema), *parts])
+
+
+def _window(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat(parts, how="diagonal_relaxed", rechunk=True).sort("arrival", maintain_order=True)
 
 
 def _sorted(frame: pl.DataFrame, step: int) -> Iterator[pl.DataFrame]:

@@ -124,7 +124,9 @@ class Origins:
                 self._scopes, _KEYS, "left", nulls_equal=True, maintain_order="left"
             )
             scope = pl.lit(keys["scope"])
-        return rows.with_columns(pl.col("id").fill_null(pl.col("source_row").cast(pl.String)), id_scope=scope)
+        if rows["id"].has_nulls():
+            rows = rows.with_columns(pl.col("id").fill_null(pl.col("source_row").cast(pl.String)))
+        return rows.with_columns(id_scope=scope)
 
 
 def _digests(frame: pl.DataFrame) -> pl.DataFrame:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +11,8 @@ from typing import Any
 
 import polars as pl
 
-from traceio import stored
+from traceio import copies, stored
+from traceio.common import machine
 from traceio.common.errors import TraceError
 from traceio.formats.record import kept_role
 from traceio.ingest.ordering import Sorter
@@ -27,10 +26,7 @@ _LATE = ("requests", "_stored", "_selected_from")
 
 
 def most_sorted_rows() -> int:
-    memory = 16 << 30
-    with suppress(AttributeError, ValueError):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(memory // _BYTES_A_ROW, 2**32 - 2)  # polars counts rows in 32 bits
+    return min(machine.memory_bytes() // _BYTES_A_ROW, 2**32 - 2)  # polars counts rows in 32 bits
 
 
 @dataclass(frozen=True)
@@ -173,8 +169,8 @@ class ScannedTrace(Trace):
             facts = stored.describe(self._blank)
             if not sorter.rows:
                 return stored.restore(pl.LazyFrame(schema=scan.schema), facts)
-            stored.write(path := self._sorting.new_file(), windows(), lambda: facts, "none")
-        return stored.restore(stored.scan(path), facts)
+            copies.write(path := self._sorting.new_file(), windows(), lambda: facts)
+        return copies.opened(path)
 
 
 def scanned(

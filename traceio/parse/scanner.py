@@ -23,6 +23,7 @@ _QUOTE, _ESCAPE, _COMMA, _COLON, _MINUS, _PLUS, _POINT, _ZERO, _SPACE, _TAB, _CR
 _LIST, _END_LIST, _OBJECT, _END_OBJECT, _E, _U = b"[]{}eu"
 _NULL, _TRUE, _FALSE = (int.from_bytes(name, "little") for name in (b"null", b"true", b"false"))
 _ESCAPES = tuple(b'"\\/bfnrt')
+_INLINE_BYTES = 12  # a text of no more lies in its view
 _MAX_DEPTH = 60
 _ODD = -1
 
@@ -41,9 +42,16 @@ class Found(NamedTuple):
     """By slot, then by the lines that were taken."""
 
     kinds: np.ndarray  # 0 where the key is absent
-    starts: np.ndarray  # of the text: inside the quotes of a STRING
-    ends: np.ndarray
+    views: np.ndarray  # Arrow's two words for the text, which is inside the quotes of a STRING
     values: np.ndarray  # of an INTEGER
+
+
+class Packed(NamedTuple):
+    """The texts that are too long for their views, in two buffers."""
+
+    texts: tuple[np.ndarray, np.ndarray]
+    sizes: np.ndarray  # by buffer: how much is filled
+    buffers: np.ndarray  # by slot: which one takes its texts
 
 
 @step
@@ -242,7 +250,8 @@ def _line(
             if cells.kinds[place]:  # the key stands twice
                 return _ODD, total
             cells.kinds[place], cells.values[place] = kind, value
-            cells.starts[place], cells.ends[place] = start + (kind == STRING), at - (kind == STRING)
+            cells.views[slot, row, 0] = start + (kind == STRING)  # its span, until the line is packed
+            cells.views[slot, row, 1] = at - (kind == STRING)
         at = _past_space(data, at)
         if kind != OBJECT or _byte(data, at) == _END_OBJECT:
             while _byte(data, at) == _END_OBJECT:
@@ -264,15 +273,46 @@ def _line(
         at = _past_space(data, at + 1)
 
 
+@step
+def _first(letters: int, count: int) -> int:
+    return letters if count == 8 else letters & ((1 << 8 * count) - 1)
+
+
+@step
+def _pack(data: np.ndarray, cells: Found, row: int, packed: Packed) -> None:
+    """Turn a row's spans into views, while its line is still in the processor's cache."""
+    for slot in range(len(cells.kinds)):
+        at, kind = cells.views[slot, row, 0], cells.kinds[slot, row]
+        size = cells.views[slot, row, 1] - at
+        if kind <= NULL or kind == IDS:
+            at = size = 0
+        cells.views[slot, row, 0] = size | _first(word(data, at), min(size, 4)) << 32
+        if size <= _INLINE_BYTES:
+            cells.views[slot, row, 1] = _first(word(data, at + 4), max(size - 4, 0))
+            continue
+        buffer = packed.buffers[slot]
+        texts, to = packed.texts[1] if buffer else packed.texts[0], packed.sizes[buffer]
+        for done in range(0, size, PADDING):
+            copy(data, at + done, texts, to + done)
+        cells.views[slot, row, 1], packed.sizes[buffer] = to << 32, to + size
+
+
 @kernel
 def scan(
-    data: np.ndarray, expected: Expected, cells: Found, ids: np.ndarray, id_ends: np.ndarray, ends: np.ndarray
+    data: np.ndarray,
+    expected: Expected,
+    cells: Found,
+    packed: Packed,
+    ids: np.ndarray,
+    id_ends: np.ndarray,
+    ends: np.ndarray,
 ) -> int:
     """How many lines were taken. `ends` gets the end of every line, negated for an odd one."""
     at = row = 0
     for line in range(len(ends)):
         end, total = _line(data, _past_space(data, at), expected, cells, row, ids, id_ends[row])
         if end != _ODD and _byte(data, end) == _LF:
+            _pack(data, cells, row, packed)
             row += 1
             at, ends[line], id_ends[row] = end + 1, end + 1, total
             continue
@@ -283,12 +323,3 @@ def scan(
         at += 1
         ends[line] = -at
     return row
-
-
-@kernel
-def pack(data: np.ndarray, starts: np.ndarray, offsets: np.ndarray, packed: np.ndarray) -> None:
-    """Lay texts end to end."""
-    for row in range(len(starts)):
-        ahead = starts[row] - offsets[row]
-        for to in range(offsets[row], offsets[row + 1], PADDING):
-            copy(data, to + ahead, packed, to)

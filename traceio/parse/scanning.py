@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from traceio.common.jit import announce
+from traceio.formats.record import TIMES
 from traceio.parse import scanner
 from traceio.parse.batch import Batch
 from traceio.parse.jsonkeys import Field, Keys, is_numeric
@@ -18,6 +19,9 @@ from traceio.parse.wide import PADDING
 from traceio.values import arrays, coerce, vectors
 
 _SCALAR = NULL | TEXT | INTEGER | DECIMAL | OTHER_SCALAR | STRING
+
+# No row keeps these texts, so they are packed apart from those that stay in memory.
+_SHORT_LIVED = (*TIMES, "ok", "parameters")
 
 announce(scanner.scan, "Compiling the JSON scanner, which happens once.")
 
@@ -31,15 +35,23 @@ class Scan:
         self._data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
         self._expected, lines = _expected(keys.fields), sum(len(block.numbers) for block in blocks)
         shape = self._expected.slots.max() + 1, lines
-        kinds = np.uint16, np.int32, np.int32, np.int64
-        self._cells = scanner.Found(*(np.zeros(shape, kind) for kind in kinds))
+        self._cells = scanner.Found(
+            np.zeros(shape, np.uint16), np.empty((*shape, 2), np.int64), np.zeros(shape, np.int64)
+        )
         # Memory that is never written to is not taken.
+        stored = (field for field, slot in zip(keys.fields, self._expected.slots, strict=False) if slot >= 0)
+        self._packed = scanner.Packed(
+            (np.empty(len(self._data), np.uint8), np.empty(len(self._data), np.uint8)),
+            np.zeros(2, np.int64),
+            np.array([field.role in _SHORT_LIVED for field in stored], np.int64),
+        )
         self._ids = np.empty(self._size // 2 if (self._expected.kinds & IDS).any() else 0, np.int64)
         self._id_ends, self._ends = np.zeros(lines + 1, np.int64), np.empty(lines, np.int64)
         self._rows = scanner.scan(
-            self._data, self._expected, self._cells, self._ids, self._id_ends, self._ends
+            self._data, self._expected, self._cells, self._packed, self._ids, self._id_ends, self._ends
         )
         self._ids.resize(self._id_ends[self._rows], refcheck=False)
+        self._packed.texts[0].resize(self._packed.sizes[0], refcheck=False)
         self.odd = np.flatnonzero(self._ends < 0)
 
     def is_utf8(self) -> bool:
@@ -62,18 +74,14 @@ class Scan:
         return Batch(self._keys.columns(self._column), pl.Series(np.flatnonzero(self._ends > 0)), self._size)
 
     def _column(self, field: int, role: str) -> pl.Series:
-        kinds, starts, ends, values = (
-            part[self._expected.slots[field], : self._rows] for part in self._cells
-        )
+        slot = self._expected.slots[field]
+        kinds, views, values = (part[slot, : self._rows] for part in self._cells)
         found, known = np.bitwise_or.reduce(kinds) & ~np.uint16(NULL), kinds > NULL
         if found == IDS:
             return arrays.lists(self._ids, self._id_ends[: self._rows + 1], known)
         if found == INTEGER and is_numeric(role):
             return arrays.integers(values.copy(), known)
-        offsets = np.zeros(len(kinds) + 1, np.int64)
-        np.cumsum((ends - starts) * known, out=offsets[1:])
-        scanner.pack(self._data, starts, offsets, packed := np.empty(offsets[-1] + PADDING, np.uint8))
-        texts = arrays.texts(packed, offsets, known)
+        texts = arrays.viewed(self._packed.texts[self._packed.buffers[slot]], views.copy(), known)
         if found & DECIMAL:
             spelled = texts.cast(pl.Float64, strict=False).cast(pl.String)
             texts = spelled.zip_with(pl.Series(kinds == DECIMAL), texts)

@@ -66,7 +66,7 @@ def bucketize(
         raise TraceError(f"{trace.name} has no request left. Widen the selection.")
     with replacing(out) as partial:
         work = _Bucketing(trace, _usable(tokenizer, trust_remote_code), int(size), thinking)
-        stored.write(partial, work.frames(), work.facts, "zstd")
+        stored.write(partial, work.frames(), work.facts)
     result = read(out, cache=False)
     for text in work.notes():
         note(text)

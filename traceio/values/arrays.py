@@ -14,6 +14,16 @@ def text_buffers(column: pl.Series) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(array.buffers()[2], np.uint8), offsets
 
 
+def text_spans(column: pl.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Bytes, and a row for each text: its size and, if that is over 12, its start. Seldom a copy."""
+    array = column.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
+    if len(array.buffers()) != 3:
+        data, offsets = text_buffers(column)
+        return data, np.column_stack([np.diff(offsets), offsets[:-1]])
+    views = np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), array.offset * 16)
+    return np.frombuffer(array.buffers()[2], np.uint8), views.reshape(-1, 4)[:, ::3].astype(np.int64)
+
+
 def items(column: pl.Series) -> pl.Series:
     """Those of a column of lists, end to end."""
     return pl.Series(column.to_arrow().flatten())
@@ -25,6 +35,11 @@ def integers(values: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
 
 def texts(data: np.ndarray | bytes, offsets: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
     return pl.Series(_array(pa.large_string(), len(offsets) - 1, known, offsets, data))
+
+
+def viewed(data: np.ndarray, views: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
+    """Texts in the form that polars itself has, so that nothing is copied."""
+    return pl.Series(_array(pa.string_view(), len(views), known, views, data))
 
 
 def lists(values: np.ndarray, offsets: np.ndarray, known: np.ndarray | None = None) -> pl.Series:

@@ -46,7 +46,7 @@ def complete(source: pl.Series, fast: pl.Series, plain: Callable[[Any], Any], dt
 
 def distinct(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
     """The distinct texts, and where each of `texts` stands among them."""
-    encoded = texts.to_arrow().dictionary_encode()
+    encoded = texts.to_arrow(compat_level=pl.CompatLevel.newest()).dictionary_encode()
     return pl.Series(encoded.dictionary), pl.Series(encoded.indices)
 
 

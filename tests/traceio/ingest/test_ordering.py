@@ -28,7 +28,7 @@ def test_a_nested_log_is_sorted_on_disk_in_small_runs_and_reads_the_same(tmp_pat
 
     def add(self, frame: pl.DataFrame, lean, add=ordering.Sorter.add):
         add(self, frame, lean)
-        self._filled.result()
+        self._wait(0)
         sorted_rows = sum(len(p) for run in self._runs for p in run if isinstance(p, pl.DataFrame))
         held.append(sorted_rows + sum(map(len, self._held)))
 
