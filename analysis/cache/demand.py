@@ -221,7 +221,7 @@ class Demand:
             frame = frame.with_columns(self.columns(*wanted))
         kept = Rows.of(replace(self.trace, requests=frame[self.warmup :].lazy()), by).keep(*needs)
         unscored = {"no block ids": self.without_ids, "warm-up": self.warmup}
-        return replace(kept, left_out={**unscored, **kept.left_out})
+        return replace(kept, left_earlier=unscored)
 
     @cached_property
     def _scored(self) -> Kept:

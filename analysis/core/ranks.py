@@ -9,20 +9,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import polars as pl
 
-from analysis.core import distribution
+from analysis.core import binning, distribution
 from analysis.core.measures import PERCENTS, aggregate, over
 from analysis.core.stream import Keys, Stream, Sum, merging
 
-MOST_SPLIT = 2_000_000  # the bins that one later pass aims to make
-_SHIFT, _GROUPED_SHIFT = 42, 50  # 1,024 bins to a doubling, and 4
+MOST_SPLIT = 4_000_000  # the bins that one later pass aims to make
+_GROUPED_SHIFT = 50  # 4 bins to a doubling
 _BIN, _N, _LOW, _HIGH, _SUM, _VALUE = map(pl.col, ("_bin", "_n", "_low", "_high", "_sum", "_value"))
-_BINS = pl.Schema(
-    {"_bin": pl.Int64, "_n": pl.Int64, "_low": pl.Float64, "_high": pl.Float64, "_sum": pl.Float64}
+_COUNTED = (
+    pl.len().cast(pl.Int64).alias("_n"),
+    _VALUE.min().alias("_low"),
+    _VALUE.max().alias("_high"),
+    _VALUE.sum().alias("_sum"),
 )
 _MERGED = _N.sum(), _LOW.min(), _HIGH.max(), _SUM.sum()
 _KNOWN = _N * _BIN.is_not_null()  # the bin of unknown values is null
@@ -64,93 +67,88 @@ def _refined(
     stream: Stream, keys: Keys, values: Sequence[pl.Expr], wanted: Callable[[Sequence[str]], pl.Expr]
 ) -> tuple[list[str], list[pl.DataFrame]]:
     """The keys' names, and each value's bins in order, of which the `wanted` hold one distinct value."""
-    names = stream.blank().select(keys).collect_schema().names()
-    shift = _GROUPED_SHIFT if keys else _SHIFT
-    tables = _pass(stream, keys, names, values, shift, [None] * len(values), shift)
+    blank = stream.blank()
+    names = blank.select(keys).collect_schema().names()
+    whole = [blank.select(value).collect_schema().dtypes()[0].is_integer() for value in values]
+    values = [
+        value.cast(pl.Int64 if whole[at] else pl.Float64).alias(f"_value{at}")
+        for at, value in enumerate(values)
+    ]
+    shift = _GROUPED_SHIFT if keys else binning.SHIFT
+    tables = _Pass(keys, names, values, shift).over(stream)
     while True:
         tables = [table.sort("_low", nulls_last=True) for table in tables]
         marks = [t.select((wanted(names) & (_LOW < _HIGH)).fill_null(False)).to_series() for t in tables]
         opened = {at: tables[at].filter(mark) for at, mark in enumerate(marks) if mark.any()}
         if not opened:
             return names, tables
-        rows, bins = sum(t["_n"].sum() for t in opened.values()), sum(map(len, opened.values()))
-        finer = 0 if rows <= MOST_SPLIT else max(0, shift - max(4, int(math.log2(MOST_SPLIT / bins))))
-        split = _pass(stream, keys, names, [values[at] for at in opened], finer, [*opened.values()], shift)
+        distinct = sum(_most_distinct(table, whole[at]) for at, table in opened.items())
+        bits = max(4, int(math.log2(MOST_SPLIT / sum(map(len, opened.values())))))
+        finer = 0 if distinct <= MOST_SPLIT else max(0, shift - bits)
+        within = [table.select(*names, "_bin", "_low") for table in opened.values()]
+        split = _Pass(keys, names, [values[at] for at in opened], finer, within, shift).over(stream)
         for at, table in zip(opened, split, strict=True):
             tables[at] = pl.concat([tables[at].filter(~marks[at]), table])
         shift = finer
 
 
-def _pass(
-    stream: Stream,
-    keys: Keys,
-    names: list[str],
-    values: Sequence[pl.Expr],
-    shift: int,
-    within: Sequence[pl.DataFrame | None],
-    their_shift: int,
-) -> list[pl.DataFrame]:
-    # -0.0 has the sign bit.
-    values = [value.cast(pl.Float64).abs().alias(f"_value{at}") for at, value in enumerate(values)]
-    task = partial(_part, keys, names, values, shift, within, their_shift)
-    sums = [_sum(names) for _ in values]
-    with closing(stream.map(task, *keys, *values)) as parts:
-        for tables in parts:
-            for total, table in zip(sums, tables, strict=True):
+def _most_distinct(bins: pl.DataFrame, whole_numbers: bool) -> float:
+    return float(bins.select((pl.min_horizontal(_N, _HIGH - _LOW + 1) if whole_numbers else _N).sum()).item())
+
+
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    """Puts each value in bins, by group. A bin's number is the float without its last `shift` bits."""
+
+    keys: Keys
+    names: list[str]  # of the keys
+    values: Sequence[pl.Expr]
+    shift: int
+    within: Sequence[pl.DataFrame] = ()  # after the first pass: each value's bins that are to be split
+    their_shift: int = 0
+
+    def over(self, stream: Stream) -> list[pl.DataFrame]:
+        sums = self._sums()
+        with closing(stream.map(self.part, *self.keys, *self.values)) as parts:
+            for tables in parts:
+                for total, table in zip(sums, tables, strict=True):
+                    total.add(table)
+        return [total.total() for total in sums]
+
+    def part(self, frames: Iterator[pl.LazyFrame]) -> list[pl.DataFrame]:
+        slices = (frame.select(*self.keys, *self.values).collect(engine="in-memory") for frame in frames)
+        if not (self.names or self.within):
+            return _histograms(slices, len(self.values))
+        sums = self._sums()
+        for data in slices:
+            columns = data.get_columns()[len(self.names) :]
+            queries = [self._binned(data, column, at) for at, column in enumerate(columns)]
+            for total, table in zip(sums, pl.collect_all(queries), strict=True):
                 total.add(table)
-    return [total.total() for total in sums]
+        return [total.total() for total in sums]
 
+    def _sums(self) -> list[Sum]:
+        return [Sum(partial(merging, [*self.names, "_bin"], _MERGED)) for _ in self.values]
 
-def _sum(names: Sequence[str]) -> Sum:
-    return Sum(partial(merging, [*names, "_bin"], _MERGED))
-
-
-def _part(
-    keys: Keys,
-    names: list[str],
-    values: Sequence[pl.Expr],
-    shift: int,
-    within: Sequence[pl.DataFrame | None],
-    their_shift: int,
-    frames: Iterator[pl.LazyFrame],
-) -> list[pl.DataFrame]:
-    sums = [_sum(names) for _ in values]
-    for frame in frames:
-        data = frame.select(*keys, *values).collect()
-        for at, (total, bins) in enumerate(zip(sums, within, strict=True)):
-            rows = data.select(*names, _value=f"_value{at}")
-            if bins is not None:
-                total.add(_grouped(_inside(rows, names, bins, their_shift), names, shift))
-            else:
-                total.add(_grouped(rows.lazy(), names, shift) if names else _compiled(rows["_value"]))
-    return [total.total() for total in sums]
+    def _binned(self, data: pl.DataFrame, column: pl.Series, at: int) -> pl.LazyFrame:
+        if self.names:
+            value = pl.col(column.name).cast(pl.Float64).abs()  # -0.0 has the sign bit
+            rows = data.lazy().select(*self.names, _value=value)
+        else:
+            rows = pl.LazyFrame({"_value": binning.near(column, self.within[at]["_low"])})
+        if self.within and (self.names or self.their_shift < binning.SHIFT):
+            rows = rows.with_columns(_bin(self.their_shift))
+            rows = rows.join(self.within[at].lazy(), [*self.names, "_bin"], "semi", nulls_equal=True)
+        return rows.group_by(*self.names, _bin(self.shift)).agg(_COUNTED)
 
 
 def _bin(shift: int) -> pl.Expr:
     return (_VALUE.reinterpret(dtype=pl.Int64) // 2**shift).alias("_bin")
 
 
-def _inside(rows: pl.DataFrame, names: list[str], bins: pl.DataFrame, shift: int) -> pl.LazyFrame:
-    if not names:  # a look-up table leaves few rows for the join
-        near = np.zeros(1 << (63 - _SHIFT), np.bool_)
-        near[bins["_low"].to_numpy().view(np.int64) >> _SHIFT] = True
-        values = rows["_value"].drop_nulls().to_numpy()
-        rows = pl.DataFrame({"_value": values[near[values.view(np.int64) >> _SHIFT]]})
-    return rows.lazy().with_columns(_bin(shift)).join(bins.lazy(), [*names, "_bin"], "semi", nulls_equal=True)
-
-
-def _grouped(rows: pl.LazyFrame, names: list[str], shift: int) -> pl.DataFrame:
-    counted = pl.len().cast(pl.Int64)
-    groups = rows.group_by(*names, _bin(shift))
-    return groups.agg(_n=counted, _low=_VALUE.min(), _high=_VALUE.max(), _sum=_VALUE.sum()).collect()
-
-
-def _compiled(values: pl.Series) -> pl.DataFrame:
-    from analysis.core.binning import binned
-
-    known = values.drop_nulls().to_numpy().view()
-    known.flags.writeable = False  # so that one compiled kernel serves
-    bins, table = binned(known, _SHIFT)
-    found = pl.DataFrame([bins, table[:, 0].astype(np.int64), *table.T[1:]], _BINS, orient="col")
-    unknown = pl.DataFrame([(None, values.null_count(), None, None, 0.0)], _BINS, orient="row")
-    return pl.concat([found, unknown])
+def _histograms(slices: Iterator[pl.DataFrame], count: int) -> list[pl.DataFrame]:
+    histograms = [binning.Histogram() for _ in range(count)]
+    for data in slices:
+        for histogram, column in zip(histograms, data, strict=True):
+            histogram.add(column)
+    return [histogram.bins() for histogram in histograms]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -13,7 +14,7 @@ import polars as pl
 
 from analysis.core import labels
 from analysis.core.measures import ARRIVAL, NS, aggregate, count, partition, percentiles
-from analysis.core.stream import Keys, Stream, TooManyLines
+from analysis.core.stream import Deferred, Keys, Stream, TooManyLines
 from analysis.core.table import Table
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
@@ -136,12 +137,8 @@ class Rows:
             tallies.append((passing & ~condition.fill_null(False)).sum().alias(reason))
             passing = passing & condition.fill_null(False)
         passed = (passing & if_trace(True)).sum().alias("_used")
-        counts = self.stream.add_up(self.series, count("_all"), passed, *tallies).collect()
-        left_out = {reason: int(counts[reason].sum()) for reason in merged}
-        last = (pl.col(key).eq_missing(labels.OTHERS) for key in self.series if labels.is_label(key))
-        order = counts.sort(*last, -pl.col("_used").cast(pl.Int64), -pl.col("_all"), *self.series)
-        used = int(counts["_used"].sum())
-        return Kept(self, self.stream.filter(passing), used, left_out, order.select(self.series))
+        counts = Deferred(self.stream, self.series, [count("_all"), passed, *tallies])
+        return Kept(self, replace(self.stream.filter(passing), rider=counts), counts)
 
     def _in_periods(self, period: str) -> Rows:
         if period == "period":
@@ -219,9 +216,25 @@ class Kept:
 
     rows: Rows
     stream: Stream
-    used: int
-    left_out: dict[str, int]
-    order: pl.DataFrame  # the series, those with the most used rows first
+    counts: Deferred  # by series: `_all`, `_used`, and the rows left out for each reason
+    left_earlier: Mapping[str, int] = field(default_factory=dict)  # which `rows` no longer has
+
+    @cached_property
+    def used(self) -> int:
+        return int(self.counts.result()["_used"].sum())
+
+    @cached_property
+    def left_out(self) -> dict[str, int]:
+        reasons = self.counts.result().drop(*self.rows.series, "_all", "_used")
+        return {**self.left_earlier, **{reason.name: int(reason.sum()) for reason in reasons}}
+
+    @cached_property
+    def order(self) -> pl.DataFrame:
+        """The series, those with the most used rows first."""
+        series = self.rows.series
+        last = (pl.col(key).eq_missing(labels.OTHERS) for key in series if labels.is_label(key))
+        busiest = -pl.col("_used").cast(pl.Int64), -pl.col("_all")
+        return self.counts.result().sort(*last, *busiest, *series).select(series)
 
     @property
     def frame(self) -> pl.LazyFrame:

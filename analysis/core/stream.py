@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ Merge = Callable[[pl.DataFrame], pl.DataFrame]
 
 MOST_LINES = 5_000_000  # of a result that is added up from parts
 _SELDOM_MERGED = 200_000
+_WIDE = pl.selectors.by_dtype(pl.get_index_type()).cast(pl.Int64)  # polars counts in 32 bits
 
 
 class TooManyLines(Exception):
@@ -37,6 +39,7 @@ class Stream:
     steps: tuple[Step, ...] = ()
     start: int | None = None
     end: int | None = None
+    rider: Deferred | None = None  # sums that the first whole pass takes on its way
 
     @property
     def scan(self) -> RowScan | None:
@@ -51,7 +54,8 @@ class Stream:
         return replace(self, steps=(*self.steps, (None, condition)))
 
     def between(self, start: int, end: int) -> Stream:
-        return replace(self.filter(ARRIVAL.is_between(start, end, "left")), start=start, end=end)
+        inside = self.filter(ARRIVAL.is_between(start, end, "left"))
+        return replace(inside, start=start, end=end, rider=None)
 
     def whole(self) -> pl.LazyFrame:
         """All rows in arrival order. A source that is read in place is sorted for this, or refuses."""
@@ -67,13 +71,30 @@ class Stream:
         """What `reduce` makes of no rows, and then of each part's. They have the columns that are `used`."""
         scan = self.scan
         assert scan
+        steps, names = self._needed(used)
+        task = partial(_reduced, reduce, steps)
+        yield reduce(iter([self.blank()]))
+        if not self.rider or self.rider.found is not None:
+            yield from scan.map(task, names)
+            return
+        adding = self.rider.stream._adding(self.rider.keys, self.rider.sums)
+        steps, more = self.rider.stream._needed(adding.used)
+        total = Sum(adding.merge)
+        total.add(adding(iter([self.rider.stream.blank()])))
+        with closing(scan.map(partial(_with_rider, task, steps, adding), names | more)) as parts:
+            for result, sums in parts:
+                total.add(sums)
+                yield result
+        self.rider.found = _narrowed(total.total().lazy()).collect()
+
+    def _needed(self, used: Iterable[str | pl.Expr]) -> tuple[list[Step], set[str]]:
+        """The steps and the source's columns that it takes to have those `used`."""
         names, steps = _names(used), list[Step]()
         for name, value in reversed(self.steps):
             if name is None or name in names:
                 names = names - {name} | _names([value])
                 steps.insert(0, (name, value))
-        yield reduce(iter([self.blank()]))
-        yield from scan.map(partial(_reduced, reduce, steps), names)
+        return steps, names
 
     def add_up(
         self, keys: Keys, *sums: pl.Expr, least: Sequence[pl.Expr] = (), most: Sequence[pl.Expr] = ()
@@ -87,14 +108,18 @@ class Stream:
     def added(
         self, keys: Keys, *sums: pl.Expr, least: Sequence[pl.Expr] = (), most: Sequence[pl.Expr] = ()
     ) -> pl.DataFrame:
+        adding = self._adding(keys, sums, least, most)
+        with closing(self.map(adding, *adding.used)) as parts:
+            return _narrowed(Sum(adding.merge).of(parts).lazy()).collect()
+
+    def _adding(
+        self, keys: Keys, sums: Sequence[pl.Expr], least: Sequence[pl.Expr] = (), most: Sequence[pl.Expr] = ()
+    ) -> _Adding:
         values = (*sums, *least, *most)
         names = aggregate(self.blank(), keys, *values).collect_schema().names()
         ways = [_sum] * len(sums) + [pl.Expr.min] * len(least) + [pl.Expr.max] * len(most)
         merges = [way(pl.col(name)) for way, name in zip(ways, names[len(keys) :], strict=True)]
-        merge = partial(merging, names[: len(keys)], merges)
-        parts = self.map(partial(_aggregated, keys, values, merge), *keys, *values)
-        with closing(parts):
-            return _narrowed(Sum(merge).of(parts).lazy()).collect()
+        return _Adding(keys, values, partial(merging, names[: len(keys)], merges))
 
     def span(self) -> tuple[Any, Any]:
         """The first and last arrival in ns, which are None if there is none."""
@@ -108,11 +133,46 @@ class Stream:
         if not (scan := self.scan):
             counts = self.whole().select(pl.col(columns).count()).collect(engine="streaming")
             return [name for name in columns if counts[name][0]]
-        possible, found = [name for name in columns if name in scan.filled], set[str]()
+        possible = [name for name in columns if name in scan.filled]
+        found = {name for name in possible if not self.steps and scan.surely_holds(name)}
         with closing(self.map(partial(_filled, possible), *possible)) as parts:
             while len(found) < len(possible) and (some := next(parts, None)) is not None:
                 found |= some
         return [name for name in columns if name in found]
+
+
+@dataclass(eq=False)
+class Deferred:
+    """An `add_up` that is put off, so that it can share a pass with other work."""
+
+    stream: Stream
+    keys: Keys
+    sums: Sequence[pl.Expr]
+    found: pl.DataFrame | None = None
+
+    def result(self) -> pl.DataFrame:
+        if self.found is None:
+            self.found = self.stream.add_up(self.keys, *self.sums).collect()
+        return self.found
+
+
+@dataclass(frozen=True, eq=False)
+class _Adding:
+    """The task of `add_up`."""
+
+    keys: Keys
+    values: Sequence[pl.Expr]
+    merge: Merge
+
+    @property
+    def used(self) -> Keys:
+        return [*self.keys, *self.values]
+
+    def __call__(self, rows: Iterator[pl.LazyFrame]) -> pl.DataFrame:
+        return Sum(self.merge).of(map(self.of, rows))
+
+    def of(self, rows: pl.LazyFrame) -> pl.DataFrame:
+        return aggregate(rows, self.keys, *self.values).with_columns(_WIDE).collect(engine="in-memory")
 
 
 class Sum:
@@ -160,11 +220,22 @@ def _reduced(
     return reduce(_stepped(frame.lazy(), steps) for frame in frames)
 
 
-def _aggregated(
-    keys: Keys, values: Sequence[pl.Expr], merge: Merge, rows: Iterator[pl.LazyFrame]
-) -> pl.DataFrame:
-    wide = pl.selectors.by_dtype(pl.get_index_type()).cast(pl.Int64)  # polars counts in 32 bits
-    return Sum(merge).of(aggregate(some, keys, *values).with_columns(wide).collect() for some in rows)
+def _with_rider(
+    task: Callable[[Iterator[pl.DataFrame]], Result],
+    steps: Sequence[Step],
+    adding: _Adding,
+    frames: Iterator[pl.DataFrame],
+) -> tuple[Result, pl.DataFrame]:
+    total = Sum(adding.merge)
+
+    def counted() -> Iterator[pl.DataFrame]:
+        for frame in frames:
+            total.add(adding.of(_stepped(frame.lazy(), steps)))
+            yield frame
+
+    result = task(passing := counted())
+    deque(passing, 0)  # the task may have stopped early
+    return result, total.total()
 
 
 def _filled(columns: Sequence[str], rows: Iterator[pl.LazyFrame]) -> set[str]:

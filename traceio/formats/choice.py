@@ -50,7 +50,7 @@ class _Head:
         return self.terms(name)[0] in self.names
 
     def values(self, *names: str | None) -> list[Any]:
-        cells = (row.get(name) for name in names if name for row in self.rows)
+        cells = (row.get(name) for name in names if name and name in self.names for row in self.rows)
         return [cell for cell in cells if not coerce.is_missing(cell)]
 
     def proven(self, proof: Callable[[str], str | None], *names: str | None) -> str | None:

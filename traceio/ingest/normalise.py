@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -63,9 +63,7 @@ class Normaliser:
             for role in COUNTS
             if role in raw
         )
-        if "cached_tokens" in frame and "input_tokens" in frame:
-            tally.cached_past_input += int((frame["cached_tokens"] > frame["input_tokens"]).sum())
-        tally.doubted.update(doubts.count(layout, raw, frame))
+        compare_columns(layout, raw, frame, tally)
         self._check_blocks(frame)
         if layout.format.rows_are_prompts:
             missing = raw["body"].is_null().arg_true() if "body" in raw else range(len(batch))
@@ -75,7 +73,7 @@ class Normaliser:
         return self._used(frame.drop("total_buckets", "block_size", strict=False))
 
     def text(self, name: str) -> pl.Series:
-        return _nulled(self._helper(name).cast(pl.String), coerce.NULL_WORDS)
+        return nulled(self._helper(name).cast(pl.String), coerce.NULL_WORDS)
 
     def number(self, name: str) -> pl.Series:
         return self._checked(helper(name), vectors.durations(self._helper(name), self._layout.decimal))
@@ -195,10 +193,10 @@ class Normaliser:
         columns: dict[str, pl.Series] = {}
         for role, unknown in (("id", coerce.NULL_WORDS), ("model", self._layout.format.unknown_models)):
             if role in raw:
-                columns[role] = _nulled(raw[role].cast(pl.String), unknown)
+                columns[role] = nulled(raw[role].cast(pl.String), unknown)
         for role in ("session", "user"):
             if role in raw:
-                columns[role] = _nulled(raw[role].cast(pl.String), coerce.NULL_WORDS)
+                columns[role] = nulled(raw[role].cast(pl.String), coerce.NULL_WORDS)
         for role in filter(raw.__contains__, map(kept_role, self._layout.kept)):
             columns[role] = raw[role].cast(pl.String)
         if "user" in columns:
@@ -346,7 +344,14 @@ class Normaliser:
         return frame
 
 
-def _nulled(text: pl.Series, words: Collection[str]) -> pl.Series:
+def compare_columns(layout: Layout, raw: Mapping[str, pl.Series], frame: pl.DataFrame, tally: Tally) -> None:
+    """Count the rows whose values, each sound by itself, cast doubt on one another."""
+    if "cached_tokens" in frame and "input_tokens" in frame:
+        tally.cached_past_input += int((frame["cached_tokens"] > frame["input_tokens"]).sum())
+    tally.doubted.update(doubts.count(layout, raw, frame))
+
+
+def nulled(text: pl.Series, words: Collection[str]) -> pl.Series:
     short = (text.str.len_bytes() <= _NULL_WORD_BYTES).arg_true()
     if short.is_empty():
         return text

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from traceio.common.display import progress
+from traceio.common.errors import TraceError
 from traceio.common.workers import Runner
 from traceio.formats.known import Options
 from traceio.formats.record import kept_role
@@ -19,11 +21,13 @@ from traceio.ingest import building
 from traceio.ingest.ordering import Sorter
 from traceio.ingest.parts import Typed
 from traceio.ingest.tally import Tally
+from traceio.ingest.watching import WatchedFile
 from traceio.inplace import repeats
 from traceio.inplace.part import RowGroups
 from traceio.inplace.scan import COPIES, Extent, ScanPart
 from traceio.trace import DATED_FROM_NS
 
+_HASHED_BYTES = 4 << 20
 MARK_ROWS = 50_000  # one arrival in so many is noted, by which a refusal finds a window that fits
 
 
@@ -116,15 +120,28 @@ class Census(building.Build):
         parts = deque(self._row_groups)
         with progress(f"Checking {self._name}", sum(part.size for part in parts)) as advance:
             for path in sources:
-                file = parts[0].file
-                self._opened.append(into := building.Input(file.name))
-                with self._open(path, into, lambda _: advance(0)):  # which hashes the file, and watches it
-                    into.layout = file.layout
-                self._admit(file.name, file.layout)
+                file, own = parts[0].file, []
                 while parts and parts[0].file is file:
-                    advance(parts[0].size)
-                    yield partial(_count, parts.popleft())
+                    own.append(parts.popleft())
+                self._opened.append(building.Input(file.name, file.layout))
+                self._admit(file.name, file.layout)
+                for part, _ in zip(own, self._hashing(path, file.name, len(own)), strict=True):
+                    advance(part.size)
+                    yield partial(_count, part)
                 yield type(None)
+
+    def _hashing(self, path: Path, name: str, steps: int) -> Iterator[None]:
+        """Take a file into the fingerprint in step with its parts, so that the disk gives each byte once."""
+        try:
+            self._files.append(watched := WatchedFile(path, name))
+            watched.may_grow, size, buffer = False, path.stat().st_size, memoryview(bytearray(_HASHED_BYTES))
+            with path.open("rb", buffering=0) as file:
+                for step in range(1, steps + 1):
+                    while file.tell() * steps < size * step and (count := file.readinto(buffer)):
+                        self._content.update(buffer[:count])
+                    yield
+        except OSError as error:
+            raise TraceError(f"Cannot open {name}: {error.strerror}.") from error
 
     def _take(self, into: building.Input, typed: Typed) -> None:
         assert isinstance(typed.tally, PartCounts)

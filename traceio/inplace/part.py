@@ -4,35 +4,43 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeGuard
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from traceio.common import workers
 from traceio.common.errors import damaged_parquet
-from traceio.formats.record import SPANS, Layout, Skip, helper, kept_role
+from traceio.formats.record import SPANS, Format, Layout, Skip, helper, kept_role
+from traceio.ingest.normalise import compare_columns, nulled
 from traceio.ingest.parts import Partition, Typed
+from traceio.ingest.tally import NO_STATUS, Tally
+from traceio.inplace import numbers
 from traceio.parse import framebatches
 from traceio.parse.batch import Batch
 from traceio.trace import SCHEMA
-from traceio.values import coerce
+from traceio.values import arrays, coerce
+
+Columns = Mapping[str, list[str]]  # role -> the file's columns in which its values may lie
 
 SLICE_ROWS = 500_000
+_GLANCE_ROWS, _FEW_TEXTS = 50_000, 1_000
 _PARAMETERS = ("parameters", *coerce.PARAMETERS)
 _ROLES = {**SPANS, **dict.fromkeys((*coerce.PARAMETERS, "model_parameters"), _PARAMETERS)}
 
 
 def columns_by_role(layout: Layout, names: Collection[str]) -> dict[str, list[str]]:
     """For each role, those of a file's columns in which its values may lie."""
-
-    def holds(column: str, role: str) -> bool:
-        return any(coerce.fold(column) in (name, *coerce.outer_names(name)) for name in layout.names(role))
-
-    return {role: found for role in layout.columns if (found := [n for n in names if holds(n, role)])}
+    found = {}
+    for role in layout.columns:
+        wanted = {outer for name in layout.names(role) for outer in (name, *coerce.outer_names(name))}
+        found[role] = [column for column in names if coerce.fold(column) in wanted]
+    return {role: columns for role, columns in found.items() if columns}
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class ParquetSource:
     name: str
     stamp: str
     layout: Layout
-    columns: Mapping[str, list[str]]  # by role
+    columns: Columns
     first_row: int  # among the rows of all files
     skip_bad: bool
 
@@ -79,13 +87,28 @@ class RowGroups:
         """
         file, start = self.file, self.start + 1
         roles = file.roles(wanted, checked)
-        decoded = {role: file.columns[role] for role in (file.columns if noted else roles)}
-        for table in self._tables(decoded):
+        decoded = {role: names for role, names in file.columns.items() if role in roles}
+        others = self._noted(file.columns.keys() - roles) if noted else Tally()
+        for table in self._tables(decoded, SLICE_ROWS):
             workers.check()
-            yield _typed(file, table, start, decoded, roles)
+            typed = _Slice(file, table, start, decoded).typed(noted)
+            typed.tally.add(others)
+            yield typed
             start += len(table)
 
-    def _tables(self, columns: Mapping[str, list[str]]) -> Iterator[pa.Table]:
+    def _noted(self, roles: set[str]) -> Tally:
+        """Which of these roles have a column and a value. The first rows mostly tell."""
+        tally, columns = Tally(), {role: self.file.columns[role] for role in roles}
+        for table in self._tables(columns, _GLANCE_ROWS) if roles else ():
+            workers.check()
+            raw = _raw(self.file.layout, table, 0, columns).columns
+            tally.roles |= raw.keys()
+            tally.filled |= {role for role, column in raw.items() if column.count()}
+            if tally.filled >= roles:
+                break
+        return tally
+
+    def _tables(self, columns: Columns, size: int) -> Iterator[pa.Table]:
         file = self.file
         names = list(dict.fromkeys(name for some in columns.values() for name in some))
         few = ["model", *(helper(skip.column) for skip in file.layout.format.skips)]
@@ -97,9 +120,9 @@ class RowGroups:
                 file.path, metadata=known, read_dictionary=coded, pre_buffer=False, buffer_size=1 << 20
             ) as reader:
                 held: list[pa.RecordBatch] = []
-                for batch in reader.iter_batches(SLICE_ROWS, self.groups, names, use_threads=False):
+                for batch in reader.iter_batches(size, self.groups, names, use_threads=False):
                     held.append(batch)
-                    if 2 * sum(map(len, held)) >= SLICE_ROWS:
+                    if 2 * sum(map(len, held)) >= size:
                         yield pa.Table.from_batches(held).combine_chunks()
                         held = []
                 if held:
@@ -112,72 +135,135 @@ def _is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
-def _coded(table: pa.Table, name: str) -> tuple[pl.Series, pl.Series] | None:
-    """A text column's distinct values, and each row's place among them."""
-    column = table[name]
-    if not (pa.types.is_dictionary(column.type) and _is_text(column.type.value_type)):
-        return None
-    return pl.Series(name, column.chunk(0).dictionary), pl.Series(column.chunk(0).indices)
+def _is_coded(column: pa.Array | None) -> TypeGuard[pa.DictionaryArray]:
+    """Whether it is text, as its distinct values and each row's place among them."""
+    return column is not None and pa.types.is_dictionary(column.type) and _is_text(column.type.value_type)
 
 
 def _column(table: pa.Table, name: str) -> pl.Series:
-    coded = _coded(table, name)
-    return coded[0].gather(coded[1]) if coded else pl.Series(name, table[name])
+    if _is_coded(column := table[name].chunk(0)):
+        return pl.Series(name, column.dictionary).gather(pl.Series(column.indices))
+    return pl.Series(name, column)
 
 
-def _typed(
-    file: ParquetSource, table: pa.Table, start: int, decoded: Mapping[str, list[str]], roles: set[str]
-) -> Typed:
-    """What a `Partition` makes of the rows, without the work on text that is the same for many of them."""
-    layout, passed = file.layout, Counter[str]()
-    if (keep := _requests(file, table, passed)) is not None:
-        if not (layout.sums or layout.derived):
-            spent = {helper(skip.column) for skip in layout.format.skips}
-            decoded = {role: names for role, names in decoded.items() if role not in spent}
-        layout = replace(layout, format=replace(layout.format, skips=()))
+def _raw(layout: Layout, table: pa.Table, start: int, decoded: Columns) -> Batch:
     names = dict.fromkeys(name for some in decoded.values() for name in some)
     narrowed = replace(layout, columns={role: layout.columns[role] for role in decoded})
-    raw = framebatches.parse([pl.DataFrame([_column(table, name) for name in names])], start, narrowed)
-    rows = pl.DataFrame({role: column for role, column in raw.columns.items() if role in roles})
-    rows = rows.with_columns(line=raw.lines)
-    columns = (rows.filter(keep) if keep is not None and passed else rows).to_dict()
-    lines = columns.pop("line")
-    numbered = "id" in columns and columns["id"].dtype == pl.Int64 and "id" not in layout.derived
-    ids = columns.pop("id") if numbered else None
-    part = Partition(lambda: Batch(columns, lines, 0), layout, file.name, "row", file.skip_bad, False)
-    frame, tally = part()
-    tally.read = len(table)
-    tally.no_requests.update(passed)
-    tally.roles |= raw.columns.keys()
-    tally.filled |= {role for role, column in raw.columns.items() if column.count()}
-    if frame.width:
-        own = pl.DataFrame(
-            {"source_row": lines + (file.first_row - 1)} | ({} if ids is None else {"id": ids})
-        )
-        frame = frame.with_columns(own if len(own) == len(frame) else own[frame["source_row"]])
-    return Typed(frame, tally)
+    return framebatches.parse([pl.DataFrame([_column(table, name) for name in names])], start, narrowed)
 
 
-def _requests(file: ParquetSource, table: pa.Table, passed: Counter[str]) -> pl.Series | None:
-    """Which rows are requests, judged once for each distinct text. None if the columns are not such."""
-    keep = pl.repeat(True, len(table), eager=True)
-    found: Counter[str] = Counter()
-    for skip in file.layout.format.skips:
-        if not (names := file.columns.get(helper(skip.column))):
-            continue
-        plain = [coerce.fold(name) for name in names] == [skip.column]
-        if not plain or (coded := _coded(table, names[0])) is None:
+class _Slice:
+    """Gives what a `Partition` makes of the rows, without its work on plain numbers and repeated text."""
+
+    def __init__(self, file: ParquetSource, table: pa.Table, start: int, decoded: Columns) -> None:
+        self._file, self._table, self._start, self._decoded = file, table, start, dict(decoded)
+        self._layout, self._passed = file.layout, Counter[str]()
+        self._combines = bool(file.layout.sums or file.layout.derived)
+        if (keep := self._requests()) is None:
+            keep = np.ones(len(table), np.bool_)
+        else:
+            for skip in () if self._combines else file.layout.format.skips:
+                self._decoded.pop(helper(skip.column), None)
+            self._layout = replace(file.layout, format=replace(file.layout.format, skips=()))
+        self._places = numbers.chosen(keep)
+
+    def typed(self, noted: bool) -> Typed:
+        own = self._own_columns()
+        others = {role: names for role, names in self._decoded.items() if role not in own}
+        frame, tally = self._compiled(others, noted) or self._general(others)
+        tally.read = len(self._table)
+        tally.no_requests.update(self._passed)
+        self._note(own, tally)
+        if frame.width:
+            first = self._file.first_row + self._start - 1
+            more = pl.DataFrame({"source_row": numbers.shifted(self._places, first)} | own)
+            more = more if len(more) == len(frame) else more[frame["source_row"]]
+            frame = pl.DataFrame(frame.to_dict() | more.to_dict())
+        return Typed(frame, tally)
+
+    def _plain(self, role: str) -> pa.Array | None:
+        """The column, where the role is all of just one."""
+        names = self._decoded.get(role, [])
+        plain = len(names) == 1 and coerce.fold(names[0]) in self._layout.names(role)
+        return self._table[names[0]].chunk(0) if plain and role not in self._layout.derived else None
+
+    def _note(self, plain: Iterable[str], tally: Tally) -> None:
+        for role in plain:
+            tally.roles.add(role)
+            if self._table[self._decoded[role][0]].null_count < len(self._table):
+                tally.filled.add(role)
+
+    def _requests(self) -> numbers.Flags | None:
+        """Which rows are requests, judged once for each distinct text. None if the columns are not such."""
+        skips = [skip for skip in self._layout.format.skips if helper(skip.column) in self._decoded]
+        coded = [column for skip in skips if _is_coded(column := self._plain(helper(skip.column)))]
+        if len(coded) < len(skips):
             return None
-        before = int(keep.sum())
-        keep &= _passing(file, skip, coded[0]).gather(coded[1]).fill_null(True)
-        found[skip.reason] += before - int(keep.sum())
-    passed.update(+found)
-    return keep
+        keep = np.ones(len(self._table), np.bool_)
+        for skip, column in zip(skips, coded, strict=True):
+            if len(column.dictionary):
+                passing = _passing(skip, column.dictionary)
+                self._passed += Counter({skip.reason: numbers.narrow(keep, column.indices, passing)})
+        return keep
+
+    def _own_columns(self) -> dict[str, pl.Series]:
+        """The typed columns that can make no row a bad one, and need no `Partition`."""
+        own, ids, models = {}, self._plain("id"), self._plain("model")
+        if ids is not None and pa.types.is_signed_integer(ids.type):
+            own["id"] = numbers.picked(ids, self._places)
+        if _is_coded(models) and not self._layout.model:
+            names = nulled(pl.Series(models.dictionary), self._layout.format.unknown_models)
+            own["model"] = names.gather(numbers.picked(models.indices, self._places))
+        return own
+
+    def _compiled(self, decoded: Columns, noted: bool) -> Typed | None:
+        """None unless every row is sound."""
+        layout, size = self._layout, len(self._places)
+        columns = {role: self._plain(role) for role in decoded if role in numbers.ROLES}
+        if self._combines or layout.format.skips or layout.format.fails_without_output or not size:
+            return None
+        if any(column is None for column in columns.values()) or not numbers.suit(layout, columns):
+            return None
+        if others := {role: names for role, names in decoded.items() if role not in columns}:
+            frame, tally = self._general(others)
+            if len(frame) < size:
+                return None
+            tally.spellings.clear()
+            found, ok = frame.to_dict(), frame["ok"].to_numpy(writable=True)
+        else:
+            tally, ok = Tally(coerced=Counter({("ok", NO_STATUS): size})), np.ones(size, np.bool_)
+            found = {"ok": pl.repeat(True, size, eager=True)}
+            found |= {"model": pl.repeat(layout.model, size, eager=True)} if layout.model else {}
+        if (typed := numbers.typed(layout, columns, self._places, ok, tally)) is None:
+            return None
+        frame = pl.DataFrame(found | typed)
+        self._note(columns, tally)
+        if noted:
+            compare_columns(layout, {}, frame, tally)
+        return Typed(frame, tally)
+
+    def _general(self, decoded: Columns) -> Typed:
+        raw, file = _raw(self._layout, self._table, self._start, decoded), self._file
+        rows = pl.DataFrame({**raw.columns, "line": raw.lines})
+        columns = (rows[arrays.integers(self._places)] if self._passed else rows).to_dict()
+        lines = columns.pop("line")
+        if "arrival" not in decoded:
+            columns["arrival"] = lines.cast(SCHEMA["arrival"])
+        batch = Batch(columns, lines, 0)
+        frame, tally = Partition(lambda: batch, self._layout, file.name, "row", file.skip_bad, False)()
+        tally.filled |= {role for role, column in raw.columns.items() if column.count()}
+        return Typed(frame, tally)
 
 
-def _passing(file: ParquetSource, skip: Skip, texts: pl.Series) -> pl.Series:
+def _passing(skip: Skip, texts: pa.Array) -> numbers.Flags:
+    judge = _judged if len(texts) <= _FEW_TEXTS else _judged.__wrapped__
+    return judge(tuple(texts.to_pylist()), frozenset(skip.when), frozenset(skip.unless))
+
+
+@functools.lru_cache(maxsize=256)
+def _judged(texts: tuple[str, ...], when: frozenset[str], unless: frozenset[str]) -> numbers.Flags:
+    layout = Layout(Format("", (), {}, skips=(Skip("skipped", "text", when, unless),)), {})
     places = pl.int_range(len(texts), eager=True)
-    batch = Batch({helper(skip.column): texts, "arrival": places.cast(SCHEMA["arrival"])}, places, 0)
-    layout = Layout(replace(file.layout.format, skips=(skip,)), {})
-    frame = Partition(lambda: batch, layout, file.name, "row", True, False)().frame
-    return places.is_in(frame.get_column("source_row", default=places.clear()).implode())
+    columns = {helper("text"): pl.Series(texts, dtype=pl.String), "arrival": places.cast(SCHEMA["arrival"])}
+    frame = Partition(lambda: Batch(columns, places, 0), layout, "", "row", True, False)().frame
+    return np.isin(places, frame.get_column("source_row", default=places.clear()))

@@ -79,6 +79,11 @@ class RowScan:
     def schema(self) -> pl.Schema:
         return pl.Schema({**stored.CACHE_SCHEMA, **dict.fromkeys(self.kept, pl.String())})
 
+    def surely_holds(self, column: str) -> bool:
+        """Whether the first pass has seen a value in a row that is still there. It does not count labels."""
+        all_rows = not self.keep and (self.duplicates or not any(len(s.copies) for s in self.shares))
+        return all_rows and column in self.filled and self.schema[column].is_numeric()
+
     def between(self, start: int | None, end: int | None) -> RowScan:
         """The requests that arrive from `start` and before `end`. Parts with none are never opened."""
         shares, keep, arrival = self.shares, self.keep, pl.col("arrival").to_physical()

@@ -18,8 +18,8 @@ from traceio.formats.record import kept_role
 from traceio.ingest.ordering import Sorter
 from traceio.inplace import census
 from traceio.inplace.repeats import Scratch
-from traceio.inplace.scan import RowScan
-from traceio.trace import ROW_COLUMNS, Condition, Trace
+from traceio.inplace.scan import Frames, RowScan
+from traceio.trace import ROW_COLUMNS, Condition, Quality, Trace
 
 _BYTES_A_ROW = 100  # of memory, to sort a trace and analyse it whole
 _LATE = ("requests", "_stored", "_selected_from")
@@ -82,13 +82,9 @@ class ScannedTrace(Trace):
         return replace(self._blank, requests=ends.lazy()).describe_span()
 
     def _by_model(self) -> pl.DataFrame:
-        def count(rows: pl.DataFrame) -> pl.DataFrame:
-            return replace(self._blank, requests=rows.lazy())._by_model()
-
-        parts = self._scan.map(list, ["model", "ok"])
         total = self._blank._by_model()
-        for frames in parts:
-            total = pl.concat([total, *map(count, frames)]).group_by("model").sum()
+        for counts in self._scan.map(_count_models, ["model", "ok"]):
+            total = pl.concat([total, *counts]).group_by("model").sum()
         return total
 
     def _narrowed(self, kind: Condition, shown: object, key: Any, keep: pl.Expr) -> Trace:
@@ -171,6 +167,10 @@ class ScannedTrace(Trace):
                 return stored.restore(pl.LazyFrame(schema=scan.schema), facts)
             copies.write(path := self._sorting.new_file(), windows(), lambda: facts)
         return copies.opened(path)
+
+
+def _count_models(frames: Frames) -> list[pl.DataFrame]:
+    return [Trace(frame.lazy(), Quality(0, 0))._by_model() for frame in frames]
 
 
 def scanned(

@@ -2,9 +2,32 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 import pyarrow as pa
+
+
+class Numbers(NamedTuple):
+    """A column as kernels take it. What stands in the place of a null is arbitrary."""
+
+    values: np.ndarray
+    bits: np.ndarray  # set where a value is known. Empty if all are
+    offset: int  # of the first value's bit
+
+
+def buffers(array: pa.Array) -> Numbers:
+    """Of whole numbers, times or floats. They are read-only, so that one compiled kernel serves."""
+    (bits, data), width = array.buffers(), array.type.bit_width // 8
+    letter = (
+        "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
+    )
+    kind = f"{letter}{width}"
+    values = np.frombuffer(data or b"", kind, len(array), array.offset * width if len(array) else 0)
+    known = np.frombuffer(bits if array.null_count else b"", np.uint8)
+    values.flags.writeable = known.flags.writeable = False
+    return Numbers(values, known, array.offset)
 
 
 def text_buffers(column: pl.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -31,6 +54,10 @@ def items(column: pl.Series) -> pl.Series:
 
 def integers(values: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
     return pl.Series(_array(pa.int64(), len(values), known, values))
+
+
+def floats(values: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
+    return pl.Series(_array(pa.float64(), len(values), known, values))
 
 
 def texts(data: np.ndarray | bytes, offsets: np.ndarray, known: np.ndarray | None = None) -> pl.Series:

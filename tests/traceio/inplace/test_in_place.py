@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import math
 import os
 import pickle
 import random
 import re
+from collections import Counter
 from datetime import datetime, timedelta
 
 import polars as pl
@@ -21,7 +23,8 @@ from analysis.tables.overview import overview
 from tests.traceio.reader_rows import swiss
 from traceio import stored
 from traceio.common.errors import TraceError
-from traceio.inplace import census, opening, part, repeats, scanned
+from traceio.inplace import census, numbers, opening, part, repeats, scanned
+from traceio.values import coerce
 
 IN_ORDER = ("fit", "concurrency", "gaps", "gap_cdf", "burstiness", "in_flight", "idle", "busiest")
 TABLES = [
@@ -161,6 +164,85 @@ def test_tables_are_those_of_the_copy_and_make_none(seed, tmp_path, in_place, mo
         )
 
 
+def typed_log(draw, size=120):
+    """A log in any of the types that a writer may choose, with values at the edges of what is sound."""
+
+    def column(usual, odd, kinds):
+        values = [None if draw.random() < 0.2 else draw.choice(usual) for _ in range(size)]
+        kind = draw.choice(kinds)
+        if draw.random() < 0.3:
+            values[draw.randrange(60, size)] = draw.choice(odd)
+        values = [None] * size if draw.random() < 0.05 else values
+        return pl.Series(values, dtype=pl.Float64 if kind.is_float() else pl.Int64, strict=False).cast(
+            kind, strict=False
+        )
+
+    def counts():
+        kinds = [pl.Int64, pl.Int64, pl.Int32, pl.Float64, pl.Float64]
+        return column([0, 0, -1, 3, 900, 2**31 - 1], [2**31, -(2**31), 2.5, math.nan, -math.inf], kinds)
+
+    unit = draw.choice(["ms", "us"])
+    clock = draw.choice([pl.Int64, pl.Datetime(unit), pl.Datetime(unit, "Europe/Zurich"), pl.Datetime("ns")])
+    limit = coerce.MAX_NS // coerce.NS_PER_UNIT[getattr(clock, "time_unit", unit)]
+    far = [None, limit - 1, limit, 1 - limit, -limit]
+    arrival = [draw.choice(far) if n == 70 and draw.random() < 0.3 else 7 * n for n in range(size)]
+    rows = {"arrival": pl.Series(arrival).cast(clock), "input_tokens": counts(), "output_tokens": counts()}
+    seconds = [0, -0.0, -2, 0.1, 3, 7001], [math.nan, math.inf, 1e300], [pl.Float64, pl.Int64, pl.Int32]
+    words = pl.Series(["a", " NULL", None, *map(str, range(200))])
+    others = {
+        "end": column(range(0, 2000, 7), far, [pl.Int64]).cast(clock),
+        draw.choice(["latency_s", "latency_ms", "think_s"]): column(*seconds),
+        draw.choice(["ttft_s", "ttft_ms"]): column(*seconds),
+        "cached_tokens": counts(),
+        "id": column(range(size), [-1], [pl.Int64, pl.Int32]),
+        "model": words.gather(column([0, 1, 2, 190], [3], [pl.Int64])).cast(
+            draw.choice([pl.String, pl.Categorical, pl.Enum(words.drop_nulls())])
+        ),
+        "status": column([200, 200, 500], [429], [pl.Int64]),
+        "user": column([1], [2], [pl.Int64]).scatter(range(draw.choice([0, 100])), None),
+    }
+    rows |= {name: values for name, values in others.items() if draw.random() < 0.6}
+    return pl.DataFrame(rows), {"time_unit": unit} if clock == pl.Int64 else {}
+
+
+def test_compiled_numbers_are_those_of_the_copy(tmp_path, in_place, monkeypatch, capsys):
+    took = Counter()
+
+    def typed(*args, real=numbers.typed):
+        took[(found := real(*args)) is not None] += 1
+        return found
+
+    monkeypatch.setattr(numbers, "typed", typed)
+    monkeypatch.setattr(part, "_GLANCE_ROWS", 8)
+    for seed in range(int(os.environ.get("DATASYS_TEST_SEEDS", 40))):
+        rows, options = typed_log(draw := random.Random(seed))
+        rows.write_parquet(path := tmp_path / f"{seed}.parquet", row_group_size=60)
+        options |= {"skip_bad": draw.random() < 0.8, "cache": False}
+        theirs, told = outcome(traceio.read, path, **options), capsys.readouterr().err
+        ours = outcome(in_place, path, draw, **options)
+        assert capsys.readouterr().err == told, seed
+        if isinstance(theirs, str):
+            assert ours == theirs, seed
+            continue
+        assert json.dumps(stored.describe(ours)) == json.dumps(stored.describe(theirs)), seed
+        # Without a selection, the rows in order would be those of the copy itself.
+        selected = (trace.select(since=theirs.requests.collect()["arrival"][1]) for trace in (ours, theirs))
+        assert_frame_equal(*(trace.requests for trace in selected), check_exact=True)
+    assert took[True] > took[False] > 0
+
+
+def test_a_summary_takes_two_passes_after_the_first(chutes, in_place, monkeypatch):
+    trace, opened = in_place(chutes), Counter()
+
+    def tables(self, *args, tables=part.RowGroups._tables):
+        opened[self.start] += 1
+        return tables(self, *args)
+
+    monkeypatch.setattr(part.RowGroups, "_tables", tables)
+    overview(trace, analysis.summary(trace))
+    assert opened == {0: 2, 150: 2, 300: 2}
+
+
 @pytest.mark.parametrize("by", [None, "model"])
 def test_close_values_are_told_apart_over_several_passes(tmp_path, in_place, monkeypatch, by):
     draw = random.Random(0)
@@ -203,9 +285,9 @@ def chutes(tmp_path):
 def test_a_window_opens_only_its_parts_and_columns(chutes, in_place, monkeypatch):
     trace, opened = in_place(chutes), []
 
-    def tables(self, columns, tables=part.RowGroups._tables):
+    def tables(self, columns, size, tables=part.RowGroups._tables):
         opened.append((self.start, {name for names in columns.values() for name in names}))
-        return tables(self, columns)
+        return tables(self, columns, size)
 
     monkeypatch.setattr(part.RowGroups, "_tables", tables)
     analysis.tokens(trace.select(since=160 * 60, until=190 * 60), table="input_cdf")
@@ -301,18 +383,14 @@ def test_counts_pass_32_bits(chutes, in_place, monkeypatch):
     trace = in_place(chutes)
     plain = analysis.summary(trace)
 
-    def aggregated(*args, real=stream._aggregated):
-        return real(*args).with_columns(pl.selectors.integer() * 2**26)
+    def sums(self, rows, real=stream._Adding.of):
+        return real(self, rows).with_columns(pl.selectors.integer() * 2**26)
 
-    def compiled(values, real=ranks._compiled):
-        return real(values).with_columns(pl.col("_n", "_sum") * 2**26)
+    def bins(self, frames, real=ranks._Pass.part):
+        return [table.with_columns(pl.col("_n", "_sum") * 2**26) for table in real(self, frames)]
 
-    def grouped(*args, real=ranks._grouped):
-        return real(*args).with_columns(pl.col("_n", "_sum") * 2**26)
-
-    monkeypatch.setattr(stream, "_aggregated", aggregated)
-    monkeypatch.setattr(ranks, "_compiled", compiled)
-    monkeypatch.setattr(ranks, "_grouped", grouped)
+    monkeypatch.setattr(stream._Adding, "of", sums)
+    monkeypatch.setattr(ranks._Pass, "part", bins)
     many = analysis.summary(trace)
     assert many.used == plain.used * 2**26 > 2**32
     assert many["count"].to_list() == [count * 2**26 for count in plain["count"]]
