@@ -11,14 +11,14 @@ from analysis.core.rows import held
 from analysis.pages import findings
 from analysis.pages.page import Figure, Section, Titled
 from analysis.pages.reuse_section import Kv, study_of
-from analysis.pages.tidying import figures_of, percent, tidy
+from analysis.pages.tidying import figures_of, tidy
 from analysis.plots import reuse_plots, style
 from analysis.tables.arrivals import arrivals
 from analysis.tables.latency import latency
 from analysis.tables.overview import overview, row_sentences, summary
 from analysis.tables.sessions import sessions
 from analysis.tables.tokens import tokens
-from traceio.common.words import derivation, duration, number
+from traceio.common.words import derivation, duration, number, percent
 from traceio.trace import Trace
 
 if TYPE_CHECKING:

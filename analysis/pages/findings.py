@@ -99,7 +99,7 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table], step_s: flo
         peak = rates.get("minute", {}).get("peak_requests")
         minute = f" and {peak:,} in one minute" if peak else ""
         yield (
-            f"Requests arrive at {number(second['mean_requests'])} a second on average, "
+            f"Requests arrive at {_rate(second['mean_requests'], second['duration_s'])} on average, "
             f"and peak at {second['peak_requests']:,} in one second{minute}."
         ) + (f" The peak of a second is inflated: {coarse}." if step_s > 1.1 else "")
     for gaps in lines("arrivals.gaps"):
@@ -122,3 +122,12 @@ def headlines(facts: Mapping[str, Any], tables: Mapping[str, Table], step_s: flo
         )
         if window["requests_per_s"]:
             yield f"The busiest five minutes hold {plural(window['requests'], 'request')}.{replay}"
+
+
+def _rate(per_second: float, span_s: float) -> str:
+    """In the shortest unit that holds a request, and in none that is longer than the trace."""
+    rate, name = per_second, "a second"
+    for unit_s, unit in (60, "a minute"), (3600, "an hour"), (86_400, "a day"):
+        if rate < 1 and unit_s <= span_s:
+            rate, name = per_second * unit_s, unit
+    return f"{number(rate)} {name}"

@@ -25,6 +25,7 @@ MAX_ROWS = 250
 _OPEN_ROWS = 12
 _PHONE_CHARACTERS = 50
 _WRAPPED_CHARACTERS = 12  # what a column of text can be wrapped to
+_OPTION = re.compile(r"(?<![\w-])--[a-z][a-z-]{1,30}(?![a-z-])")
 _NUMBER = re.compile(r"-|[-+]?\d[\d,.]*(e[-+]\d+)?(%| \w+)?")
 
 
@@ -97,15 +98,20 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
+def _prose(text: str) -> str:
+    """A browser would break an option's name at each of its dashes."""
+    return _OPTION.sub(r"<code>\g<0></code>", _text(text))
+
+
 def _block(block: Element) -> str:
     if isinstance(block, str):
-        return f"<p>{_text(block)}</p>\n"
+        return f"<p>{_prose(block)}</p>\n"
     if isinstance(block, list):
-        return f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in block)}</ul>\n"
+        return f"<ul>{''.join(f'<li>{_prose(item)}</li>' for item in block)}</ul>\n"
     if isinstance(block, Code):
         return f"<pre>{_text(block.text)}</pre>\n"
     if isinstance(block, Cards):
-        cards = (f"<div><dt>{_text(k)}</dt><dd>{_text(text)}</dd></div>" for k, text in block.texts.items())
+        cards = (f"<div><dt>{_text(k)}</dt><dd>{_prose(v)}</dd></div>" for k, v in block.texts.items())
         return f"<dl>{''.join(cards)}</dl>\n"
     if isinstance(block, Figure):
         return _figure(block)
@@ -190,6 +196,7 @@ nav a{margin-right:1.2rem;color:#0072b2;white-space:nowrap;display:inline-block}
 figure{display:inline-block;vertical-align:top;box-sizing:border-box;width:50%;margin:.8rem 0;
 padding-right:1rem}
 img{width:100%}@media(max-width:800px){figure{width:100%}}
+code{white-space:nowrap;font-size:.9em}
 pre{white-space:pre-wrap;background:#f3f5f7;padding:.6rem;font-size:.82rem;user-select:all}
 .scroll{overflow-x:auto}summary{cursor:pointer;color:#0072b2;font-size:.85rem}
 table{border-collapse:collapse;font-size:.85rem;font-variant-numeric:tabular-nums;overflow-wrap:normal}

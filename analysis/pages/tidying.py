@@ -13,9 +13,9 @@ from analysis.core.table import Table
 from analysis.pages.page import Element, Figure, Section, Titled
 from analysis.plots import style
 from analysis.plots.tables import draw
+from traceio.common.words import percent
 
 _SHARE = re.compile(r"(.*_)?(share|rate)|share_of_.*|of_.*|target")
-_FIRST = re.compile(r"p(50|90|99)(_s)?")  # what a phone must show without scrolling
 _NAMES = {
     "hits": "blocks hit",
     "hit_rate": "of blocks",
@@ -57,14 +57,15 @@ def tidy(sections: Sequence[Section]) -> list[Section]:
     missing: dict[str, dict[str, None]] = defaultdict(dict)
     result = []
     for section in sections:
-        blocks: list[Element] = []
+        shared, sentence = _left_out_of_all(section)
+        blocks: list[Element] = [sentence] if shared else []
         for block in section.blocks:
             if isinstance(block, Table) and block.is_empty():
                 missing[_why_empty(block)][block.title.partition(",")[0]] = None
             elif isinstance(block, Table):
-                blocks.append(Titled(plain(block), block.title, _remarks(block, said)))
+                blocks.append(Titled(plain(block), block.title, _remarks(block, said, shared)))
             elif isinstance(block, Drawn) and block.table is not None:
-                blocks.append(replace(block, caption=_remarks(block.table, said)))
+                blocks.append(replace(block, caption=_remarks(block.table, said, shared)))
             else:
                 blocks.append(block)
         if blocks:
@@ -83,20 +84,37 @@ def _why_empty(table: Table) -> str:
     )
 
 
-def _remarks(table: Table, said: set[str]) -> str:
-    """Rows left out are always counted. A remark stands where it first applies."""
+def _left_out_of_all(section: Section) -> tuple[dict[str, int], str]:
+    """The rows that every table and figure of a section leaves out, and the sentence that says so once."""
+    shown = [block.table if isinstance(block, Drawn) else block for block in section.blocks]
+    tables = [table for table in shown if isinstance(table, Table) and table.height]
+    others = any(isinstance(block, Figure | Titled) for block in shown)
+    if others or len(tables) < 2 or len(set(map(_selected, tables))) > 1:
+        return {}, ""
+    shared = {
+        reason: rows
+        for reason, rows in tables[0].left_out.items()
+        if all(table.left_out.get(reason) == rows for table in tables)
+    }
+    return shared, f"Of {_selected(tables[0]):,} requests, this section leaves out: {_listed(shared)}."
+
+
+def _selected(table: Table) -> int:
+    return (table.used or 0) + sum(table.left_out.values())
+
+
+def _listed(left_out: dict[str, int]) -> str:
+    return ", ".join(f"{reason} ({rows:,})" for reason, rows in left_out.items())
+
+
+def _remarks(table: Table, said: set[str], shared: dict[str, int]) -> str:
+    """Rows left out are always counted, here or for the whole section. A remark stands where it first applies."""
     new = [text for text in table._remarks if text not in said and not any(m in text for m in _AT_THE_TOP)]
     said.update(new)
-    if table.left_out:
-        reasons = ", ".join(f"{reason} ({rows:,})" for reason, rows in table.left_out.items())
-        new.insert(
-            0, f"Left out of {(table.used or 0) + sum(table.left_out.values()):,} requests: {reasons}."
-        )
+    if own := {reason: rows for reason, rows in table.left_out.items() if reason not in shared}:
+        lead = "Also left out" if shared else f"Left out of {_selected(table):,} requests"
+        new.insert(0, f"{lead}: {_listed(own)}.")
     return " ".join(new).replace(f"Values are per {table._period}.", "").strip()  # as the title says
-
-
-def percent(share: float) -> str:
-    return f"{share:.1%}" if share == 0 or abs(share) >= 0.001 else f"{100 * share:.2g}%"
 
 
 def plain(table: Table) -> pl.DataFrame:
@@ -105,11 +123,6 @@ def plain(table: Table) -> pl.DataFrame:
         frame = frame.filter(pl.col("count") > 0) if frame["count"].sum() else frame
         frame = frame.with_columns(pl.Series("measure", [*map(_name, frame["measure"])], pl.String))
     columns = [column for column in frame if column.count() or column.name in table._series]
-    columns.sort(
-        key=lambda column: (
-            (column.dtype.is_numeric(), not _FIRST.fullmatch(column.name)) if "count" in frame else ()
-        )
-    )
     shown = {}
     for column in columns:
         name = column.name if column.name in table._series else _name(column.name)

@@ -6,7 +6,7 @@ from replay.results.audit import TRACE_OFFSET
 from replay.results.errors import TIMES
 from replay.results.notes import BEHIND, is_late
 from replay.store.summary import CacheTotals, Side, Summary
-from traceio.common.words import number, plural, time_of
+from traceio.common.words import number, percent, plural, time_of
 
 _FEWEST = 10  # requests, to tell whether a queue grows
 
@@ -34,7 +34,7 @@ def verdict(summary: Summary) -> str:
         text = "OVERLOADED: the queue keeps growing, so these times grow with the trace's length"
     elif kept == "not always":
         share = found.backlog_share if found else 0
-        why = f"{share:.1%} of requests joined a backlog" if share else "requests timed out"
+        why = f"{percent(share)} of requests joined a backlog" if share else "requests timed out"
         text = f"fell behind at times: {why}"
     elif kept:
         text = "no backlog built up" if requests.failed else "kept up: no backlog built up"

@@ -19,6 +19,10 @@ def number(value: float) -> str:
     return format_cell(value)
 
 
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share == 0 or abs(share) >= 0.001 else f"{100 * share:.2g}%"
+
+
 def duration(seconds: float) -> str:
     for unit, size, least in (("days", 86400, 2), ("h", 3600, 1), ("min", 60, 1)):
         if seconds >= size * least:

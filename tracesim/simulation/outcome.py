@@ -15,7 +15,7 @@ from replay.planning.plan import Plan
 from replay.results.backlog import Backlogs, backlogs
 from replay.results.table import planned_columns
 from replay.store.summary import Offload, Simulation
-from traceio.common.words import duration, plural
+from traceio.common.words import duration, percent, plural
 from tracesim.engine.state import FINE_GAPS, Fleet
 from tracesim.simulation.deployment import Deployment
 from tracesim.steptime import MOST_STREAMED
@@ -114,8 +114,8 @@ class Finished:
             )
         elif found.share:
             yield (
-                f"The fleet falls behind at times: {found.share:.1%} of requests join a backlog. The "
-                f"longest takes arrivals for {duration(found.longest_s)}, and waits reach "
+                f"The fleet falls behind at times: {percent(found.share)} of requests join a backlog. The "
+                f"longest takes arrivals for {duration(found.longest_s)}, and the longest wait in one is "
                 f"{duration(found.longest_wait_s)}."
             )
 

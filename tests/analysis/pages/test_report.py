@@ -76,6 +76,19 @@ def test_the_findings_state_the_traces_own_figures(tmp_path):
     assert "in flight peaks at 50." in text
 
 
+def test_what_a_whole_section_leaves_out_is_said_once(tmp_path):
+    rows = [{**FULL, "at": START + n * 600 * NS, "ok": n >= 3} for n in range(31)]
+    rows[-1] |= {"input_tokens": None}
+    path = analysis.report(trace_of(rows), tmp_path / "report.html")
+    (latency,) = (part for part in path.read_text().split("<section") if "<h2>Latency</h2>" in part)
+    assert latency.count("failed (3)") == 1
+    assert "Of 31 requests, this section leaves out: failed (3)." in latency
+    assert "Also left out: no input count (1)." in latency
+    text = Page(path).text
+    assert "arrive at 6.2 an hour on average" in text and "meanp50p90p95p99max" in text
+    assert "<code>--since</code>" in path.read_text()
+
+
 def batches(step_s, jitter_s=0):
     """Mooncake-like rows that arrive four at a time."""
     times = [n // 4 * step_s + jitter_s * (n // 4) ** 2 for n in range(80)]
