@@ -108,7 +108,7 @@ def _listed(left_out: dict[str, int]) -> str:
 
 
 def _remarks(table: Table, said: set[str], shared: dict[str, int]) -> str:
-    """Rows left out are always counted, here or for the whole section. A remark stands where it first applies."""
+    """Rows left out are always counted, here or for the section. A remark stands where it first applies."""
     new = [text for text in table._remarks if text not in said and not any(m in text for m in _AT_THE_TOP)]
     said.update(new)
     if own := {reason: rows for reason, rows in table.left_out.items() if reason not in shared}:
