@@ -47,7 +47,10 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
     hash: str | None
     info: datasets.DatasetInfo
 
-    def __init__(self, *args: Any, data_files: Any = None, data_dir: Any = None, **kwargs: Any):
+    def __init__(
+        self, *args: Any, data_files: Any = None, data_dir: Any = None, ray: str | None = None, **kwargs: Any
+    ):
+        self._ray = ray
         kwargs["base_path"] = dataset_files.base_folder(data_dir)
         data_files = dataset_files.patterns(data_files, kwargs["base_path"])
         super().__init__(*args, data_files=data_files, data_dir=data_dir and kwargs["base_path"], **kwargs)
@@ -83,6 +86,8 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
         super().download_and_prepare(*args, **kwargs | {"num_proc": None})
 
     def as_streaming_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        if self._ray is not None:
+            raise TraceError("A stream is read in this process. Give streaming=True or ray=, not both.")
         self._follow_files()
         self._announce()
         return super().as_streaming_dataset(*args, **kwargs)
@@ -117,7 +122,7 @@ class DataSysTrace(datasets.GeneratorBasedBuilder):
             yield batch[0][0], pa.Table.from_pylist([row for _, row in batch], SCHEMAS[self._kind])
 
     def _generate_tables(self, files: list[str]) -> Iterator[tuple[int, pa.Table]]:
-        yield from enumerate(read_batches(files, self._kind, self._jobs))
+        yield from enumerate(read_batches(files, self._kind, self._jobs, self._ray))
 
     def _prepare_split_single(
         self,

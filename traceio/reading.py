@@ -19,8 +19,9 @@ from traceio import copies, stored
 from traceio.common import cache
 from traceio.common.display import note
 from traceio.common.errors import TraceError
+from traceio.common.remote import runner
 from traceio.common.words import derivation
-from traceio.common.workers import Runner, Threads
+from traceio.common.workers import Runner
 from traceio.formats.known import Options
 from traceio.ingest import sources
 from traceio.ingest.watching import changed_while_read
@@ -47,6 +48,7 @@ def read(
     skip_bad: bool = False,
     cache: bool = True,
     jobs: int | None = None,
+    ray: str | None = None,
 ) -> Trace:
     """Read a trace. Input that cannot be read for certain raises `TraceError`.
 
@@ -66,8 +68,10 @@ def read(
         skip_bad: Leave out bad rows and list them, where the default is to stop at the first.
         cache: Keep a Parquet copy of files, and use it while they are unchanged.
         jobs: How many parts to parse at once. By default, one for each core that this process may use.
+        ray: The address of a Ray cluster, or "auto". It parses the parts, and makes all later passes over a
+            Parquet source that is read in place.
     """
-    run = Threads(jobs)
+    run = runner(jobs, ray)
     options = Options(
         format,
         dict(columns or {}),
@@ -83,7 +87,7 @@ def read(
     if isinstance(source, Trace):
         if dataclasses.replace(_less_kept(options, source.kept), shared_ids=False).key():
             raise TraceError("A Trace is already read. Give the options where it is read from its source.")
-        trace = source
+        trace = source if ray is None else _scanned_by(run, source)
     else:
         libraries = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
         if libraries & {"polars", "pandas", "pyarrow", "datasets"}:
@@ -105,6 +109,14 @@ def read(
             f"{trace.name} was converted without its duplicates. Read the original to keep them."
         )
     return whole
+
+
+def _scanned_by(run: Runner, trace: Trace) -> Trace:
+    from traceio.inplace.scanned import ScannedTrace, scanned
+
+    if not isinstance(trace, ScannedTrace) or trace._scan.run == run:
+        return trace
+    return scanned(trace._blank, dataclasses.replace(trace._scan, run=run), trace._sorting, trace._window)
 
 
 def _to_keep(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @click.option("--trust-remote-code", is_flag=True, help="Allow a tokenizer that brings its own code.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @trace_options
-def bucketize(trace: Trace, out: str, as_json: bool, **options: Any) -> None:
+def bucketize(trace: Trace, out: str, as_json: bool, ray: str | None, **options: Any) -> None:
     """Turn a log's prompts into block ids, and write a trace with no text.
 
     Rows with messages, a prompt or token ids go through the model's chat template and tokenizer. Rows with
@@ -35,7 +35,7 @@ def bucketize(trace: Trace, out: str, as_json: bool, **options: Any) -> None:
 
     from traceio.text import bucketing
 
-    result = bucketing.bucketize(trace, out, **options)
+    result = bucketing.bucketize(trace, out, ray=ray, **options)
     with_ids = result.num_requests - result.quality.unknown["block_ids"]
     tokens = result.requests.select(pl.sum("token_count")).collect().item()
     note(

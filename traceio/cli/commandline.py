@@ -6,6 +6,7 @@ import atexit
 import copy
 import functools
 import gc
+import inspect
 import io
 import json
 import os
@@ -21,6 +22,7 @@ import click
 from traceio.common import interrupts
 from traceio.common.display import mask_model, note
 from traceio.common.errors import TraceError
+from traceio.common.words import plural
 from traceio.formats.known import FORMATS
 from traceio.values.coerce import NS_PER_UNIT
 
@@ -74,6 +76,7 @@ _READ: dict[str, tuple[str, dict[str, Any]]] = {
         "--jobs",
         {"type": click.IntRange(1), "metavar": "N", "help": "Cores that parse (default all)."},
     ),
+    "ray": ("--ray", {"metavar": "ADDRESS", "help": "Use the Ray cluster at HOST:PORT, or auto."}),
 }
 _SELECT: dict[str, tuple[str, dict[str, Any]]] = {
     "model": ("--only-model", {"multiple": True, "metavar": "NAME", "help": "Keep this model. Repeatable."}),
@@ -103,13 +106,18 @@ def selection_options(callback: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the TRACE... argument and the read and selection options, and pass `trace` in their place."""
+    """Add the TRACE... argument and the read and selection options, and pass `trace` in their place.
+
+    A callback with a parameter `ray` gets that address too, for work of its own.
+    """
+    uses_ray = "ray" in inspect.signature(callback).parameters
 
     @selection_options
     @functools.wraps(callback)
     def with_trace(
         *args: Any, trace_sources: tuple[str, ...], selection: dict[str, Any], **options: Any
     ) -> Any:
+        address = options["trace_ray"]
         with _seldom_collecting():
             from traceio.reading import read
 
@@ -117,7 +125,9 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
         trace = whole.select(**selection)
         if trace.selection:
             _report_selection(whole, trace)
-        status = callback(*args, trace=trace, **options)
+        status = callback(*args, trace=trace, **options, **({"ray": address} if uses_ray else {}))
+        if address is not None:
+            _report_ray(whole, uses_ray)
         if out := options.get("out"):
             _report_joining(trace_sources, whole, out if isinstance(out, tuple) else [out])
         return status
@@ -135,6 +145,18 @@ def _seldom_collecting() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def _report_ray(trace: Trace, has_own_use: bool) -> None:
+    from traceio.common.remote import done
+
+    if done:
+        note(f"Ray ran {plural(done.total(), 'task')} on {plural(len(done), 'node')}.")
+    elif not has_own_use:
+        note(
+            f"Ray had nothing to do: {trace.name} was already read or converted, and the rest of this "
+            "command runs on one machine."
+        )
 
 
 def _report_joining(named: Sequence[str], trace: Trace, outputs: Sequence[str | Path]) -> None:

@@ -7,10 +7,13 @@ import hashlib
 import importlib.metadata
 import logging
 import os
+import pickle
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,8 @@ _ANSWER_S = 3
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _PACKAGES = ("traceio", "analysis", "replay", "tracesim")
 # Their hashes, types and tokens must be the same in every part.
-_LIBRARIES = ("polars", "pyarrow", "numpy", "tokenizers")
+_LIBRARIES = ("polars", "pyarrow", "numpy", "tokenizers", "transformers")
+_ONE_THREAD = {"POLARS_MAX_THREADS": "1", "RAYON_NUM_THREADS": "1"}  # Ray starts a process for each core
 
 _lock = threading.RLock()
 _ours: set[tuple[str, str]] = set()  # the connections that were made here
@@ -57,11 +61,10 @@ def nodes(ray: Any) -> list[dict[str, Any]]:
     """The entries of `ray.nodes()` that are alive and have CPUs. Each is known to run this very code."""
     usable = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
     new = [node["NodeID"] for node in usable if node["NodeID"] not in _checked]
-    probe = ray.remote(guarded(int))
+    probe = task(ray, int)
     for node, answer in [(node, probe.options(**on_node(node), num_cpus=0).remote()) for node in new]:
         try:
-            wait(ray, [answer])
-            ray.get(answer)
+            fetch(ray, answer)
         except ray.exceptions.RayTaskError as error:
             raise TraceError(str(error.cause)) from None
         except ray.exceptions.RayError:  # it has died since the list was made
@@ -87,17 +90,26 @@ def wait(ray: Any, references: Sequence[Any]) -> None:
         workers.check()
 
 
-def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` for `ray.remote`. On a node that lacks this code, or has other code, it raises instead."""
-    import pickle
+def fetch(ray: Any, reference: Any, check: Callable[[], None] = lambda: None) -> Any:
+    """`ray.get` that heeds Ctrl-C, and ends if `check` raises."""
+    while True:
+        with suppress(ray.exceptions.GetTimeoutError):
+            return ray.get(reference, timeout=0.1)
+        interrupts.check()
+        workers.check()
+        check()
 
+
+def task(ray: Any, function: Callable[..., Any]) -> Any:
+    """`function` as a task for one CPU. On a node that lacks this code, or has other code, it raises."""
+    return ray.remote(num_cpus=1, runtime_env={"env_vars": _ONE_THREAD})(_guarded(function))
+
+
+def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     wanted, packed = installed(), pickle.dumps(function)
 
-    # Ray sends an inner function whole, so it starts on any node. It must use no name of this module.
+    # Ray sends an inner function whole, so it starts on any node. It must use nothing that is defined here.
     def datasys_trace(*arguments: Any) -> Any:
-        import pickle
-        import sys
-
         import ray
 
         node = f"The Ray node at {ray.util.get_node_ip_address()}"

@@ -1,7 +1,7 @@
 """Running tasks that share nothing on several cores, with their results in order.
 
-The workers are threads, as the heavy steps run outside Python's lock. So nothing is forked, imported again or
-pickled, and no worker can outlive its caller.
+On one machine the workers are threads, as the heavy steps run outside Python's lock. So nothing is forked,
+imported again or pickled, and no worker can outlive its caller. `remote` has the `Runner` of a Ray cluster.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from traceio.common import interrupts
@@ -28,6 +29,12 @@ class Runner(Protocol):
 
         Only a few tasks are taken ahead of the results. Closing the results ends the work and closes `tasks`.
         """
+
+
+class Opens:
+    """Marks a piece of a task that opens a file, which a `Runner` on other machines must find there too."""
+
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -71,16 +78,16 @@ def _in_threads(
 
     try:
         coming = deque(feeder.submit(feed) for _ in range(jobs + 1))
-        while (running := _result(coming.popleft())) is not None:
+        while (running := result_of(coming.popleft())) is not None:
             coming.append(feeder.submit(feed))
-            yield _result(running)
+            yield result_of(running)
     finally:
         stop.set()
         for threads in (feeder, pool):
             threads.shutdown(cancel_futures=True)
 
 
-def _result(future: Future[Result]) -> Result:
+def result_of(future: Future[Result]) -> Result:
     # Under the signal handler of polars, a wait with no limit sleeps through Ctrl-C.
     while not wait([future], timeout=0.1).done:
         interrupts.check()

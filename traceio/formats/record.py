@@ -47,6 +47,9 @@ class BadRow(ValueError):
         super().__init__(message)
         self.reason = reason
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.reason, str(self))
+
 
 class NoRequest(NamedTuple):
     """A sound record that is not a generation request. It is counted as skipped, and stops nothing."""

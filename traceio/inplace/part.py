@@ -44,7 +44,7 @@ def columns_by_role(layout: Layout, names: Collection[str]) -> dict[str, list[st
 
 
 @dataclass(frozen=True)
-class ParquetSource:
+class ParquetSource(workers.Opens):
     path: Path
     name: str
     stamp: str

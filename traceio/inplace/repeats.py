@@ -14,6 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from traceio.common.errors import TraceError
+from traceio.common.remote import at_home
 from traceio.common.workers import Runner
 from traceio.formats.record import kept_role
 from traceio.inplace.scan import ScanPart, each
@@ -69,7 +70,7 @@ def suspects(
                 with (folder / str(number)).open("ab") as file:
                     file.write(hashes.data)
         repeated: list[Hashes] = []
-        for some in run(partial(_repeated, folder / str(number)) for number in range(buckets)):
+        for some in at_home(run)(partial(_repeated, folder / str(number)) for number in range(buckets)):
             repeated.append(some)
             if sum(map(len, repeated)) > MOST_REPEATS:
                 raise TooManyRepeats(

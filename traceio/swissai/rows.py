@@ -16,7 +16,6 @@ from typing import IO, TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from traceio.common import workers
 from traceio.common.errors import TraceError
 from traceio.formats.known import Options, recognise
 from traceio.formats.record import BadRow, Layout, flatten
@@ -112,9 +111,13 @@ def read_rows(source: Source, kind: str, name: str | None = None) -> Iterator[di
                 raise TraceError(f"{name}, line {number}: {field}{error}.") from None
 
 
-def read_batches(sources: Sequence[Source], kind: str, jobs: int | None = None) -> Iterator[pa.Table]:
+def read_batches(
+    sources: Sequence[Source], kind: str, jobs: int | None = None, ray: str | None = None
+) -> Iterator[pa.Table]:
     """The same rows, of several files, as Arrow tables of some megabytes."""
-    return workers.Threads(jobs)(_parts(sources, kind))
+    from traceio.common.remote import runner
+
+    return runner(jobs, ray)(_parts(sources, kind))
 
 
 def _parts(sources: Sequence[Source], kind: str) -> Generator[Callable[[], pa.Table], None, None]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-from collections import Counter
-from collections.abc import Generator
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from typing import Any
 
@@ -19,6 +21,7 @@ from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_source
+from traceio.common.remote import OnRay
 from traceio.common.words import plural
 from traceio.formats.table import SourceFormat
 from traceio.reading import read
@@ -35,6 +38,8 @@ _PIECE_BYTES = 2 << 20  # of text that is tokenised at once, which takes some 50
 _FILLED = ("input_tokens", "output_tokens", "token_count", "block_ids")
 _SLACK_TOKENS = 64  # what another chat template may add to a short prompt
 
+Piece = tuple[pl.DataFrame, list[LoggedPrompt]]
+
 
 def bucketize(
     trace: Any,
@@ -44,6 +49,7 @@ def bucketize(
     cache_block_size: int = 16,
     thinking: bool | None = None,
     trust_remote_code: bool = False,
+    ray: str | None = None,
 ) -> Trace:
     """Write a trace with block ids in place of its prompts, and give it back.
 
@@ -56,8 +62,9 @@ def bucketize(
         cache_block_size: Tokens per block id.
         thinking: Sets `enable_thinking` in the chat template, for every row.
         trust_remote_code: Allow a tokenizer that brings its own code.
+        ray: The address of a Ray cluster, which then reads and tokenises. The tokenizer is sent to it.
     """
-    trace = trace if isinstance(trace, Trace) else read(trace)
+    trace = read(trace, ray=ray)
     size = cache_block_size
     if not isinstance(size, int | np.integer) or not 0 < size <= MOST_BLOCK_TOKENS:
         raise TraceError(f"A block has from 1 to {MOST_BLOCK_TOKENS:,} tokens, not {size!r}.")
@@ -66,7 +73,7 @@ def bucketize(
         raise TraceError(f"{trace.name} has no request left. Widen the selection.")
     with replacing(out) as partial:
         work = _Bucketing(trace, _usable(tokenizer, trust_remote_code), int(size), thinking)
-        stored.write(partial, work.frames(), work.facts)
+        stored.write(partial, work.frames(ray), work.facts)
     result = read(out, cache=False)
     for text in work.notes():
         note(text)
@@ -101,15 +108,12 @@ class _Bucketing:
         self._done = self._tokens = 0
         self._differences: Counter[int] = Counter()  # our length less the logged one -> rows
 
-    def frames(self) -> Generator[pl.DataFrame, None, None]:
-        # The tokenizer leaves Python free, so the next piece goes through the chat template meanwhile.
+    def frames(self, ray: str | None) -> Generator[pl.DataFrame, None, None]:
         with (
             progress("Tokenising", self._trace.num_requests) as advance,
-            closing(read_ahead(self._rendered())) as pieces,
+            closing(self._encoded() if ray is None else self._encoded_on(ray)) as pieces,
         ):
             for rows, prompts in pieces:
-                if self._tokenizer:
-                    encode(prompts, self._tokenizer)
                 self._account(rows, prompts)
                 frame = self._with_ids(rows, prompts)
                 self._known.update({name: frame[name].count() for name in _FILLED})
@@ -122,13 +126,36 @@ class _Bucketing:
                 + "\n".join(self._reasons())
             )
 
-    def _rendered(self) -> Generator[tuple[pl.DataFrame, list[LoggedPrompt]], None, None]:
+    def _encoded(self) -> Generator[Piece, None, None]:
+        # The tokenizer leaves Python free, so the next piece goes through the chat template meanwhile.
+        rendered = (
+            (rows, _rendered(rows["body"], self._tokenizer, self._thinking)) for rows in self._pieces()
+        )
+        with closing(read_ahead(rendered)) as pieces:
+            for rows, prompts in pieces:
+                if self._tokenizer:
+                    encode(prompts, self._tokenizer)
+                yield rows, prompts
+
+    def _encoded_on(self, ray: str) -> Generator[Piece, None, None]:
+        waiting: deque[pl.DataFrame] = deque()
+
+        def tasks() -> Generator[Callable[[], list[LoggedPrompt]], None, None]:
+            for rows in self._pieces():
+                waiting.append(rows)
+                yield functools.partial(_tokenised, rows["body"].to_list(), self._tokenizer, self._thinking)
+
+        with closing(OnRay(ray, shared=(self._tokenizer,) if self._tokenizer else ())(tasks())) as results:
+            for prompts in results:
+                yield waiting.popleft(), prompts
+
+    def _pieces(self) -> Generator[pl.DataFrame, None, None]:
         for window in _windows(self._trace):
             ends = pl.col("body").str.len_bytes().fill_null(0).cast(pl.Int64).cum_sum()
             start = 0
             for length in window.select((ends // _PIECE_BYTES).rle().struct.field("len")).to_series():
-                rows, start = window.slice(start, length), start + length
-                yield rows, [LoggedPrompt.of(body, self._tokenizer, self._thinking) for body in rows["body"]]
+                yield window.slice(start, length)
+                start += length
 
     def _account(self, rows: pl.DataFrame, prompts: list[LoggedPrompt]) -> None:
         columns = rows.select("id", "model", "input_tokens", pl.col("block_ids").is_not_null())
@@ -213,6 +240,24 @@ class _Bucketing:
                 "and simulate needs their max_tokens or --max-output. --column output_tokens=NAME maps one."
             )
         return notes
+
+
+def _rendered(
+    bodies: Iterable[str | None], tokenizer: Tokenizer | None, thinking: bool | None
+) -> list[LoggedPrompt]:
+    return [LoggedPrompt.of(body, tokenizer, thinking) for body in bodies]
+
+
+def _tokenised(
+    bodies: list[str | None], tokenizer: Tokenizer | None, thinking: bool | None
+) -> list[LoggedPrompt]:
+    """With no text, and tokens in a form that is quick to send."""
+    prompts = _rendered(bodies, tokenizer, thinking)
+    if tokenizer:
+        encode(prompts, tokenizer)
+    for prompt in prompts:
+        prompt.text, prompt.answer, prompt.tokens = None, "", array("i", prompt.tokens)
+    return prompts
 
 
 def _listed(counts: dict[str, int]) -> str:

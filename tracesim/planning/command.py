@@ -51,11 +51,11 @@ from tracesim.slo import HELP
 @thinking_option(default=None, help="Set enable_thinking for rows with their own messages.")
 @click.option("--json", "as_json", is_flag=True, help="Print plan.json.")
 @trace_options
-def main(trace: Trace, slo: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def main(trace: Trace, slo: tuple[str, ...], as_json: bool, ray: str | None, **options: Any) -> None:
     """Find the smallest fleet of vLLM servers that meets latency targets on a trace."""
     from tracesim.planning.plan import plan
 
-    answer = plan(trace, slo=",".join(slo), **options)
+    answer = plan(trace, slo=",".join(slo), ray=ray, **options)
     if as_json:
         print_json(answer)
     else:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +16,8 @@ import polars as pl
 
 from analysis.cache.blocks import Array
 from replay.planning.plan import Plan
+from traceio.common.remote import Link
+from traceio.common.workers import result_of
 from tracesim.planning import search
 from tracesim.planning.answer import Candidate, Setup, TrialOutcome
 from tracesim.planning.demand import PlanDemand
@@ -27,6 +29,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _REQUESTS_AT_ONCE = 4_000_000  # in all threads; a million take about half a GB
+_MOST_WAITING = 256  # threads
 _CHEAP = 64_000  # simulated requests that it is worth to try every smaller fleet
 _OVERHEAD = 2000  # of a trial, in requests
 
@@ -34,14 +37,19 @@ _OVERHEAD = 2000  # of a trial, in requests
 class Trials:
     """Runs simulations, and searches side by side. No result depends on the number of threads."""
 
-    def __init__(self, requests: int, advance: Callable[[float], None]) -> None:
-        self._threads = max(min(pl.thread_pool_size(), _REQUESTS_AT_ONCE // requests), 1)
-        self._advance, self._lock, self._stopped = advance, threading.Lock(), False
+    def __init__(self, requests: int, advance: Callable[[float], None], ray: str | None = None) -> None:
+        self._link = None if ray is None else Link(ray)
+        if self._link:  # the threads only wait, and one more keeps each CPU supplied
+            self._threads = min(2 * self._link.cpus, _MOST_WAITING)
+        else:
+            self._threads = max(min(pl.thread_pool_size(), _REQUESTS_AT_ONCE // requests), 1)
+        self._advance, self._lock = advance, threading.Lock()
+        self._stopped: BaseException | None = None  # the first failure, which ends every search
 
     def run(self, demand: PlanDemand, deployment: Deployment, goal: Goal) -> TrialOutcome:
-        if self._stopped:
-            raise KeyboardInterrupt
-        outcome = run_trial(demand, deployment, goal)
+        self._check()
+        trial = partial(run_trial, replace(demand), deployment, goal)  # a copy, without its scout
+        outcome = self._link.perform(trial, self._check) if self._link else trial()
         with self._lock:
             self._advance(1)
         return outcome
@@ -49,10 +57,15 @@ class Trials:
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         with ThreadPoolExecutor(self._threads) as pool:
             try:
-                return list(pool.map(work, items))
-            except BaseException:
-                self._stopped = True
+                return list(map(result_of, [pool.submit(work, item) for item in items]))
+            except BaseException as error:
+                self._stopped = self._stopped or error
+                pool.shutdown(cancel_futures=True)
                 raise
+
+    def _check(self) -> None:
+        if self._stopped:
+            raise self._stopped
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,6 +55,7 @@ def plan(
     slo: Slo | Written,
     out: str | os.PathLike[str] | None = None,
     shared_ids: bool = False,
+    ray: str | None = None,
     **options: Any,
 ) -> FleetPlan:
     """Find the smallest fleet that meets `slo` on a `Trace`, or on anything that `traceio.read` takes.
@@ -62,6 +63,7 @@ def plan(
     `options` are the command's: `window`, `router`, `gpu_price`, `gpus_per_replica`, `max_replicas`,
     `step_error`, `over_context` and `allow_backlog`, and those of `simulate` for a replica and for the load.
     A batch limit that is given is not searched. `out` is the folder for the page and plan.json.
+    With `ray`, the address of a Ray cluster, the fleets are simulated there.
     """
     given = {name: value for name, value in options.items() if value is not None}
     own = {
@@ -72,7 +74,7 @@ def plan(
     question = PlanQuestion(profile=profile, slo=slo, options=given, **own)
     folder = claim_new(out)
     refuse_filled(folder)
-    trace = read(trace, shared_ids=shared_ids)
+    trace = read(trace, shared_ids=shared_ids, ray=ray)
     simulators = _simulators(trace, question)
     if concurrency_for(trace, simulators[0].settings):
         lack = "no clock that its sessions share" if trace.timed else "no times"
@@ -82,7 +84,7 @@ def plan(
         )
     prepared = _prepared(simulators, question)
     with progress("Planning", None, "fleets simulated") as advance:
-        trials = Trials(max(len(demand) for _, demand in prepared), advance)
+        trials = Trials(max(len(demand) for _, demand in prepared), advance, ray)
         bases = []
         for simulator, (offer, demand) in zip(simulators, prepared, strict=True):
             alone = times_alone(demand, simulator.deployment, offer.cached)

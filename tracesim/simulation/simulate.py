@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -109,15 +110,19 @@ class Simulator:
         """`outputs` are the lengths that a real run found, with one for each chosen row."""
         path = folder.claim_new(out)
         refuse_source(self.trace.files, *(path / name for name in folder.FILES))
-        started_at, deployment = datetime.now(UTC).isoformat(timespec="seconds"), self.deployment
+        began, deployment = datetime.now(UTC), self.deployment
         plan, traffic, notes = self.prepare(outputs)
         finished = Finished.of(plan, deployment, run_deployment(traffic, deployment, plan.facts.concurrency))
         del traffic
+        return self.store(path, finished, notes, began)
+
+    def store(self, path: Path, finished: Finished, notes: list[str], began: datetime) -> Run:
+        plan, deployment = finished.plan, self.deployment
         facts = RunFacts(
             trace=trace_facts(self.trace),
             plan=plan.facts,
             server=deployment.server(),
-            started_at=started_at,
+            started_at=began.isoformat(timespec="seconds"),
             duration_s=finished.duration_s,
             settings=self.settings,
             trace_offset=plan.trace_offset(),

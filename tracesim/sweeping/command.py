@@ -37,7 +37,9 @@ _OF_REPLAY = (
 @load_options(rows="The default with no --url, and else 1,000.", max_gap="10 with --url, else inf")
 @thinking_option(default=None, help="Set enable_thinking for rows with their own messages.")
 @trace_options
-def _sweep(trace: Trace, out: str | None, resume: bool, as_json: bool, **options: Any) -> int:
+def _sweep(
+    trace: Trace, out: str | None, resume: bool, as_json: bool, ray: str | None, **options: Any
+) -> int:
     """Run TRACE at several loads, and find the knee and the highest load that meets latency targets.
 
     The options for a server are those of `replay`, and the options for a fleet those of `simulate`.
@@ -53,7 +55,7 @@ def _sweep(trace: Trace, out: str | None, resume: bool, as_json: bool, **options
     named = take("url"), take("profile"), take("repeats"), ",".join(take("slo")) or None
     unset = {option.name for option in _sweep.params if _is_default(option)}
     given = {name: value for name, value in options.items() if name not in unset}
-    path, results = Sweeper(trace, loads, *named, given).run(out, resume)
+    path, results = Sweeper(trace, loads, *named, given | {"ray": ray}).run(out, resume)
     if as_json:
         print_json(results)
     elif results.curves:

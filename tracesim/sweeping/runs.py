@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields, replace
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,7 @@ import msgspec
 
 from replay.backends.delivery import Delivery
 from replay.backends.engine import Engine
-from replay.planning.plan import concurrency_for
+from replay.planning.plan import Plan, concurrency_for
 from replay.planning.settings import Settings
 from replay.runner import Replay
 from replay.store import folder
@@ -22,19 +26,25 @@ from replay.writing import write_report
 from traceio.common import cache
 from traceio.common.display import note
 from traceio.common.errors import TraceError
+from traceio.common.remote import OnRay
 from traceio.trace import Trace
+from tracesim.engine.state import Fleet
+from tracesim.engine.traffic import Traffic
 from tracesim.profile import flag_of
 from tracesim.simulation.deployment import Deployment
-from tracesim.simulation.simulate import OF_REPLAY, Simulator
+from tracesim.simulation.outcome import Finished
+from tracesim.simulation.simulate import OF_REPLAY, Simulator, run_deployment
 
 UNFINISHED = "unfinished"
 OF_ENGINE = ("model", "tokenizer", "max_model_len", "trust_remote_code", "dummy_weights")
 OF_SERVER = ("api", "timeout", "warmup", "free_output")
 OF_DELIVERY = tuple(field.name for field in fields(Delivery) if field.name != "replicas")
 OF_FLEET = tuple(field.name for field in fields(Deployment) if field.name != "profile")
+_REQUESTS_AHEAD = 10_000_000  # of the runs that are planned here and wait for Ray
 
 Show = Callable[[str], None]
 Load = Mapping[str, Any]  # one setting and its value
+Order = tuple[Load, Path, bool, Show]  # the arguments of `make`
 
 
 class OnServer:
@@ -67,6 +77,9 @@ class OnServer:
         simulated = first and self._profile is not None and summary_of(run).finished
         return [run, folder.load(path / folder.SIMULATED)] if simulated else [run]
 
+    def each(self, orders: Sequence[Order]) -> Generator[list[Run], None, None]:
+        return (self.make(*order) for order in orders)
+
     def again(self, load: Load, run: Run, first: bool) -> list[Run]:
         """The same for a finished run. Nothing is sent."""
         return self.make(load, run.path, first, note) if first and self._profile is not None else [run]
@@ -82,7 +95,8 @@ class OnProfile:
     kind = "simulated"
 
     def __init__(self, trace: Trace, profile: Any, options: dict[str, Any]) -> None:
-        _refuse_others(options, (*OF_REPLAY, *OF_FLEET, "tokenizer"), "needs a server at --url")
+        _refuse_others(options, (*OF_REPLAY, *OF_FLEET, "tokenizer", "ray"), "needs a server at --url")
+        self._ray: str | None = options.get("ray")
         rest = _only(options, *OF_REPLAY, *OF_FLEET)
         self._simulator = Simulator.of(trace, profile, options.get("tokenizer"), rest, note)
 
@@ -96,12 +110,43 @@ class OnProfile:
     def check(self, load: Load) -> None:
         concurrency_for(self._simulator.trace, replace(self._simulator.settings, **load))
 
-    def make(self, load: Load, path: Path, first: bool, show: Show) -> list[Run]:
-        settings = replace(self._simulator.settings, **load)
-        return [replace(self._simulator, settings=settings, show=show).run(path)]
+    def each(self, orders: Sequence[Order]) -> Generator[list[Run], None, None]:
+        """No folder is touched before its runs are asked for."""
+        base = self._simulator
+        runs = [
+            (replace(base, settings=replace(base.settings, **load), show=show), path)
+            for load, path, _, show in orders
+        ]
+        if self._ray is None:
+            return ([simulator.run(path)] for simulator, path in runs)
+        return _on_ray(OnRay(self._ray, max(_REQUESTS_AHEAD // base.trace.num_requests, 2)), runs)
 
     def again(self, load: Load, run: Run, first: bool) -> list[Run]:
         return [run]
+
+
+def _on_ray(run: OnRay, runs: Sequence[tuple[Simulator, Path]]) -> Generator[list[Run], None, None]:
+    """Only the fleets run there, so the nodes need neither the trace nor the folder."""
+    prepared: deque[tuple[Plan, list[str], datetime]] = deque()
+
+    def tasks() -> Generator[Callable[[], Fleet], None, None]:
+        for simulator, _ in runs:
+            began = datetime.now(UTC)
+            plan, traffic, notes = simulator.prepare()
+            prepared.append((plan, notes, began))
+            yield partial(_lean_fleet, traffic, simulator.deployment, plan.facts.concurrency)
+
+    with closing(run(tasks())) as fleets:
+        for (simulator, path), fleet in zip(runs, fleets, strict=True):
+            plan, notes, began = prepared.popleft()
+            finished = Finished.of(plan, simulator.deployment, fleet)
+            yield [simulator.store(folder.claim_new(path), finished, notes, began)]
+
+
+def _lean_fleet(traffic: Traffic, deployment: Deployment, concurrency: int | None) -> Fleet:
+    """Without its caches and batches, which no result needs."""
+    spent: dict[str, Any] = dict.fromkeys(("pool", "claims", "running", "entries"))
+    return run_deployment(traffic, deployment, concurrency, quiet=True)._replace(**spent)
 
 
 def finished_run(path: Path) -> Run | None:

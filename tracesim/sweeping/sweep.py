@@ -7,7 +7,7 @@ import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,17 +59,20 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     shared_ids: bool = False,
+    ray: str | None = None,
     **options: Any,
 ) -> Sweep:
     """Run a `Trace`, or anything that `traceio.read` takes, at several loads.
 
     Give one list of loads, and a `url`, a `profile` or both. `options` are the command's others, named as in
     `replay.run` or, with no `url`, in `simulate`. `slo` is such as "ttft_p99=2s,tpot_p99=50ms".
+    `ray` is the address of a Ray cluster, which simulates the loads side by side, or with a `url` sends them.
 
     A server that is gone raises TraceError after the folder is written.
     """
     loads = Loads.of(speed=speeds, concurrency=concurrencies, session_rate=session_rates)
-    sweeper = Sweeper(read(trace, shared_ids=shared_ids), loads, url, profile, repeats, slo, options)
+    trace = read(trace, shared_ids=shared_ids, ray=ray)
+    sweeper = Sweeper(trace, loads, url, profile, repeats, slo, options | {"ray": ray})
     path, results = sweeper.run(out, resume)
     if not results.finished:
         raise TraceError(f"{results.stopped} Finish {path} with resume=True.")
@@ -150,20 +153,25 @@ class Sweeper:
 
     def _make(self, path: Path, jobs: list[Job], total: int) -> str | None:
         """Gives the reason for stopping early, if there is one."""
-        for job in jobs:
-            repeat = f", repeat {job.repeat}" if self._repeats > 1 else ""
-            note(f"Run {len(self._made) + 1} of {total}: {name_of(self._loads.setting, job.load)}{repeat}")
-            set_aside(place := self._place(path, job), path)
-            show = note if job == jobs[0] else lambda plan: None
-            try:
-                runs = self._maker.make(self._setting(job), place, job.repeat == 1, show)
-            except TraceError as error:
-                if not self._made:
-                    raise
-                return str(error)
-            if not (summary := summary_of(runs[0])).finished:
-                return summary.stopped
-            self._made[job] = runs
+        orders = [
+            (self._setting(job), self._place(path, job), job.repeat == 1, _hide if at else note)
+            for at, job in enumerate(jobs)
+        ]
+        with closing(self._maker.each(orders)) as coming:
+            for job in jobs:
+                repeat = f", repeat {job.repeat}" if self._repeats > 1 else ""
+                load = name_of(self._loads.setting, job.load)
+                note(f"Run {len(self._made) + 1} of {total}: {load}{repeat}")
+                set_aside(self._place(path, job), path)
+                try:
+                    runs = next(coming)
+                except TraceError as error:
+                    if not self._made:
+                        raise
+                    return str(error)
+                if not (summary := summary_of(runs[0])).finished:
+                    return summary.stopped
+                self._made[job] = runs
         return None
 
     def _setting(self, job: Job) -> dict[str, float]:
@@ -200,6 +208,10 @@ class Sweeper:
         if runs:
             write_report(path / folder.REPORT, results, list(map(summary_of, runs.values())), self._slo)
         return results
+
+
+def _hide(plan: str) -> None:
+    pass
 
 
 def how_to_finish(path: Path) -> str:
