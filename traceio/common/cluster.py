@@ -102,10 +102,11 @@ def fetch(ray: Any, reference: Any, check: Callable[[], None] = lambda: None) ->
 
 def task(ray: Any, function: Callable[..., Any]) -> Any:
     """`function` as a task for one CPU. On a node that lacks this code, or has other code, it raises."""
-    return ray.remote(num_cpus=1, runtime_env={"env_vars": _ONE_THREAD})(_guarded(function))
+    return ray.remote(num_cpus=1, runtime_env={"env_vars": _ONE_THREAD})(guarded(function))
 
 
-def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, after the check of the versions."""
     wanted, packed = installed(), pickle.dumps(function)
 
     # Ray sends an inner function whole, so it starts on any node. It must use nothing that is defined here.
