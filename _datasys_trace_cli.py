@@ -43,6 +43,11 @@ class _Verbs(click.Group):
 def main() -> None:
     # Ours come first, even where PYTHONPATH holds a user's own analysis.py or replay.py.
     sys.path.insert(0, str(Path(__file__).parent))
-    from traceio.cli.commandline import run_command
+    from traceio.common.loading import lasting
 
+    with lasting():
+        from traceio.cli.commandline import run_command
+
+        if sys.argv[1:2] == ["replay"]:  # its first request waits for this
+            importlib.import_module(_COMMANDS["replay"])
     run_command(_Verbs("datasys-trace", help=_HELP, epilog=_EPILOG))

@@ -24,6 +24,7 @@ def main(arguments: list[str]) -> None:
         ["bucketing", "speed"],
         ["bucketing", "memory", "--stand-in"],
         ["replaying"],
+        ["workers"],
         ["turns"],
         ["routing", *mooncake],
         ["generating"],

@@ -127,12 +127,17 @@ def start(results: Results, peers: Sequence[Replayer], scale: float) -> None:
     """A short trace, which favours the clients that build every prompt before they send one."""
     seconds = {}
     for client in (OURS, *peers, *([RUST_BINARY] if VLLM_RUST in peers else [])):
-        seconds[client.name] = replay(client, 100, 100).start_s
+        tries = 3 if client in (OURS, RUST_BINARY) else 1  # the others take ten seconds each
+        seconds[client.name] = float(np.median([replay(client, 100, 100).start_s for _ in range(tries)]))
         results.show(f"{client.name}, launch to first request", f"{seconds[client.name]:.2f} s")
     if peers:
         quickest = min(seconds[client.name] for client in peers)
         results.at_most(
             "time to first request, against the quickest peer's command", seconds[OURS.name] / quickest, 0.2
+        )
+    if VLLM_RUST in peers:
+        results.at_most(
+            "the same, against the bare Rust client", seconds[OURS.name] / seconds[RUST_BINARY.name], 2
         )
 
 

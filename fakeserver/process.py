@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import gc
 import os
 import resource
@@ -418,5 +419,9 @@ async def serve(port: int) -> None:
 if __name__ == "__main__":
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        # Growing the table of open files later would stop the server, and show as the client's lag.
+        os.close(
+            fcntl.fcntl(0, fcntl.F_DUPFD, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1 << 16) - 1)
+        )
     with contextlib.suppress(KeyboardInterrupt):
         uvloop.run(serve(int(sys.argv[1])))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -70,10 +71,14 @@ class Prompts:
         except TraceError:
             return None, False  # it fails, with this message, when its turn comes
 
-    def request(self, row: Row) -> Request:
-        """Raises TraceError for a logged request that cannot be sent."""
+    def request(self, row: Row, for_json: bool = False) -> Request:
+        """Raises TraceError for a logged request that cannot be sent. `for_json` encodes its ids."""
         constraint = self.settings.constraint
-        if row.body is None:
+        api: Api
+        body: dict[str, Any]
+        if row.body is None and for_json and not self.as_chat:
+            api, body = "completions", {"prompt": msgspec.Raw(self._ids.as_json(self._tokens(row)))}
+        elif row.body is None:
             api, body = self._made_up(self._tokens(row))
         else:
             text = self._parse(row.body)

@@ -7,7 +7,7 @@ where they differ, so even a short last block tells apart as many ids as its len
 
 import hashlib
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,22 @@ class IdPrompts:
         """`length` tokens that share no block with another row's."""
         ids = (np.arange(needed(length, _UNSHARED_BLOCK), dtype=np.int64) << 40) + row
         return self._blocks("row " + namespace, ids, _UNSHARED_BLOCK)[:length]
+
+    def as_json(self, tokens: NDArray[np.int64]) -> bytes:
+        """What an encoder makes of their list, in a third of the time."""
+        return b"[%b]" % self._spelled.take(tokens).tobytes().translate(None, b"\0")[:-1]
+
+    @cached_property
+    def _spelled(self) -> NDArray[np.void]:
+        """Each id's digits and a comma, after enough zero bytes to give all one width."""
+        ids = np.arange(self._pool.max() + 1)
+        width = max(8, len(str(ids[-1])) + 1)
+        letters = np.zeros((len(ids), width), np.uint8)
+        letters[:, -1] = ord(",")
+        for place in range(len(str(ids[-1]))):
+            first = 10**place if place else 0
+            letters[first:, -2 - place] = ids[first:] // 10**place % 10 + ord("0")
+        return letters.view(f"V{width}").ravel()
 
     def _blocks(self, namespace: str, block_ids: NDArray[np.int64], size: int) -> NDArray[np.int64]:
         ids = block_ids.view(np.uint64)[:, None]

@@ -61,7 +61,7 @@ class RequestMaker:
 
     def build(self, row: Row) -> Built:
         try:
-            request = self.prompts.request(row)
+            request = self.prompts.request(row, for_json=not self.backends[0].in_process)
         except TraceError as error:
             return Built(row.number, error=str(error))
         body = self.backends[0].prepare(request.body | self.common | {"model": self.prompts.served(row)})

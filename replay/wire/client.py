@@ -26,6 +26,7 @@ DEFAULT_TIMEOUT_S = 3600.0
 _PATHS: dict[Api, str] = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
 _CONNECT_TIMEOUT_S = 30.0
 _MAX_IDLE_S = 4.0  # vLLM closes an idle connection after 5 s; stay clear of that moment
+_RESERVED_FILES = 1 << 16
 _SPARE_FILES = 32  # left for the journal and the results when sockets have taken the rest
 
 
@@ -44,6 +45,18 @@ def raise_open_file_limit() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             return max(soft, wanted)
     return soft
+
+
+def reserve_descriptors(limit: int) -> None:
+    """Linux doubles a process's table of open files on demand, which stops one with threads for some 15 ms.
+
+    That would happen just when requests pile up, and delay the time stamps of all that are in flight.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError), Path(os.devnull).open("rb") as file:
+            os.close(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, min(limit, _RESERVED_FILES) - 1))
 
 
 class Client:
@@ -83,6 +96,7 @@ class Client:
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
         self._file_limit = raise_open_file_limit()
+        reserve_descriptors(self._file_limit)
         open_files = len(list(Path("/dev/fd").glob("*")))
         self._max_connections = max(1, (self._file_limit - open_files - _SPARE_FILES) // self._sharers)
         return self

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -58,3 +59,10 @@ def test_another_process_makes_the_same_tokens():
     code += ".traced('m', [-5], 16, 16, 3).tolist())"
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert printed.strip() == str(list(block(IdPrompts(POOL), -5)))
+
+
+@pytest.mark.parametrize("largest", [9, 10, 151_935, 10_000_000])
+def test_ids_are_spelled_as_an_encoder_would(largest):
+    pool = np.unique(np.clip([0, 1, 9, 10, 99, 100, 101, 99_999, 100_000, largest], 0, largest))
+    for tokens in (pool, pool[:1], pool[:0]):
+        assert IdPrompts(pool).as_json(tokens).decode() == str(tokens.tolist()).replace(" ", "")

@@ -5,6 +5,7 @@ import http.server
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -330,3 +331,17 @@ def test_the_real_vllm(vllm_url):
     assert (good.error, good.prompt_tokens, good.completion_tokens, good.cached_tokens) == (None, 2, 3, 0)
     assert (bad_id.fault, too_long.fault, too_long.http_status) == ("refused", "refused", 400)
     assert "out of vocabulary" in bad_id.error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_table_of_open_files_is_grown_before_the_first_request():
+    program = """
+import asyncio, pathlib
+from replay.wire.client import Client
+async def size():
+    async with Client("127.0.0.1:1") as client:
+        status = pathlib.Path("/proc/self/status").read_text()
+        assert int(status.split("FDSize:")[1].split()[0]) >= min(client._file_limit, 65536)
+asyncio.run(size())
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
