@@ -1,18 +1,21 @@
 """The highest rate that one worker holds, and that several do. It needs no peer and no network.
 
-    python -m benchmarks.workers [one] [several] [--seconds 90] [--workers N] [--servers N]
+    python -m benchmarks.workers [one] [several] [--seconds 80] [--workers N] [--servers N]
 
 Each trial replays 5 s of synthetic Poisson arrivals against fresh loopback servers, one process each, which
 are the run's replicas. A request's seed names it, so lag is its own arrival at its server against its planned
 time, less the smallest such difference. The search starts at the target, and ends with its time.
+Shares of a core are taken while requests arrive. The one that nears 100% limits the rate.
 """
 
 from __future__ import annotations
 
 import math
 import os
+import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,7 +39,24 @@ ONE, SEVERAL, CORES = 3000, 15_000, 16  # the targets, and the cores that the se
 STEP, NEAR = 1.5, 1.1
 
 
+@contextmanager
+def own_cpu() -> Iterator[list[tuple[float, float]]]:
+    """Readings of the clock and of this process's CPU time."""
+    readings, over = list[tuple[float, float]](), threading.Event()
+
+    def read() -> None:
+        while not over.wait(0.2):
+            readings.append((time.monotonic(), time.process_time()))
+
+    threading.Thread(target=read, daemon=True).start()
+    try:
+        yield readings
+    finally:
+        over.set()
+
+
 def holds(results: Results, rate: int, workers: int, servers: int) -> bool:
+    began = time.monotonic()
     with scratch() as name, ExitStack() as stack:
         # With no /metrics, no cache is modelled after the run, which keeps a trial short.
         fleet = [stack.enter_context(Loopback(metrics=False)) for _ in range(servers)]
@@ -48,10 +68,11 @@ def holds(results: Results, rate: int, workers: int, servers: int) -> bool:
         replay = Replay(
             trace, Settings(all=True), engine, urls, quiet, None, None, Delivery(workers=workers), quiet
         )
+        before, readings = [server.stats() for server in fleet], stack.enter_context(own_cpu())
         summary = summary_of(replay.run(Path(name, "out"), resume=False, page=False))
+        after = [server.stats() for server in fleet]
         rows = np.concatenate([server.seeds() for server in fleet]).astype(np.int64)
         arrivals_s = np.concatenate([server.arrivals() for server in fleet])
-        mock_share = max(server.stats()["cpu_s"] for server in fleet) / summary.duration_s
     label = f"  at {rate:,}/s"
     if summary.requests.ok != len(planned_ms) or not np.array_equal(
         np.sort(rows), np.arange(len(planned_ms))
@@ -61,13 +82,29 @@ def holds(results: Results, rate: int, workers: int, servers: int) -> bool:
         )
         return False
     lags_ms = arrivals_s * 1000 - planned_ms[rows]
-    p50, p99 = np.percentile(lags_ms - lags_ms.min(), (50, 99))
-    text = f"lag p50 {p50:,.1f} ms, p99 {p99:,.1f} ms (the run's own: {summary.lag_ms.p99:,.1f})"
-    text += f"; busiest server {mock_share:.0%} of a core"
+    lags_ms -= lags_ms.min()
+    p50, p99 = np.percentile(lags_ms, (50, 99))
+    results.show(
+        label, f"lag p50 {p50:,.1f} ms, p99 {p99:,.1f} ms (the run's own: {summary.lag_ms.p99:,.1f})"
+    )
+    seconds = np.minimum(planned_ms[rows] // 1000, TRIAL_S - 1)
+    each = (f"{np.percentile(lags_ms[seconds == second], 99):,.1f}" for second in range(TRIAL_S))
+    results.show("    p99 of each second, ms", ", ".join(each))
+    span = arrivals_s.min(), arrivals_s.max()
+    server_s = max(then["cpu_s"] - first["cpu_s"] for first, then in zip(before, after, strict=True))
+    own_s = np.ptp(np.interp(span, *np.transpose(readings)))
+    text = f"busiest server {server_s / np.ptp(span):.0%}, the run's own process {own_s / np.ptp(span):.0%}"
     if summary.workers:
-        text += f", worker {max(one.cpu_share or 0 for one in summary.workers):.0%}"
-        text += f"; clocks within {max(one.clock_uncertainty_ms for one in summary.workers):.3f} ms"
-    results.show(label, text)
+        shares = [one.cpu_share or 0 for one in summary.workers]
+        text += f", workers {min(shares):.0%} to {max(shares):.0%}"
+    results.show("    share of a core", text)
+    if summary.workers:
+        stall_ms = max(one.longest_stall_ms or 0 for one in summary.workers)
+        unsure_ms = max(one.clock_uncertainty_ms for one in summary.workers)
+        results.show("    workers", f"longest stall {stall_ms:,.1f} ms, clocks within {unsure_ms:.3f} ms")
+    results.show("    connections", f"{sum(one['connections'] for one in after):,}")
+    phases_s = np.diff([began, *span, time.monotonic()])
+    results.show("    seconds before, during and after the sending", ", ".join(f"{s:.1f}" for s in phases_s))
     return bool(p99 < HELD_MS)
 
 
@@ -88,9 +125,9 @@ def highest(results: Results, rate: int, workers: int, servers: int, seconds: fl
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(["one", "several"]))
-@click.option("--seconds", default=90.0, help="For all the searches together.")
-@click.option("--workers", type=int, help="Default: half the cores, and at least 2.")
-@click.option("--servers", type=int, help="For several workers. Default: three eighths of the cores.")
+@click.option("--seconds", default=80.0, help="For all the searches together.")
+@click.option("--workers", type=int, help="Default: five eighths of the cores, and at least 2.")
+@click.option("--servers", type=int, help="For several workers. Default: a quarter of the cores.")
 def main(parts: tuple[str, ...], seconds: float, workers: int | None, servers: int | None) -> None:
     for name in KEY_VARIABLES:
         os.environ.pop(name, None)
@@ -101,7 +138,7 @@ def main(parts: tuple[str, ...], seconds: float, workers: int | None, servers: i
         held = highest(results, ONE, 1, 1, seconds * (0.35 if "several" in parts else 1))
         results.at_least(f"one worker, {label}", held, ONE, "/s")
     if "several" in parts:
-        workers, servers = workers or max(2, cores // 2), servers or max(1, cores * 3 // 8)
+        workers, servers = workers or max(2, cores * 5 // 8), servers or max(1, cores // 4)
         first = max(ONE, SEVERAL * min(cores, CORES) // CORES)
         held = highest(results, first, workers, servers, end - time.monotonic())
         if cores >= CORES:
