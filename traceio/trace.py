@@ -15,7 +15,7 @@ import polars as pl
 
 from traceio.common import cache
 from traceio.common.display import mask_model, printable
-from traceio.common.durations import with_unit
+from traceio.common.durations import Seconds, duration_given, with_unit
 from traceio.common.errors import TraceError
 from traceio.common.notebook import facts_table
 from traceio.formats.table import SourceFormat
@@ -266,7 +266,7 @@ class Trace:
         min_output: int | None = None,
         max_output: int | None = None,
         common: int | None = None,
-        shift_s: float | None = None,
+        shift_s: Seconds | None = None,
         seed: int = 0,
     ) -> Trace:
         """A derived workload. Lengths are scaled first, then limited, and then come users and speed.
@@ -285,7 +285,8 @@ class Trace:
         from traceio.reshaping.changes import Changes
 
         limits = min_input, max_input, min_output, max_output
-        changes = Changes(users, speed, prompts, outputs, prefixes, *limits, common, shift_s, seed)
+        shift = duration_given(shift_s, "shift_s")
+        changes = Changes(users, speed, prompts, outputs, prefixes, *limits, common, shift, seed)
         changed = changes.apply(self._to_reshape())
         return self._derive(changed) if changed else self
 

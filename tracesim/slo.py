@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from msgspec import Struct
 
 from analysis.cache.blocks import Array
 from replay.planning.choose import OVER_CONTEXT
+from traceio.common.durations import Seconds, with_unit
 from traceio.common.errors import TraceError
 from traceio.common.words import time_of
 
@@ -23,9 +25,8 @@ WORDS = {"ttft": "TTFT", "tpot": "TPOT", "latency": "latency"}
 
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})"
 _NAME = re.compile(rf"(ttft|tpot|latency)(?:_(mean|max|p{_NUMBER}))?(_ms)?")
-_MS = {"ms": 1, "s": 1000, "min": 60_000}
 
-Written = str | Mapping[str, str | float]
+Written = str | Mapping[str, Seconds]
 
 
 class Times(NamedTuple):
@@ -205,7 +206,10 @@ def parse_slo(written: Slo | Written) -> Slo:
 def _pairs(written: Written) -> list[tuple[str, str]]:
     pairs: list[tuple[object, object]] = []
     if isinstance(written, Mapping):
-        pairs = list(written.items())
+        pairs = [
+            (name, f"{value.total_seconds():f}s" if isinstance(value, timedelta) else value)
+            for name, value in written.items()
+        ]
     elif isinstance(written, str):
         pairs = [part.partition("=")[::2] for part in written.split(",") if part.strip()]
     if not pairs:
@@ -224,13 +228,12 @@ def _percentile(name: str, kind: str) -> float | None:
 
 def _limit_ms(name: str, value: str) -> float:
     """A bare number could be seconds or milliseconds, so it needs a name that ends in `_ms`."""
-    found = re.fullmatch(rf"{_NUMBER} *(ms|s|min)?", value)
-    unit = found and (found[2] or ("ms" if name.endswith("_ms") else None))
-    if not found or not unit or not float(found[1]):
+    bare = name.endswith("_ms") and re.fullmatch(_NUMBER, value)
+    if not (ms := with_unit(f"{value}ms" if bare else value, "ms")):
         raise TraceError(
             f"--slo {name} needs a time above 0 with its unit, as 2s or 50ms, not {value[:60]!r}."
         )
-    return float(Fraction(found[1]) * _MS[unit])
+    return ms
 
 
 def _share(value: str) -> float:

@@ -13,6 +13,7 @@ from analysis.cache.sizes import Size, Sizes, Units
 from analysis.core.rows import By, listed, whole_number
 from analysis.core.several import Traces, each
 from analysis.core.table import Table
+from traceio.common.durations import Seconds, duration_given
 from traceio.common.errors import TraceError
 from traceio.trace import Trace
 
@@ -141,9 +142,9 @@ class Reuse:
         """Percentiles, over prefix hits, of the time since the block was last used."""
         return timing.time_to_reuse(self._demand, self._gaps)
 
-    def ttl(self, seconds: float | Iterable[float] = timing.USUAL_TTLS_S) -> Table:
+    def ttl(self, seconds: Seconds | Iterable[Seconds] = timing.USUAL_TTLS_S) -> Table:
         """The hits of an unbounded cache that drops a block this long after its last use."""
-        return timing.ttl(self._demand, self._gaps, listed(seconds))
+        return timing.ttl(self._demand, self._gaps, [duration_given(ttl, "ttl") for ttl in listed(seconds)])
 
     def working_set(self, period: By = "period") -> Table:
         """Distinct prefix blocks used in each period: "second" to "month", or by default one that suits."""

@@ -40,6 +40,7 @@ from analysis.core.stream import Keys, Stream, TooManyLines
 from analysis.core.table import Table
 from analysis.core.timeline import END, Ints, active_spans, beside, limit_lines, spans
 from analysis.tables import windows
+from traceio.common.durations import Seconds, duration_given
 
 _WEEKDAYS = pl.Enum(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"])
 _WEEK_HOURS = 7 * 24
@@ -60,7 +61,7 @@ def arrivals(
     *,
     table: str = "rates",
     groups: Groups | None = None,
-    window_s: float = windows.WINDOW_S,
+    window_s: Seconds = windows.WINDOW_S,
     top: int = windows.TOP,
 ) -> Table:
     """One table on arrivals, failed requests included.
@@ -71,12 +72,13 @@ def arrivals(
     window_s: the length of the windows of "busiest".
     top: how many lines "busiest" and "idle" give for each group.
     """
-    refuse_stray("window_s", window_s != windows.WINDOW_S, table, "busiest")
+    length_s = duration_given(window_s, "window_s")
+    refuse_stray("window_s", length_s != windows.WINDOW_S, table, "busiest")
     refuse_stray("top", top != windows.TOP, table, "busiest", "idle")
     tables: Tables = {
         **TABLES,
         "idle": partial(windows.idle, top=top),
-        "busiest": partial(windows.busiest, window_s=window_s, top=top),
+        "busiest": partial(windows.busiest, window_s=length_s, top=top),
     }
     make = choose(tables, table)
     return each(trace, by, lambda one, keys: make(Rows.of(one, keys, groups)))

@@ -12,11 +12,24 @@ import polars as pl
 
 from analysis.core.distribution import log_bins
 from analysis.core.measures import ARRIVAL, count, ratio
-from analysis.core.rows import ENDED, INPUT, OUTPUT, By, Groups, Needs, Rows, Tables, choose, refuse_stray
+from analysis.core.rows import (
+    ENDED,
+    INPUT,
+    OUTPUT,
+    By,
+    Groups,
+    Needs,
+    Rows,
+    Tables,
+    choose,
+    listed,
+    refuse_stray,
+)
 from analysis.core.several import Traces, each
 from analysis.core.stream import Stream
 from analysis.core.table import Table
 from analysis.core.timeline import END, beside, in_flight, partial_load
+from traceio.common.durations import Seconds, duration_given
 from traceio.common.errors import TraceError
 
 LIMITS_S = (1, 2, 5, 10, 30, 60, 120, 300)
@@ -44,7 +57,7 @@ def latency(
     *,
     table: str = "percentiles",
     groups: Groups | None = None,
-    within_s: float | Sequence[float] = LIMITS_S,
+    within_s: Seconds | Sequence[Seconds] = LIMITS_S,
 ) -> Table:
     """One table on latency, which is end minus arrival, over successful requests.
 
@@ -163,9 +176,10 @@ def _concurrency(rows: Rows) -> Table:
     return kept.table(result.sort("in_flight_from"), "latency.concurrency", title, note + partial_load(rows))
 
 
-def _within(rows: Rows, within_s: float | Sequence[float] = LIMITS_S) -> Table:
+def _within(rows: Rows, within_s: Seconds | Sequence[Seconds] = LIMITS_S) -> Table:
+    given = [duration_given(limit, "within_s") for limit in listed(within_s)]
     try:
-        limits = np.unique(np.asarray(within_s, dtype=np.float64)).tolist()
+        limits = np.unique(np.asarray(given, dtype=np.float64)).tolist()
     except (TypeError, ValueError):
         limits = []
     if not limits or not all(0 <= limit < np.inf for limit in limits):

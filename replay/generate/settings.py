@@ -49,7 +49,7 @@ class GenerationSettings:
     timeout_s: float = DEFAULT_TIMEOUT_S
 
     def __post_init__(self) -> None:
-        make_plain(self)
+        make_plain(self, durations=["timeout_s"])
         if self.messages_column is not None and self.prompt_column is not None:
             raise TraceError("Give --messages-column or --prompt-column, not both.")
         if not self.output_column:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from replay.prompts.constraints import Constraint
 from replay.wire.client import DEFAULT_TIMEOUT_S
 from replay.wire.reply import Api
+from traceio.common.durations import duration_given
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 
@@ -40,7 +41,10 @@ class Settings:
     session_rate: float | None = None
 
     def __post_init__(self) -> None:
-        make_plain(self)
+        if isinstance(self.goodput, Mapping):
+            limits = {name: duration_given(ms, name, "ms") for name, ms in self.goodput.items()}
+            object.__setattr__(self, "goodput", limits)
+        make_plain(self, durations=("max_gap", "timeout"))
         if self.all and self.limit is not None:
             raise TraceError("Give --all or --limit, not both.")
         if self.turns not in (None, "wait", "clock"):

@@ -5,10 +5,15 @@ from __future__ import annotations
 import math
 import re
 from contextlib import suppress
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
 import click
+
+from traceio.common.errors import TraceError
+
+Seconds = float | str | timedelta  # a duration as a Python argument
 
 _SECONDS: dict[str, Decimal | int] = {
     "ms": Decimal("0.001"),
@@ -35,6 +40,18 @@ def parse_duration(text: str, unit: str = "s") -> float:
         if not math.isnan(value := float(text)):
             return value
     raise ValueError(f"{text[:60]!r} is not a duration such as 250ms, 90s, 5m, 2h or 30d")
+
+
+def duration_given(value: Any, name: str, unit: str = "s") -> Any:
+    """A Python argument in `unit`s, if it is a text or a time span. The caller checks anything else."""
+    if getattr(getattr(value, "dtype", None), "kind", "") == "m":  # NumPy's, which pass for whole numbers
+        value = value.astype("timedelta64[us]").item()
+    if isinstance(value, timedelta):
+        return value / timedelta(seconds=float(_SECONDS[unit]))
+    try:
+        return parse_duration(value, unit) if isinstance(value, str) else value
+    except ValueError as error:
+        raise TraceError(f"{name}: {error}.") from None
 
 
 class _Duration(click.ParamType):

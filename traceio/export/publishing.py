@@ -17,6 +17,7 @@ import polars as pl
 
 from traceio.common import cache
 from traceio.common.display import note
+from traceio.common.durations import Seconds, duration_given
 from traceio.common.errors import TraceError
 from traceio.common.words import plural, shorten
 from traceio.export import anonymous, leaks
@@ -41,7 +42,7 @@ def publish(
     license: str,
     tokenizer: str | os.PathLike[str] | None = None,
     shift_times: bool = False,
-    round_times_s: float | None = None,
+    round_times_s: Seconds | None = None,
     min_model_requests: int = 20,
     mask_models: str | Iterable[str] = (),
     allow: str | Iterable[str] = (),
@@ -54,17 +55,18 @@ def publish(
         license: One of the Hub's licence ids, such as "cc-by-4.0".
         tokenizer: Turn the prompts into block ids first, as `bucketize` does with its defaults.
         shift_times: Move the first arrival to 0, so that no date or time of day leaves.
-        round_times_s: Round arrivals and think times down to a multiple of this many seconds.
+        round_times_s: Round arrivals and think times down to a multiple of this, such as 10 or "1m".
         min_model_requests: A model with fewer successful requests loses its name.
         mask_models: Further names to mask, exact or as shell patterns.
         allow: Strings of the source that may stand in the output, such as a team called like a model.
     """
     if not isinstance(trace, Trace):
         raise TraceError(f"Expected a Trace, got {type(trace).__name__}. Use traceio.read(source) first.")
-    _check(name, license, round_times_s, min_model_requests)
+    step_s = duration_given(round_times_s, "round_times_s")
+    _check(name, license, step_s, min_model_requests)
     if not trace.num_requests:
         raise TraceError(f"The selection leaves no request of {trace.name} to publish.")
-    if not trace.timed and (shift_times or round_times_s):
+    if not trace.timed and (shift_times or step_s):
         raise TraceError(f"{trace.name} has no times to shift or round. Leave that option out.")
     source, out = trace, Path(out)
     with staged(out) as folder, _bucketed(source, tokenizer) as trace:
@@ -72,16 +74,14 @@ def publish(
         models = anonymous.model_names(trace, min_model_requests, _texts(mask_models))
         columns = [column for column in anonymous.COLUMNS if column in held]
         tag = f"{cache.digest(name, trace.num_requests)[:8]}-"
-        tables = anonymous.tables(trace, columns, models, tag, shift_times, round_times_s)
+        tables = anonymous.tables(trace, columns, models, tag, shift_times, step_s)
         # A digest of the source would let anyone confirm a guess at it.
         mark = secrets.token_hex(16)
         rows, pattern = write_split(tables, folder / CONFIG, mark)
         masked = [model for model, shown in models.items() if shown != model]
         origins = frozenset({_provenance(source)})
         config = Exported(CONFIG, "trace", rows, pattern, origins, bool(trace.selection), "id_scope" in held)
-        release = Release(
-            name, license.lower(), config, columns, trace, len(masked), shift_times, round_times_s
-        )
+        release = Release(name, license.lower(), config, columns, trace, len(masked), shift_times, step_s)
         (folder / CARD).write_text(release.card(), encoding="utf-8")
         wording = dataclasses.replace(release, name="").card() + mark
         leaks.refuse(source, folder, wording, tag, models, _texts(allow))

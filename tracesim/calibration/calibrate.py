@@ -12,6 +12,7 @@ from replay.backends.engine import Engine
 from replay.backends.engine_options import given_options
 from replay.store.folder import FILES, Run, load
 from traceio.common.display import progress
+from traceio.common.durations import Seconds, duration_given
 from traceio.common.errors import TraceError
 from traceio.common.overwrite import refuse_filled, refuse_source
 from tracesim.calibration.fit import ROUNDS, solve
@@ -35,7 +36,7 @@ def calibrate(
     max_num_batched_tokens: int | None = None,
     kv_blocks: int | None = None,
     async_scheduling: bool | None = None,
-    probe_seconds: float | None = None,
+    probe_seconds: Seconds | None = None,
     keep: str | os.PathLike[str] | None = None,
 ) -> Profile:
     """Fit a profile to run folders, to a probe of the server at `url`, or to both. `out` is its file.
@@ -56,7 +57,8 @@ def calibrate(
     for name in given.keys() & MOST.keys():
         check_limit(name, given[name])
     check_gpus(gpus_per_replica)
-    if probe_seconds is not None and not 1 <= probe_seconds <= _LONGEST_PROBE_S:
+    probe_s = duration_given(probe_seconds, "probe_seconds")
+    if probe_s is not None and not 1 <= probe_s <= _LONGEST_PROBE_S:
         raise TraceError(f"--probe-seconds must be from 1 to {_LONGEST_PROBE_S:,}, not {probe_seconds!r}.")
     engine = replace(engine, max_num_seqs=None, max_num_batched_tokens=None)
     folders = list({run.path.resolve(): run for run in map(_opened, runs)}.values())
@@ -77,7 +79,7 @@ def calibrate(
             folder = Path(keep or stack.enter_context(TemporaryDirectory())).expanduser()
             refuse_filled(folder)
             engine = engine if url else _started_with(engine, given)
-            folders += send_probe(engine, url, given, hardware, probe_seconds or PROBE_SECONDS, folder)
+            folders += send_probe(engine, url, given, hardware, probe_s or PROBE_SECONDS, folder)
         evidence = gather(folders, given)
     gpus = gpus_of(evidence.servers, gpus_per_replica)
     with progress("Fitting", ROUNDS, "rounds") as advance:
