@@ -58,6 +58,20 @@ def session_numbers(requests: pl.LazyFrame, places: NDArray[np.int64] | None = N
     return joined(heads, places)
 
 
+def labels_in_one_scope(requests: pl.LazyFrame) -> pl.Expr:
+    """`session` for a copy with one id scope: a short label that several use gets its scope's number."""
+    label = pl.col("session")
+    short = requests.select(label, SCOPE).filter(label.str.len_bytes() < UNIQUE_ID_BYTES)
+    pairs = short.unique(maintain_order=True).collect()
+    reused = pairs.filter(label.is_duplicated())
+    if reused.is_empty():
+        return label
+    scopes = reused["id_scope"].unique(maintain_order=True)
+    number = SCOPE.replace_strict(scopes, range(len(scopes)), default=None, return_dtype=pl.Int64)
+    numbered = pl.when(label.is_in(reused["session"].implode())).then(pl.format("{}#{}", label, number))
+    return numbered.otherwise(label).alias("session")
+
+
 def joined(heads: NDArray[np.int64], places: NDArray[np.int64] | None) -> NDArray[np.int64]:
     """Groups numbered from 0. `heads` is the first place of each one's group, and pairs of `places` merge."""
     while places is not None and (places := places[:, heads[places[0]] != heads[places[1]]]).size:

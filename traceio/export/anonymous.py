@@ -97,17 +97,19 @@ def _numbers(trace: Trace, columns: Sequence[str], tag: str) -> pl.DataFrame:
     """The columns of ids, other than those of blocks."""
     place = pl.int_range(pl.len())
     suffix = SYNTHETIC_SUFFIX if trace.synthetic else ""  # by which any reader knows the rows for made up
-    ids = place.cast(pl.String)
-    if "after" in columns:  # a short id would not reach from one shard into another
-        ids = tag + ids.str.zfill(links.UNIQUE_ID_BYTES - len(tag))
+    # A short id would not reach from one shard into another.
+    ids = _lengthened(place, tag) if "after" in columns else place.cast(pl.String)
     rows = trace.requests.select("source_row", id=ids + suffix).collect()
+    # A short label holds within one id scope, and with no block ids each shard is a scope.
+    long_labels = "id_scope" not in columns or _a_session_spans_scopes(trace)
     for name in {"session", "user", "id_scope"}.intersection(columns):
         label = scopes.SCOPE if name == "id_scope" else pl.col(name)
-        if name == "session" and "id_scope" not in columns:  # then nothing else tells equal labels apart
+        if name == "session" and long_labels:
             label = pl.when(label.is_not_null()).then(links.session_numbers(trace.requests)).alias(name)
         first = pl.when(pl.col(name).is_not_null()).then(pl.col("place").min().over(name))
-        labels = trace.requests.select(label, place=place).collect()
-        rows = rows.hstack(labels.select((first.rank("dense") - 1).cast(SCHEMA[name]).alias(name)))
+        number = first.rank("dense") - 1
+        number = _lengthened(number, tag) if name == "session" and long_labels else number.cast(SCHEMA[name])
+        rows = rows.hstack(trace.requests.select(label, place=place).collect().select(number.alias(name)))
     if "after" in columns:
         targets = rows.select(after_row="source_row", after="id")
         waits = targets.join(links.waits(trace.requests), "after_row", maintain_order="left")
@@ -117,6 +119,16 @@ def _numbers(trace: Trace, columns: Sequence[str], tag: str) -> pl.DataFrame:
         stated = pl.lit(trace.requests.select(pl.col("after").is_not_null()).collect().to_series())
         rows = rows.with_columns(after=pl.when(stated).then(pl.col("after").fill_null([])))
     return rows.drop("source_row")
+
+
+def _lengthened(number: pl.Expr, tag: str) -> pl.Expr:
+    """As a text that is too long to pass for a counter."""
+    return tag + number.cast(pl.String).str.zfill(links.UNIQUE_ID_BYTES - len(tag))
+
+
+def _a_session_spans_scopes(trace: Trace) -> bool:
+    lasting = trace.requests.filter(pl.col("session").str.len_bytes() >= links.UNIQUE_ID_BYTES)
+    return links.any_row(lasting.group_by("session").agg(scopes.SCOPE.n_unique()), pl.col("id_scope") > 1)
 
 
 def _relabelled(lists: pl.Series, numbers: np.ndarray, chain: Chain) -> pl.Series:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from traceio import scopes
+from traceio import links, scopes
 from traceio.common.atomic import replacing
 from traceio.common.display import note, progress
 from traceio.common.errors import TraceError
@@ -38,6 +38,8 @@ def export_mooncake(trace: Trace, out: Path) -> None:
     # Under our names, which other tools pass over: given `session_id`, AIPerf adds earlier turns to a prompt.
     filled = trace.requests.select(pl.col("session", "after", "think_s").count()).collect()
     names = {name: pl.col(name) for name in ("id", *(column.name for column in filled if column.item()))}
+    if "session" in names:
+        names["session"] = links.labels_in_one_scope(trace.requests)
     if _files_share_ids(trace):
         names["id"] = pl.format("{}:{}", "source_file", "id")
         if "after" in names:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from traceio import scopes, stored
+from traceio import links, scopes, stored
 from traceio.common import cache
 from traceio.common.ahead import read_ahead
 from traceio.common.atomic import replacing
@@ -100,6 +100,7 @@ class _Bucketing:
         self._format = SourceFormat(
             trace.format, size, trace.timed, trace.records_failures, bool(trace.derived)
         )
+        self._sessions = links.labels_in_one_scope(trace.requests)
         self._numbers = Chain()
         self._unknown: Counter[Unknown] = Counter()
         self._details: dict[Unknown, str] = {}
@@ -197,6 +198,7 @@ class _Bucketing:
             input_tokens=pl.coalesce("input_tokens", counts),
             output_tokens=pl.coalesce("output_tokens", answers),
             id_scope=pl.when(keeps_own).then(scopes.SCOPE.cast(pl.Int64)).otherwise(self._scope),
+            session=self._sessions,
             body=pl.lit(None, pl.String),
             model_parameters=pl.lit(None, pl.String),  # the raw ones may hold tools and stop words
             source_format=pl.lit(str(self._format), SCHEMA["source_format"]),

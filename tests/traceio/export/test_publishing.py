@@ -16,6 +16,7 @@ from traceio import links
 from traceio.cli.commandline import run_command
 from traceio.cli.commands import main
 from traceio.export import anonymous, hub
+from traceio.export.mooncake import export_mooncake
 
 KEY = "sk-live-Zx81Qp0aLm27Vb93Kd"
 CARD = {"name": "A trace", "license": "mit"}
@@ -75,7 +76,28 @@ def test_files_that_count_sessions_from_one_stay_apart_with_no_block_ids(tmp_pat
     rows = [{"session": label} for label in ("1", None, "1", "one-session-in-both-files")]
     source = traceio.read([log(tmp_path / f"{name}.jsonl", *rows) for name in "ab"])
     public = traceio.read(traceio.publish(source, tmp_path / "out", **CARD))
-    assert public.requests.collect()["session"].to_list() == ["0", "1", None, None, "0", "1", "2", "2"]
+    assert by_first_use(public.requests.collect()["session"]) == [0, 1, None, None, 0, 1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "prompt", [{}, {"block_ids": [1, 2, 3], "block_size": 16}], ids=["lengths", "blocks"]
+)
+@pytest.mark.parametrize("writer", ["publish", "mooncake", "bucketize", "reshape"])
+def test_every_writer_keeps_the_sessions_of_several_files(writer, prompt, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "_SHARD_BYTES", 1)
+    monkeypatch.setattr("traceio.trace._BATCH_ROWS", 3)
+    prompt = {"prompt_token_ids": list(range(40))} if writer == "bucketize" else prompt
+    rows = [{"session": label} | prompt for label in ("1", None, "1", "one-session-in-both-files", "2")]
+    source = traceio.read([log(tmp_path / "a.jsonl", *rows), log(tmp_path / "b.jsonl", *rows[:4])])
+    out = tmp_path / {"publish": "out", "mooncake": "out.jsonl"}.get(writer, "out.parquet")
+    {
+        "publish": lambda: traceio.publish(source, out, **CARD),
+        "mooncake": lambda: export_mooncake(source, out),
+        "bucketize": lambda: traceio.bucketize(source, out),
+        "reshape": lambda: traceio.reshape(source, out, speed=2),
+    }[writer]()
+    for trace in (source, traceio.read(out)):
+        assert links.session_numbers(trace.requests).tolist() == [0, 1, 2, 3, 0, 1, 4, 4, 5]
 
 
 @pytest.mark.parametrize("seed", range(8))
