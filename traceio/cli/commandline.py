@@ -118,7 +118,7 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
         *args: Any, trace_sources: tuple[str, ...], selection: dict[str, Any], **options: Any
     ) -> Any:
         address = options["trace_ray"]
-        with _seldom_collecting():
+        with rare_collection():
             from traceio.reading import read
 
             whole = read(list(trace_sources), **{name: options.pop(f"trace_{name}") for name in _READ})
@@ -134,17 +134,6 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
 
     _add_options(with_trace, _READ)
     return click.argument("trace_sources", nargs=-1, required=True, metavar="TRACE...")(with_trace)
-
-
-@contextmanager
-def _seldom_collecting() -> Iterator[None]:
-    """Loading polars and numba makes many objects that stay, and each garbage collection visits them all."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000, *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 def _report_ray(trace: Trace, has_own_use: bool) -> None:
@@ -196,9 +185,9 @@ def print_json(value: Any) -> None:
 
 @contextmanager
 def rare_collection() -> Iterator[None]:
-    """Loading numba makes a great many objects and no garbage, and the collector adds a third to its time."""
+    """Imports make a great many objects and no garbage, and the collector adds a third to their time."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(1_000_000)
+    gc.set_threshold(100_000)
     try:
         yield
     finally:
