@@ -108,12 +108,13 @@ def _set_texts(ax: Axes, texts: dict[str, str]) -> None:
     ax.set(xlabel=texts["x"], ylabel=texts["y"])
 
 
-def set_title(ax: Axes, title: str, x: float = 0, ha: str = "left") -> None:
+def set_title(ax: Axes, title: str, x: float = 0, y: float | None = None, ha: str = "left") -> None:
     usual = "medium" if canvas.is_narrow(ax) else 1.1 * mpl.rcParams["font.size"]
     ax.set_title(
         title,
         loc="left",
         x=x,
+        y=y,
         ha=ha,
         fontsize=mpl.rcParams["axes.titlesize"] if is_set("axes.titlesize") else usual,
     )
@@ -177,6 +178,8 @@ def fix_margins(ax: Axes) -> None:
     (width, height), below = figure.get_size_inches(), 1 if ax.get_legend() else 0.55
     figure.set_layout_engine(None)
     figure.subplots_adjust(0.95 / width, below / height, 1 - 0.3 / width, 1 - 0.45 / height)
+    if ax.get_ylim()[1] < 1e6:  # no power of ten stands above the axis, so nothing need be measured
+        set_title(ax, ax.get_title(loc="left"), y=1)
 
 
 def log_axis(ax: Axes, which: Literal["x", "y"], *, zero: bool = False) -> None:
