@@ -143,6 +143,20 @@ def test_each_router_gets_the_fleet_of_brute_force_on_dependent_turns(plan, simu
     assert found.hardest.checks[0].value == pytest.approx(stretch.summary["ttft_ms"]["p99"])
 
 
+@pytest.mark.parametrize("replicas", [5, 7])
+def test_kv_aware_keeps_sessions_together_more_than_round_robin_and_less_than_cache_aware(simulate, replicas):
+    """It gives up a session's prefix for an emptier replica, so it need not save a whole one.
+
+    Sessions start at random: on an even clock, round-robin's cycle can match their turns and hit by chance.
+    """
+    load = {"replicas": replicas, "session_rate": 2.0, **FIXED}
+    runs = [simulate(agents(), router=name, **load) for name in ("round-robin", "kv-aware", "cache-aware")]
+    blind, weighing, loyal = (run.summary["cache"]["predicted_hit_rate"] for run in runs)
+    assert blind + 0.1 < weighing < loyal - 0.1
+    blind, weighing, loyal = (run.summary["ttft_ms"]["mean"] for run in runs)
+    assert blind > weighing > loyal
+
+
 def test_growth_counts_the_requests_that_waiting_turns_really_bring(plan, simulate):
     """Every session starts at once, so a faster clock only shortens the think times."""
     trace = agents(4, 20, gap_s=0)
