@@ -34,7 +34,8 @@ def most_at_once(rows: pl.DataFrame) -> int:
     return int(at_once(rows).max(initial=1))
 
 
-def quantile(values: Array, shares: Array, rank: float) -> float:
+def value_at_rank(values: Array, shares: Array, rank: float) -> float:
+    """One of the values. Shares are no whole counts, so there are no neighbours to interpolate between."""
     order = values.argsort()
     return float(values[order[np.searchsorted(shares[order].cumsum(), rank * shares.sum())]])
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from analysis.cache.blocks import Array
-from tracesim.calibration.observed import Recording, quantile
+from tracesim.calibration.observed import Recording, value_at_rank
 from tracesim.profile import StepTime
 
 _KNOTS = np.array([1, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192])
@@ -54,7 +54,7 @@ class Prior:
         """
 
         def quickest(values: Array, which: int) -> float:
-            return quantile(values, np.concatenate([one.shares[which] for one in recordings]), 0.02)
+            return value_at_rank(values, np.concatenate([one.shares[which] for one in recordings]), 0.02)
 
         step_ms = quickest(np.concatenate([recording.times[1] for recording in recordings]), 1) * 1e3
         ttft_ms = np.concatenate([recording.times[0] for recording in recordings]) * 1e3
