@@ -11,6 +11,7 @@ import numpy as np
 from tracesim.calibration.fit import Solution
 from tracesim.calibration.observed import TIMES, most_at_once
 from tracesim.calibration.runs import Evidence
+from tracesim.engine.state import EXTENTS
 from tracesim.profile import Covered, FitError, Fitted, Profile, StepTime, flag_of
 
 _POOR = FitError(mean_ttft=0.15, mean_tpot=0.08, request_latency=0.08)
@@ -38,7 +39,7 @@ def profile_of(
         dummy_weights=any(server.dummy_weights for server in servers),
         limits=recordings[0].limits,
         step_time=terms,
-        covered=Covered(*(int(reach[name].max()) for name in ("seqs", "tokens", "context", "length"))),
+        covered=Covered(*(int(reach[name].max()) for name in EXTENTS)),
         fit=Fitted(
             len(recordings), sum(len(one.rows) for one in recordings), error, solution.unsettled, inferred
         ),

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar, get_type_hints
 
 import numpy as np
 
 from analysis.cache.blocks import Array
 from analysis.cache.pool import CLAIM, Pool, first_names
 from analysis.routing.rules import BY_LOAD, ROUND_ROBIN, ROUTERS, rule_of
-from traceio.common.errors import TraceError
 from tracesim.engine import state
+from tracesim.engine.checks import check, typed
 from tracesim.engine.clock import advance
 from tracesim.engine.routing import Balancer
 from tracesim.engine.sending import Caller
@@ -21,7 +20,6 @@ from tracesim.engine.state import Costs, Fleet, Rules
 from tracesim.engine.traffic import Traffic
 
 _TURNS = 200_000
-Values = TypeVar("Values", Rules, Costs)
 
 
 def run_fleet(
@@ -36,12 +34,12 @@ def run_fleet(
     router: str = ROUTERS[0],
     threads: int = 1,
 ) -> Fleet:
-    """Every request must fit a cache. `covered` is the profile's seqs, tokens, context and length.
+    """Every request must fit a cache. `covered` has the profile's `state.EXTENTS`.
 
     Where no send depends on a reply, `threads` share the replicas.
     """
-    rules, costs = _typed(rules), _typed(costs)
-    _check(traffic, rules, costs, block_size, replicas)
+    rules, costs = typed(rules), typed(costs)
+    check(traffic, rules, costs, block_size, replicas)
     count = len(traffic.prompts)
     requests = np.zeros(count, state.REQUEST)
     requests["told_hits"] = traffic.told_hits
@@ -81,9 +79,10 @@ def run_fleet(
         batches=np.zeros((replicas, 2), state.BATCH),
         entries=np.zeros((replicas, 2, seqs), state.ENTRY),
         gaps=np.zeros(state.GAP_BINS, np.int64),
-        reach=np.array([(0, 0, 0, 0, 0, 0), (0, *covered, 0)], state.REACH),
+        reach=np.zeros(2, state.REACH),
         log=np.zeros((log_rows, 4), np.int64),
     )
+    fleet.reach[list(state.EXTENTS)][1] = covered
     rule = rule_of(router) if replicas > 1 else ROUND_ROBIN
     routing = Balancer.of(rule, traffic, numbers, replicas, cache_tokens)
     sender = Caller.of(traffic, rules.concurrency, costs.accept / replicas, rule in BY_LOAD)
@@ -96,7 +95,7 @@ def run_fleet(
         if watch:
             watch(fleet)
     if threads > 1:
-        _finish_apart(fleet, sender, routing, [new_pool() for _ in range(threads)], watch)
+        _finish_apart(fleet, sender, routing, [fleet.pool, *(new_pool() for _ in range(threads - 1))], watch)
     if (requests["status"] != state.DONE).any():
         raise AssertionError("the simulated scheduler left a request waiting for ever")
     # The front end decodes the prompt before it gives out the first token, and then catches up.
@@ -124,32 +123,5 @@ def _finish_apart(
     reach = np.concatenate([part.reach[:1] for part in parts])
     fleet.gaps[:] = sum(part.gaps for part in parts)
     fleet.reach[0]["outside_s"] = reach["outside_s"].sum()
-    for name in ("seqs", "tokens", "context", "length"):
+    for name in state.EXTENTS:
         fleet.reach[0][name] = reach[name].max()
-
-
-def _typed(values: Values) -> Values:
-    """Each field in the type that it is declared with, as any other would compile the kernel again."""
-    kinds = get_type_hints(type(values)).values()
-    return type(values)._make(
-        kind(value) if kind in (int, float, bool) else np.array(value, float)
-        for kind, value in zip(kinds, values, strict=True)
-    )
-
-
-def _check(traffic: Traffic, rules: Rules, costs: Costs, block_size: int, replicas: int) -> None:
-    """Callers word these for the user. The kernel tests no index, so nothing else may reach it."""
-    computed = traffic.prompts.astype(np.int64) + traffic.outputs - 1
-    most = min(rules.usable_blocks * int(block_size), 2**31 - 2)
-    for holds, rule in (
-        (min(rules.max_seqs, rules.max_tokens, block_size, replicas) >= 1, "every limit is at least 1"),
-        (rules.depth in (1, 2), "one or two steps are in flight"),
-        (min(rules.offload_blocks, rules.load_block_s, rules.concurrency) >= 0, "no setting is negative"),
-        ((np.minimum(traffic.prompts, traffic.outputs) >= 1).all(), "a request has a prompt and an output"),
-        ((computed <= most).all(), "every request fits the cache"),
-        (not rules.offload_blocks or np.all(traffic.told_hits == state.NONE), "told hits have no CPU tier"),
-        (len(costs.curve) > rules.max_tokens, "every size of step has a time"),
-        (np.isfinite(np.hstack([*costs, rules.load_block_s, traffic.sent_s])).all(), "every time is finite"),
-    ):
-        if not holds:
-            raise TraceError(f"This cannot be simulated unless {rule}.")

@@ -43,7 +43,8 @@ REPLICA = record(
 BATCH = record("end_s pairs", "size tokens context decode_context prompts longest")
 ENTRY = record("", "request tokens samples")
 # The largest that steps reached, and the card's time in steps that went past the profile's range.
-REACH = record("outside_s", "seqs tokens context length logged")
+EXTENTS = ("seqs", "tokens", "context", "length")
+REACH = record("outside_s", f"{' '.join(EXTENTS)} logged")
 
 
 class Rules(NamedTuple):
