@@ -1,8 +1,9 @@
-"""Parquet past memory: python -m benchmarks.past_memory [growth | billion | linked] [--rows N]"""
+"""Parquet past memory: python -m benchmarks.past_memory PART [--rows N]"""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -15,6 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.harness import WORK, Measured, Results, measure, peer, scratch
+from traceio.inplace.opening import FEWEST_ROWS
+
+Figures = dict[str, list[Any]]  # by measure: the count, sum, maximum and four percentiles
 
 SHARD_ROWS = 10_000_000
 _GROUP_ROWS, _MODELS = 1_000_000, 2_000
@@ -34,7 +38,7 @@ duckdb.execute(f"SET memory_limit = '4GB'; SET temp_directory = '{temporary}'")
 rows = f"FROM '{folder}/*.parquet' WHERE function_name <> 'get_models'"
 figures = lambda v: f"count({v}), sum({v}), max({v}), {quantile}({v}, [0.5, 0.9, 0.95, 0.99])"
 values = json.loads(measures).values()
-# Exact quantiles hold every value, so those take one measure at a time.
+# Exact quantiles hold every value. One measure at a time takes less memory, and less time too.
 queries = [*map(figures, values)] if quantile == "quantile_cont" else [", ".join(map(figures, values))]
 print(json.dumps([x for query in queries for x in duckdb.execute(f"SELECT {query} {rows}").fetchone()]))
 """
@@ -93,72 +97,109 @@ def _linked(folder: str, rows: int) -> Path:
     return shards
 
 
-def _summary(shards: Path, *options: str) -> tuple[Measured, dict[str, Any]]:
-    command = [sys.executable, "-m", "analysis", "summary", shards, "--json", *options]
-    run = measure(command, env={"DATASYS_TRACE_CACHE": shards.with_name("cache")})
+@functools.cache
+def _expected(copies: int) -> tuple[int, Figures]:
+    """The requests in so many copies of the shard, and each measure's figures, by plain NumPy."""
+    columns = ["started_at", "completed_at", "it", "ot", "ttft", "ct"]
+    rows = pq.read_table(_shard(), columns=columns, filters=[("function_name", "!=", "get_models")])
+    start, end, *others = (column.drop_null().to_numpy() for column in rows.columns)
+    measures = dict(zip(("input_tokens", "output_tokens", "ttft_s", "cached_tokens"), others, strict=True))
+    figures = {}
+    for name, unsorted in {"latency_s": (end - start).astype(np.int64) / 1e6, **measures}.items():
+        values = np.sort(unsorted)
+        ranks = (len(values) * copies - 1) * np.array([0.5, 0.9, 0.95, 0.99])
+        below, above = (values[rounded(ranks).astype(np.int64) // copies] for rounded in (np.floor, np.ceil))
+        between = below + (above - below) * (ranks % 1)
+        figures[name] = [len(values) * copies, float(values.sum()) * copies, values[-1], *between]
+    return len(rows) * copies, figures
+
+
+def _agree(ours: Figures, theirs: Figures) -> bool:
+    return all(ours[n][0] == theirs[n][0] and np.allclose(ours[n], theirs[n], 1e-10, 0) for n in _MEASURES)
+
+
+def _summary(rows: int) -> tuple[Measured, dict[str, Any]]:
+    with scratch() as folder:
+        command = [sys.executable, "-m", "analysis", "summary", _linked(folder, rows), "--json"]
+        run = measure(command, env={"DATASYS_TRACE_CACHE": Path(folder, "cache")})
     return run, json.loads(run.stdout)
 
 
-def _duckdb(shards: Path, quantile: str) -> tuple[Measured, dict[str, list[float]]]:
-    python = peer("duckdb", "duckdb", "pyarrow") / "python"
-    run = measure([python, "-c", _DUCKDB, shards, shards.with_name("spill"), quantile, json.dumps(_MEASURES)])
-    found = iter(json.loads(run.stdout))
-    return run, {name: [next(found), next(found), next(found), *next(found)] for name in _MEASURES}
+def _ours(results: Results, rows: int) -> Measured:
+    run, summary = _summary(rows)
+    copies, keys = math.ceil(rows / SHARD_ROWS), ("count", "sum", "max", "p50", "p90", "p95", "p99")
+    requests, expected = _expected(copies)
+    results.show(f"first summary of {summary['rows']['read']:,} rows", run)
+    results.at_most("its peak memory", run.peak_gb, 4, " GB")
+    counts = [summary["rows"][key] for key in ("read", "used", "selected", "skipped")]
+    right = counts == [copies * SHARD_ROWS, requests, requests, copies * SHARD_ROWS - requests]
+    results.check("its counts of rows are right", right, f"{counts[1]:,} requests")
+    found = {name: [summary[name][key] for key in keys] for name in _MEASURES}
+    results.check("its counts, sums and percentiles equal NumPy's", _agree(found, expected))
+    return run
 
 
-def _figures(summary: dict[str, Any], name: str) -> list[float]:
-    return [summary[name][key] for key in ("count", "sum", "max", "p50", "p90", "p95", "p99")]
-
-
-def _beside_duckdb(results: Results, rows: int, exact: bool) -> Measured:
+def _duckdb(results: Results, rows: int, exact: bool = True) -> Measured:
+    python, quantile = peer("duckdb", "duckdb", "pyarrow") / "python", "quantile_cont"
     with scratch() as folder:
-        ours, summary = _summary(shards := _linked(folder, rows))
-        results.show(f"first summary of {summary['rows']['read']:,} rows", ours)
-        results.at_most("its peak memory", ours.peak_gb, 4, " GB")
-        theirs, figures = _duckdb(shards, "quantile_cont" if exact else "approx_quantile")
-    results.show(f"DuckDB, with {'exact' if exact else 'approximate'} percentiles", theirs)
-    same = slice(None if exact else 3)
-    agree = all(np.allclose(_figures(summary, n)[same], figures[n][same], 1e-10, 0) for n in _MEASURES)
-    results.check("the exact figures equal DuckDB's", agree, "")
-    results.at_most("CPU time against DuckDB's", ours.cpu_s / theirs.cpu_s, 3)
-    return ours
+        given = _linked(folder, rows), Path(folder, "spill"), quantile if exact else "approx_quantile"
+        run = measure([python, "-c", _DUCKDB, *given, json.dumps(_MEASURES)])
+    results.show(f"DuckDB on {rows:,} rows, {'exact' if exact else 'approximate'} percentiles", run)
+    if exact:
+        found = iter(json.loads(run.stdout))
+        figures = {name: [next(found), next(found), next(found), *next(found)] for name in _MEASURES}
+        results.check(
+            "its figures equal NumPy's", _agree(figures, _expected(math.ceil(rows / SHARD_ROWS))[1])
+        )
+    return run
+
+
+def _compare(
+    results: Results, what: str, ours: Measured, theirs: Measured, most: int, scale: float = 1
+) -> None:
+    results.at_most(f"time {what}", ours.wall_s / theirs.wall_s / scale, most)
+    results.at_most(f"CPU time {what}", ours.cpu_s / theirs.cpu_s / scale, most)
+
+
+def _tenfold(results: Results, rows: int) -> tuple[Measured, Measured]:
+    """Both tools on a tenth of the rows, then ours on all. Gives ours on all and DuckDB's on the tenth."""
+    tenth = math.ceil(rows / 10 / SHARD_ROWS) * SHARD_ROWS
+    small, theirs = _ours(results, tenth), _duckdb(results, tenth)
+    _compare(results, "against DuckDB's on the same rows", small, theirs, 3)
+    large = _ours(results, 10 * tenth)
+    _compare(results, "at ten times the rows", large, small, 11)
+    return large, theirs
 
 
 def growth(results: Results, rows: int = 200_000_000) -> None:
-    small = _beside_duckdb(results, rows // 10, exact=True)
-    with scratch() as folder:
-        large, summary = _summary(_linked(folder, rows))
-    results.show(f"first summary of {summary['rows']['read']:,} rows", large)
-    results.at_most("CPU time at ten times the rows", large.cpu_s / small.cpu_s, 11)
+    _tenfold(results, rows)
 
 
 def billion(results: Results, rows: int = 10**9) -> None:
-    _beside_duckdb(results, rows, exact=False)
+    """DuckDB's exact percentiles hold every value, 8 GB a measure, so its time on all rows is an estimate."""
+    ours, tenth = _tenfold(results, rows)
+    results.show("DuckDB on all rows: not run, but scaled up tenfold", f"{10 * tenth.wall_s:.0f} s")
+    _compare(results, "against that estimate", ours, tenth, 3, 10)
 
 
-def linked(results: Results, rows: int = 4_700_000_000) -> None:
-    """Counts past 2^32 must be those of one shard, times the shards."""
-    with scratch() as folder:
-        _, one = _summary(_linked(folder, 1))
-    with scratch() as folder:
-        run, many = _summary(_linked(folder, rows))
-    times = math.ceil(rows / SHARD_ROWS)
-    results.show(f"first summary of {many['rows']['selected']:,} requests", run)
-    results.at_most("its peak memory", run.peak_gb, 4, " GB")
-    results.check("the rows add up", many["rows"] == {k: times * n for k, n in one["rows"].items()}, "")
-    for name in _MEASURES:
-        count, total, most, *_ = _figures(one, name)
-        right = many[name]["count"] == times * count and many[name]["max"] == most
-        results.check(name, right and math.isclose(many[name]["sum"], times * total), f"{times * count:,}")
+def approximate(results: Results, rows: int = 10**9) -> None:
+    """DuckDB alone, in the way that fits all rows of `billion` in its memory."""
+    _duckdb(results, rows, exact=False)
+
+
+def linked(results: Results, rows: int = 4_600_000_000) -> None:
+    """The requests, and the known values of three measures, are more than 2^32."""
+    _ours(results, rows)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, billion, linked)}
+    parts = {part.__name__: part for part in (growth, billion, approximate, linked)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rows", type=int)
     given = parser.parse_args()
-    results = Results("Synthetic rows of the Chutes shape")
+    results = Results("Synthetic rows of the Chutes shape: links to one shard, which the page cache holds")
+    _summary(FEWEST_ROWS)  # compiles the kernels, which would make the smaller run look slow
     parts[given.part](results, *filter(None, [given.rows]))
     results.finish()
 
