@@ -67,7 +67,7 @@ def _pairs(context: click.Context, parameter: click.Parameter, values: tuple[str
     callback=_pairs,
     help="Send a trace's model to this served model or adapter. Repeatable.",
 )
-@click.option("--workers", type=int, metavar="N", help="Send from N processes that share one clock.")
+@click.option("--workers", type=int, metavar="N", help="Send from N processes, here or on --ray.")
 @click.option("--out", "-o", metavar="DIR", help="The run folder (default runs/DATE-TIME).")
 @click.option(
     "--resume", is_flag=True, help="Finish the run in --out, and send again what a lost server failed."
@@ -100,6 +100,7 @@ def main(
     as_json: bool,
     hardware: str | None,
     profile: str | None,
+    ray: str | None,
     **options: Any,
 ) -> int:
     """Replay TRACE on vLLM, then compare token counts and cache hits request by request.
@@ -107,7 +108,8 @@ def main(
     Arguments after `--` go to `vllm serve`. An API key is read from DATASYS_TRACE_API_KEY, VLLM_API_KEY or
     OPENAI_API_KEY.
     """
-    delivery = Delivery(**{field.name: options.pop(field.name, None) for field in fields(Delivery)})
+    options["ray"] = ray
+    delivery = Delivery(**{field.name: options.pop(field.name) for field in fields(Delivery)})
     settings = Settings(**{name: value for name, value in options.items() if value is not None})
     replay = Replay(
         trace, settings, engine, url, note if as_json else click.echo, hardware, profile, delivery

@@ -13,7 +13,7 @@ from replay.backends.delivery import MOST_WORKERS
 from replay.wire.endpoint import Address
 from replay.workers.channel import Channel
 from replay.workers.worker import serve
-from traceio.common import cluster, interrupts
+from traceio.common import cluster, interrupts, remote
 from traceio.common.errors import TraceError
 
 _JOIN_S = 120
@@ -40,6 +40,7 @@ def start(stack: ExitStack, address: str, count: int | None, urls: Sequence[str]
             placed = task.options(**cluster.on_node(node["NodeID"]))
             tasks[token] = placed.remote(listener.getsockname()[:2], token)
         callers = _accept(stack, ray, listener, tasks)
+    remote.done.update(node["NodeID"] for node in nodes)
     return [Channel(callers[token], partial(_fate, ray, task), True) for token, task in tasks.items()]
 
 
