@@ -12,7 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import replay.writing as writing
 from replay.backends.backend import Backend
 from replay.backends.delivery import Delivery
 from replay.backends.engine import Engine, stored_engine
@@ -28,7 +27,6 @@ from replay.prompts.constraints import Constraint
 from replay.report.terminal import plan_text
 from replay.results.audit import unexplained
 from replay.results.facts import RunFacts, trace_facts
-from replay.results.journalled import Journalled
 from replay.sending.routing import routing_of
 from replay.sending.sender import INTERRUPTED, RequestMaker, Sender
 from replay.store import folder
@@ -167,7 +165,7 @@ class Replay:
         """A run that its server cut short comes back unfinished. After Ctrl-C the folder is written too."""
         run, anew = self._replay(out, resume, page)
         if anew and page:  # only now, as the plan's memory is free
-            writing.write_report(run)
+            _write_report(run)
         if self._beside is None or not summary_of(run).finished:
             return run
         return self._beside.add_to(run, self._trace, self._settings, self._engine)
@@ -241,7 +239,7 @@ class Replay:
         if self._settings.goodput not in (None, summary.goodput.limits if summary.goodput else {}):
             self._note("--goodput has no effect on a finished run. `compare --goodput` judges finished runs.")
         if not (path / folder.REPORT).is_file():
-            writing.write_report(stored)
+            _write_report(stored)
         return stored
 
     def _prepare(self, fleet: Targets, stack: ExitStack, keep: bool) -> tuple[Prompts, Workload]:
@@ -311,6 +309,10 @@ class Replay:
             sender(plan, wanted, builder, self._settings, journal, routing, self._tell).run()
 
     def _store(self, plan: Plan, prompts: Prompts, journal: Journal, page: bool) -> Run:
+        # Loaded only now, so that the first request does not wait for them.
+        from replay.results.journalled import Journalled
+        from replay.writing import write_run
+
         history = History(journal.path, len(plan.columns))
         if not history.parts:
             raise KeyboardInterrupt  # it came before the first request
@@ -335,4 +337,10 @@ class Replay:
             prediction=rows.predictor.prediction,
             notes=chain(rows.notes(), self._fleet_notes, filter(None, [prompts.tokenizer.problem])),
         )
-        return writing.write_run(journal.path.parent, rows.batches(), facts, page)
+        return write_run(journal.path.parent, rows.batches(), facts, page)
+
+
+def _write_report(run: Run) -> None:
+    from replay.writing import write_report
+
+    write_report(run)

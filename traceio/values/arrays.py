@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,29 +50,38 @@ def text_spans(column: pl.Series) -> tuple[np.ndarray, np.ndarray]:
 
 def items(column: pl.Series) -> pl.Series:
     """Those of a column of lists, end to end."""
-    return pl.Series(column.to_arrow().flatten())
+    lists = column.to_arrow()
+    if lists.null_count:
+        return _series(lists.flatten())
+    ends = buffers(lists.offsets).values
+    return _series(lists.values[ends[0] : ends[-1]])
 
 
 def integers(values: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
-    return pl.Series(_array(pa.int64(), len(values), known, values))
+    return _series(_array(pa.int64(), len(values), known, values))
 
 
 def floats(values: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
-    return pl.Series(_array(pa.float64(), len(values), known, values))
+    return _series(_array(pa.float64(), len(values), known, values))
 
 
 def texts(data: np.ndarray | bytes, offsets: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
-    return pl.Series(_array(pa.large_string(), len(offsets) - 1, known, offsets, data))
+    return _series(_array(pa.large_string(), len(offsets) - 1, known, offsets, data))
 
 
 def viewed(data: np.ndarray, views: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
     """Texts in the form that polars itself has, so that nothing is copied."""
-    return pl.Series(_array(pa.string_view(), len(views), known, views, data))
+    return _series(_array(pa.string_view(), len(views), known, views, data))
 
 
 def lists(values: np.ndarray, offsets: np.ndarray, known: np.ndarray | None = None) -> pl.Series:
     inner = [_array(pa.int64(), len(values), None, values)]
-    return pl.Series(_array(pa.large_list(pa.int64()), len(offsets) - 1, known, offsets, inner=inner))
+    return _series(_array(pa.large_list(pa.int64()), len(offsets) - 1, known, offsets, inner=inner))
+
+
+def _series(array: pa.Array) -> pl.Series:
+    """Given the array itself, polars imports `pyarrow.compute`, which takes longer than a small read."""
+    return pl.Series(SimpleNamespace(__arrow_c_array__=array.__arrow_c_array__))
 
 
 def _array(
