@@ -49,7 +49,7 @@ def _lines(known: Mapping[str, Values], runs: list[Summary]) -> Iterator[_Line]:
         for point in ("mean", "p50", "p90", "p99"):
             yield _Line(f"{capital(name)} {point}", "ms", of(f"{column}.{point}"))
     yield _Line("Goodput, requests/s", "", of("goodput.requests_per_s"))
-    yield _Line("Goodput, of requests", "%", of("goodput.share"))
+    yield _Line("Goodput, of requests sent", "%", of("goodput.share"))
     hits, predicted = (
         by_kind("cache.real_hit_rate", "cache.predicted_hit_rate"),
         of("cache.predicted_hit_rate"),

@@ -72,7 +72,10 @@ def _goodput(summary: Summary) -> str:
     if goodput.requests_per_s is None:
         return f"unknown for {limits}"
     least = "at least " if goodput.unmeasured else ""
-    return f"{least}{number(goodput.requests_per_s)} requests a second ({goodput.share:.1%}) met {limits}"
+    share = f"{goodput.share:.1%}"
+    if skipped := summary.requests.skipped:
+        share += f" of those sent, with {plural(skipped, 'row')} skipped"
+    return f"{least}{number(goodput.requests_per_s)} requests a second ({share}) met {limits}"
 
 
 def _hardware(summary: Summary) -> str:

@@ -12,10 +12,11 @@ import replay
 from analysis.pages.page import Cards, Section, write_page
 from replay.report.page import write_report
 from replay.report.terminal import print_run
-from replay.report.verdict import passed, verdict
+from replay.report.verdict import passed, verdict, verdict_lines
 from replay.results.backlog import queueing
 from replay.store.folder import scan, summary_of
 from replay.store.summary import Queueing, Spread
+from tests.replay.replaying import trace_of
 
 RECORDED = Path(__file__).resolve().parents[3] / "benchmarks/recordings/h100-32b"
 CALM = Queueing(False, 0, None)
@@ -81,6 +82,12 @@ def test_a_check_that_failed_or_did_not_run_has_not_passed(calm):
     calm.counts.output.real_vs_sent.matched -= 1
     calm.cache.matched -= 1
     assert passed(replace(calm, metrics=None, lag_ms=Spread(9, p99=50, max=50))) == []
+
+
+def test_goodput_says_how_many_rows_its_share_leaves_out(play, loopback):
+    trace, server = trace_of({}, {}, {"input_tokens": 500}), loopback(max_model_len=100)
+    line = dict(verdict_lines(summary_of(play(trace, server, goodput={"ttft_ms": 60_000}))))["Goodput"]
+    assert "(100.0% of those sent, with 1 row skipped)" in line
 
 
 def test_the_answer_comes_first_and_passed_checks_take_a_line(tmp_path, capsys):
