@@ -4,9 +4,9 @@ import asyncio
 import gc
 import math
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -58,12 +58,8 @@ async def dispatch(
             job, due = source.ended(job, await handle(job, due)), None
 
     ready = source.ready
-    thresholds = gc.get_threshold()
-    # A full collection over every imported module stalls the loop for tens of milliseconds.
-    gc.freeze()
-    gc.set_threshold(5000, 10, 1000)
     try:
-        async with asyncio.TaskGroup() as tasks:
+        async with short_collections(), asyncio.TaskGroup() as tasks:
             turn = perf_counter()
             source.start = source.start or turn
             while ready or source.build() or await source.more():
@@ -88,6 +84,16 @@ async def dispatch(
                 turn = perf_counter()
     except ExceptionGroup as group:
         raise group.exceptions[0] from group.exceptions[0].__cause__
+
+
+@asynccontextmanager
+async def short_collections() -> AsyncIterator[None]:
+    """A full collection over every imported module stalls the loop for tens of milliseconds."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(5000, 10, 1000)
+    try:
+        yield
     finally:
         gc.set_threshold(*thresholds)
         gc.unfreeze()

@@ -23,7 +23,7 @@ from replay.backends.backend import HttpBackend
 from replay.planning.plan import Row
 from replay.planning.rowfile import row_file
 from replay.planning.turns import Turns
-from replay.sending.loop import run_sync
+from replay.sending.loop import run_sync, short_collections
 from replay.sending.sender import INTERRUPTED, Halted, Sender, opening_burst
 from replay.store.records import End, Result
 from replay.store.summary import WorkerFacts
@@ -179,7 +179,8 @@ class Crew(Sender):
             hand.line.closed.add_done_callback(partial(self._closed, hand))
         self._begin(self._start())
         try:
-            await self._watch_over(self._outcome)
+            async with short_collections():  # workers wait for our routes and places
+                await self._watch_over(self._outcome)
         finally:
             self._outcome.cancel()
             for chore in self._chores:
