@@ -30,6 +30,22 @@ def test_real_equals_sent_on_the_clock(vllm_url, tmp_path):
     assert run.summary["server"]["version"] and run.summary["ttft_ms"]["count"] == 7
 
 
+def test_workers_keep_counts_and_cached_tokens_exact(vllm_url, tmp_path):
+    # Sessions share their first block, so one worker's request must hit what another's has left.
+    rows = [
+        blocks(20 + 16 * turn, [1, *range(10 * session + 2, 10 * session + 3 + turn)], output_tokens=2)
+        | {"session": str(session)}
+        for turn in range(3)
+        for session in range(3)
+    ]
+    run = replay.run(trace_of(*rows), url=vllm_url, out=tmp_path, workers=2, concurrency=1, strict=True)
+    assert_real_equals_sent(run, 9)
+    assert run.requests["worker"].to_list() == [0, 1, 0] * 3
+    cached = [0, 16, 16, 16, 16, 16, 32, 32, 32]
+    assert run.requests["predicted_cached"].to_list() == run.requests["real_cached"].to_list() == cached
+    assert run.summary["metrics"]["agrees"] and len(run.summary["workers"]) == 2
+
+
 def test_every_prediction_is_exact_one_at_a_time_in_a_cache_that_evicts(small_cache_vllm_url, tmp_path):
     chance, rows = random.Random(7), []
     for _ in range(40):

@@ -6,6 +6,7 @@ import pytest
 
 from analysis.routing.rules import session_key
 from tests.replay.replaying import blocks, trace_of
+from tests.replay.text_support import ask, small_tokenizer
 
 
 @pytest.fixture
@@ -46,11 +47,30 @@ def test_a_prefix_draws_its_requests(routed, router, own_prompts):
     assert run.requests["real_cached"].to_list() == [0, 0, 48, 48, 48]
 
 
+@pytest.mark.parametrize("own_prompts", [False, True])
+@pytest.mark.parametrize("router", ["cache-aware", "kv-aware"])
+def test_a_prefix_draws_chat_requests_too(routed, tmp_path, router, own_prompts):
+    def row(family, at):
+        text = f" {['', 'fox', 'dog'][family]}" * 120 + " old" * round(at * 10)
+        made_up = blocks(64, [family] * 3 + [9 + round(at * 10)])
+        return ({"body": json.dumps(ask(text))} if own_prompts else made_up) | {"at": at}
+
+    rows = row(1, 0), row(2, 0), row(2, 0.6), row(2, 0.7), row(1, 0.8)
+    options = {"api": "chat", "tokenizer": small_tokenizer(tmp_path / "tokens")}
+    chosen, _ = routed(router, *rows, servers=[{"script": {0: {"ttft_s": 0.1}}}] * 2, **options)
+    assert chosen == [0, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("api", ["completions", "chat"])  # whose opening chunk is no token
 @pytest.mark.parametrize(("pace", "third"), [({"ttft_s": 1.2}, 1), ({"tpot_s": 0.4}, 0)])
-def test_kv_aware_hears_of_the_first_token(routed, pace, third):
+def test_kv_aware_hears_of_the_first_token(routed, tmp_path, api, pace, third):
     # Replica 0 holds 100 tokens, which count twice until they are computed. Replica 1 holds twice 80.
     rows = {"input_tokens": 100}, {"input_tokens": 80}, {"at": 0.7}
-    chosen, _ = routed("kv-aware", *rows, servers=({"script": {0: pace}}, {"script": {0: {"ttft_s": 1.2}}}))
+    servers, tokenizer = (
+        ({"script": {0: pace}}, {"script": {0: {"ttft_s": 1.2}}}),
+        small_tokenizer(tmp_path / "t"),
+    )
+    chosen, _ = routed("kv-aware", *rows, servers=servers, api=api, tokenizer=tokenizer)
     assert chosen == [0, 1, third]
 
 
