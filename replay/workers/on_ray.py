@@ -26,9 +26,21 @@ _KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 def start(stack: ExitStack, address: str, count: int | None, urls: Sequence[str]) -> list[Channel]:
     """By default one for each node. They take the nodes in turn."""
     ray = cluster.connect(address)
-    nodes = sorted(cluster.nodes(ray), key=lambda node: node["NodeManagerAddress"])
-    nodes = [nodes[number % len(nodes)] for number in range(count or min(len(nodes), MOST_WORKERS))]
-    refuse_loopback(urls, [node["NodeManagerHostname"] for node in nodes])
+    while True:
+        nodes = sorted(cluster.nodes(ray), key=lambda node: node["NodeManagerAddress"])
+        nodes = [nodes[number % len(nodes)] for number in range(count or min(len(nodes), MOST_WORKERS))]
+        refuse_loopback(urls, [node["NodeManagerHostname"] for node in nodes])
+        attempt, ids = stack.enter_context(ExitStack()), [node["NodeID"] for node in nodes]
+        try:
+            return _start_on(attempt, ray, ids)
+        except TraceError:
+            # Ray lists a dead node for a while, as when a run that lost it is resumed at once.
+            if set(ids) <= {node["NodeID"] for node in cluster.nodes(ray)}:
+                raise
+            attempt.close()
+
+
+def _start_on(stack: ExitStack, ray: Any, nodes: Sequence[str]) -> list[Channel]:
     host = ray.util.get_node_ip_address()
     # A second try would send the rows twice. With no CPU asked for, no worker waits for another to end.
     task = ray.remote(num_cpus=0, max_retries=0)(cluster.guarded(_call_back))
@@ -37,10 +49,10 @@ def start(stack: ExitStack, address: str, count: int | None, urls: Sequence[str]
         tasks = {}
         for node in nodes:
             token = secrets.token_bytes(_TOKEN_BYTES)
-            placed = task.options(**cluster.on_node(node["NodeID"]))
+            placed = task.options(**cluster.on_node(node))
             tasks[token] = placed.remote(listener.getsockname()[:2], token)
         callers = _accept(stack, ray, listener, tasks)
-    remote.done.update(node["NodeID"] for node in nodes)
+    remote.done.update(nodes)
     return [Channel(callers[token], partial(_fate, ray, task), True) for token, task in tasks.items()]
 
 

@@ -36,6 +36,21 @@ def beside(out, options, **server):
         return None, server.stats()["requests"]
 
 
+def command_beside(*arguments):
+    with Loopback() as server, mock.patch("replay.writing.write_report"):
+        done = CliRunner().invoke(main, [*map(str, arguments), "--url", server.url], catch_exceptions=False)
+        return done.output, server.stats()["requests"]
+
+
+def test_the_command_sends_from_the_nodes(ray_cluster, tmp_path):
+    trace, out = mooncake(tmp_path / "trace.jsonl", 6), tmp_path / "out"
+    options = "--ray", ray_cluster.address, "--workers", 3, "--concurrency", 2, "--tokenizer", NO_TOKENIZER
+    said, arrived = ray_cluster.call(command_beside, trace, "--out", out, *options)
+    assert arrived == 6 and replay.load(out).requests["worker"].to_list() == [0, 1, 2] * 2
+    assert "sent by 3 workers on Ray" in said and "clock offsets" in said
+    assert re.search(r"Ray ran \d+ tasks on 2 nodes", said)
+
+
 def test_a_run_that_loses_a_node_is_finished_on_the_other(ray_cluster, tmp_path):
     journal, options = tmp_path / "journal.jsonl", {"ray": ray_cluster.address, "timeout": 90}
 
@@ -69,21 +84,6 @@ def test_a_run_that_loses_a_node_is_finished_on_the_other(ray_cluster, tmp_path)
         if file.is_file()
     )
     assert not [file for file in files if KEY.encode() in file.read_bytes()]
-
-
-def command_beside(*arguments):
-    with Loopback() as server, mock.patch("replay.writing.write_report"):
-        done = CliRunner().invoke(main, [*map(str, arguments), "--url", server.url], catch_exceptions=False)
-        return done.output, server.stats()["requests"]
-
-
-def test_the_command_sends_from_the_nodes(ray_cluster, tmp_path):
-    trace, out = mooncake(tmp_path / "trace.jsonl", 6), tmp_path / "out"
-    options = "--ray", ray_cluster.address, "--workers", 3, "--concurrency", 2, "--tokenizer", NO_TOKENIZER
-    said, arrived = ray_cluster.call(command_beside, trace, "--out", out, *options)
-    assert arrived == 6 and replay.load(out).requests["worker"].to_list() == [0, 1, 2] * 2
-    assert "sent by 3 workers on Ray" in said and "clock offsets" in said
-    assert re.search(r"Ray ran \d+ tasks on 2 nodes", said)
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:8000", "http://localhost:8000/v1", "http://[::1]:8000"])
