@@ -379,7 +379,7 @@ class Trace:
         import pyarrow as pa
 
         whole = {pa.int64(): pd.Int64Dtype()}
-        return self.requests.collect().to_arrow().to_pandas(types_mapper=whole.get)
+        return self.requests.collect().to_pandas(types_mapper=whole.get)
 
     def describe_span(self) -> str:
         """When the requests arrive, in words."""
