@@ -171,7 +171,7 @@ def test_parts_share_no_state(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(textfile, "CHUNK_BYTES", 1000)
     whole = outcome(source, skip_bad=True, jobs=1)
     monkeypatch.setattr(batch, "BATCH_BYTES", 1000)
-    monkeypatch.setattr(reading, "Threads", lambda jobs: elsewhere)
+    monkeypatch.setattr(reading, "runner", lambda jobs, ray: elsewhere)
     assert outcome(source, skip_bad=True) == whole
     assert counts[0] > 3 and not isinstance(whole, str)
 
