@@ -8,6 +8,7 @@ import datasets
 import polars as pl
 import pytest
 from huggingface_hub import DatasetCard
+from polars.testing import assert_frame_equal
 
 import analysis
 import traceio
@@ -148,7 +149,7 @@ def test_stock_load_dataset_opens_it_with_its_own_card(load, samples, tmp_path):
     again = traceio.read(datasets.load_dataset(str(out), split="train"))
     assert (again.synthetic, again.relative_clock, again.block_size) == (True, True, 16)
     assert analysis.reuse(again).equals(analysis.reuse(source))
-    assert analysis.summary(again).equals(analysis.summary(source))
+    assert_frame_equal(analysis.summary(again), analysis.summary(source), rel_tol=1e-12, abs_tol=0)
 
 
 def test_two_publications_share_no_block(tmp_path):
