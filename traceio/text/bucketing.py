@@ -9,6 +9,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from traceio.formats.table import SourceFormat
 from traceio.reading import read
 from traceio.text.blocks import block_hashes
 from traceio.text.logged import LoggedPrompt, Unknown, encode
+from traceio.text.template import stop_clock
 from traceio.text.tokenizer import Tokenizer, load_tokenizer
 from traceio.trace import SCHEMA, Trace
 from traceio.values.chain import Chain, nested
@@ -84,7 +86,8 @@ def _usable(name: str | os.PathLike[str] | None, trust_remote_code: bool) -> Tok
     if name is None:
         return None
     tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
-    tokenizer.pretrained  # noqa: B018 - refuses a wrong name before any work
+    # Or midnight, or a node in another time zone, would split every prefix. It refuses a wrong name too.
+    stop_clock(tokenizer, datetime.now())
     return tokenizer
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from traceio.text.tokenizer import Tokenizer
@@ -20,12 +22,24 @@ _TEXT_PARTS = {
 }
 # A system text's first line that changes with every request of Claude Code, and that vLLM drops.
 _BILLING_LINE = "x-anthropic-billing-header"
+_CLOCK_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 def has_media(fields: Mapping[str, Any]) -> bool:
     """Whether a message has a part that is not text. What an image costs is the model's own business."""
     contents = (message.get("content") for message in fields.get("messages", ()))
     return any(_text_of(part) is None for parts in contents if isinstance(parts, list) for part in parts)
+
+
+def stop_clock(tokenizer: Tokenizer, now: datetime) -> None:
+    """From here on, a chat template that prints the date prints this one, on any machine."""
+
+    def stopped(template: Any) -> Any:
+        if isinstance(template, dict):
+            return {name: stopped(each) for name, each in template.items()}
+        return template and _CLOCK_CALL.sub(lambda call: repr(now.strftime(call[2])), template)
+
+    tokenizer.pretrained.chat_template = stopped(tokenizer.pretrained.chat_template)
 
 
 def prompt_ids(tokenizer: Tokenizer, fields: Mapping[str, Any]) -> list[int]:
