@@ -109,6 +109,7 @@ class TwoNodes:
             command += ["--object-store-memory", self._store_mb << 20, "--include-log-monitor=false"]
             command += ["--min-worker-port", 0, "--max-worker-port", 0, "--dashboard-agent-listen-port", 0]
             added = {"HOME": str(self.folder), "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+            added |= {"TZ": "FAR-13", "LC_ALL": "C"} if number else {}  # no result may depend on these
             added |= {"DATASYS_TEST_NODE": str(number)} | (env or {})
             log = self.folder / f"node-{number}.log"
             with log.open("w") as file:
@@ -121,6 +122,10 @@ class TwoNodes:
     def kill(self, number=1):
         """As if the node had lost its power. `start` brings it back."""
         _kill_session(self._nodes.pop(number))
+
+    def revive(self):
+        """Start the second node if it has been killed."""
+        self.start(*{1} - self._nodes.keys())
 
     def stop(self):
         for child in [*reversed(self._children), *filter(None, [self._holder])]:

@@ -12,6 +12,7 @@ import json
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -119,15 +120,18 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         address = options["trace_ray"]
         with rare_collection():
+            from traceio.common.remote import done
             from traceio.reading import read
 
+            done.clear()
             whole = read(list(trace_sources), **{name: options.pop(f"trace_{name}") for name in _READ})
         trace = whole.select(**selection)
         if trace.selection:
             _report_selection(whole, trace)
+        of_reading = done.total()
         status = callback(*args, trace=trace, **options, **({"ray": address} if uses_ray else {}))
         if address is not None:
-            _report_ray(whole, uses_ray)
+            _report_ray(whole, done, of_reading)
         if out := options.get("out"):
             _report_joining(trace_sources, whole, out if isinstance(out, tuple) else [out])
         return status
@@ -136,16 +140,15 @@ def trace_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     return click.argument("trace_sources", nargs=-1, required=True, metavar="TRACE...")(with_trace)
 
 
-def _report_ray(trace: Trace, has_own_use: bool) -> None:
-    from traceio.common.remote import done
-
-    if done:
-        note(f"Ray ran {plural(done.total(), 'task')} on {plural(len(done), 'node')}.")
-    elif not has_own_use:
-        note(
-            f"Ray had nothing to do: {trace.name} was already read or converted, and the rest of this "
-            "command runs on one machine."
-        )
+def _report_ray(trace: Trace, done: Counter[str], of_reading: int) -> None:
+    tasks = f"{plural(done.total(), 'task')} on {plural(len(done), 'node')}"
+    rest = "The rest of this command ran on this machine alone."
+    if done.total() > of_reading:
+        note(f"Ray ran {tasks}.")
+    elif done:
+        note(f"Ray only read {trace.name}, in {tasks}. {rest}")
+    else:
+        note(f"Ray had nothing to do: {trace.name} was already read or converted. {rest}")
 
 
 def _report_joining(named: Sequence[str], trace: Trace, outputs: Sequence[str | Path]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.metadata
+import itertools
 import logging
 import os
 import pickle
@@ -12,7 +13,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,12 @@ from traceio.common import interrupts, workers
 from traceio.common.errors import TraceError
 
 _ANSWER_S = 3
+_WAITS_A_LOOK = 50
+_NO_CPU = "The Ray cluster has no live node with a CPU. Add one with `ray start --address ...`."
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _PACKAGES = ("traceio", "analysis", "replay", "tracesim")
 # Their hashes, types and tokens must be the same in every part.
-_LIBRARIES = ("polars", "pyarrow", "numpy", "tokenizers", "transformers")
+_LIBRARIES = ("polars", "pyarrow", "numpy", "numba", "msgspec", "tokenizers", "transformers", "jinja2")
 _ONE_THREAD = {"POLARS_MAX_THREADS": "1", "RAYON_NUM_THREADS": "1"}  # Ray starts a process for each core
 
 _lock = threading.RLock()
@@ -58,8 +61,8 @@ def connect(address: str) -> Any:
 
 
 def nodes(ray: Any) -> list[dict[str, Any]]:
-    """The entries of `ray.nodes()` that are alive and have CPUs. Each is known to run this very code."""
-    usable = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+    """The nodes `with_cpus`. Each is known to run this very code."""
+    usable = with_cpus(ray)
     new = [node["NodeID"] for node in usable if node["NodeID"] not in _checked]
     probe = task(ray, int)
     for node, answer in [(node, probe.options(**on_node(node), num_cpus=0).remote()) for node in new]:
@@ -72,7 +75,7 @@ def nodes(ray: Any) -> list[dict[str, Any]]:
         else:
             _checked.add(node)
     if not usable:
-        raise TraceError("The Ray cluster has no node with a CPU. Add one with `ray start --address ...`.")
+        raise TraceError(_NO_CPU)
     return usable
 
 
@@ -83,21 +86,23 @@ def on_node(node_id: str) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
-def wait(ray: Any, references: Sequence[Any]) -> None:
-    """Until one of them is ready, or Ctrl-C."""
-    while not ray.wait(list(references), timeout=0.1)[0]:
-        interrupts.check()
-        workers.check()
+def with_cpus(ray: Any) -> list[dict[str, Any]]:
+    """The entries of `ray.nodes()` that can take a task. Without one, Ray would wait for ever."""
+    if usable := [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]:
+        return usable
+    raise TraceError(_NO_CPU)
 
 
 def fetch(ray: Any, reference: Any, check: Callable[[], None] = lambda: None) -> Any:
-    """`ray.get` that heeds Ctrl-C, and ends if `check` raises."""
-    while True:
+    """`ray.get` that heeds Ctrl-C, and ends if `check` raises or no node is left."""
+    for waits in itertools.count(1):
         with suppress(ray.exceptions.GetTimeoutError):
             return ray.get(reference, timeout=0.1)
         interrupts.check()
         workers.check()
         check()
+        if waits % _WAITS_A_LOOK == 0:
+            with_cpus(ray)
 
 
 def task(ray: Any, function: Callable[..., Any]) -> Any:
@@ -131,12 +136,16 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def installed() -> dict[str, str]:
     """The versions that all nodes must share. Ours has a digest, as two commits can carry one number."""
+    import polars as pl
+
     digest, root = hashlib.sha256(), Path(__file__).parents[2]
     for package in _PACKAGES:
         for path in sorted((root / package).rglob("*.py")):
             if not any(part.startswith(".") for part in path.relative_to(root).parts):
                 digest.update(path.read_bytes())
     versions = {name: importlib.metadata.version(name) for name in ("datasys-trace", *_LIBRARIES)}
+    # Parts find each other's repeated ids by it, and polars does not promise the same one on every processor.
+    versions["the polars hash"] = f"{pl.Series(['an id']).hash()[0] ^ pl.Series([1]).hash()[0]:x}"
     return versions | {"datasys-trace": f"{versions['datasys-trace']} (code {digest.hexdigest()[:8]})"}
 
 
@@ -220,7 +229,7 @@ def _join(ray: Any, address: str) -> None:
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
-    except (ConnectionError, RuntimeError) as error:
+    except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
         reason = " ".join(str(error.__cause__ or error).split())
         raise TraceError(f"Cannot join the Ray cluster at {address}: {reason}") from None

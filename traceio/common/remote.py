@@ -1,4 +1,8 @@
-"""Tasks on a Ray cluster. Ray places them, and runs again those of a node that dies."""
+"""Tasks on a Ray cluster. Ray places them, and runs again those of a node that dies.
+
+A task that nobody waits for any more runs to its end, or to that of this process. It is never cancelled: in
+Ray 2.61 that can abort the caller ("Tried to complete task that was not pending").
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ import traceback
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -63,24 +67,20 @@ class OnRay:
             link = Link(self.address, self.shared)
             most, failure = min(self.jobs or math.inf, _TASKS_A_CPU * link.cpus), None
             sent: deque[Sent] = deque()
-            try:
-                with closing(Threads(2)(partial(link.pack, task) for task in tasks)) as parcels:
-                    while True:
-                        while len(sent) < most and sum(each.size for each in sent) < _BYTES_AHEAD:
-                            try:
-                                sent.append(link.send(next(parcels)))
-                            except StopIteration:
-                                break
-                            except Exception as error:  # it comes after the results so far
-                                failure = error
-                                break
-                        if not sent:
+            with closing(Threads(2)(partial(link.pack, task) for task in tasks)) as parcels:
+                while True:
+                    while len(sent) < most and sum(each.size for each in sent) < _BYTES_AHEAD:
+                        try:
+                            sent.append(link.send(next(parcels)))
+                        except StopIteration:
                             break
-                        yield link.receive(sent[0])
-                        sent.popleft()
-            finally:
-                for each in sent:
-                    link.cancel(each)
+                        except Exception as error:  # it comes after the results so far
+                            failure = error
+                            break
+                    if not sent:
+                        break
+                    yield link.receive(sent[0])
+                    sent.popleft()
         if failure:
             raise failure
 
@@ -112,13 +112,8 @@ class Link:
         self._files: dict[Path, str] = {}
 
     def perform(self, task: Callable[[], Result], check: Callable[[], None]) -> Result:
-        """`check` is called while it waits, and may raise to cancel the task."""
-        sent = self.send(self.pack(task))
-        try:
-            return self.receive(sent, check)
-        except BaseException:
-            self.cancel(sent)
-            raise
+        """`check` is called while it waits, and may raise to end the wait."""
+        return self.receive(self.send(self.pack(task)), check)
 
     def pack(self, task: Callable[[], Any]) -> Parcel:
         inputs, files, sizes = dict[str, Any](), dict[Path, str](), list[int]()
@@ -164,11 +159,6 @@ class Link:
             raise failure
         return result
 
-    def cancel(self, sent: Sent) -> None:
-        if self._ray.is_initialized():  # else Ray would start a cluster for this call
-            with suppress(self._ray.exceptions.RayError, ValueError):
-                self._ray.cancel(sent.answer)
-
 
 def _size(value: Any) -> float:
     if isinstance(value, pl.DataFrame | pl.Series):
@@ -210,6 +200,25 @@ def _look(path: Path) -> str:
     return f"{facts.st_size} {int(facts.st_mtime)} {ends.hexdigest()}"
 
 
+def _refuse_others(files: dict[Path, str]) -> None:
+    for path, look in files.items():
+        if _look(path) != look:
+            raise TraceError(
+                f"The Ray node at {_host()} has another {path}: its size, time or content differs. "
+                "Put the source on storage that every node has at the same path."
+            )
+
+
+def _unpacked(packed: np.ndarray) -> Any:
+    try:
+        return pickle.loads(packed.data)
+    except ImportError as error:
+        raise TraceError(
+            f"The Ray node at {_host()} lacks code that this work needs ({error}). A format or a tokenizer "
+            "with code of its own must be installed on every node. Or leave --ray out."
+        ) from None
+
+
 def _host() -> str:
     import ray
 
@@ -223,25 +232,18 @@ def _shared_input(key: str) -> Any:
 def _perform(task: np.ndarray, files: dict[Path, str], keys: list[str], *inputs: np.ndarray) -> Any:
     import ray
 
-    def work() -> np.ndarray:
-        try:
-            for path, look in files.items():
-                if _look(path) != look:
-                    raise TraceError(
-                        f"The Ray node at {_host()} has another {path}: its size, time or content differs. "
-                        "Put the source on storage that every node has at the same path."
-                    )
-            for key in _at_hand.keys() - keys:
-                del _at_hand[key]
-            for key, packed in zip(keys, inputs, strict=True):
-                if key not in _at_hand:
-                    _at_hand[key] = pickle.loads(packed.data)
-            return _pickled((pickle.loads(task.data)(), None))
-        except Exception as error:
-            if not isinstance(error, TraceError):
-                error.add_note(f"On the Ray node at {_host()}:\n{traceback.format_exc()}")
-            return _pickled((None, error))
-
-    # Ray cancels by a KeyboardInterrupt, which must not fall into an import of a worker that lives on.
-    (packed,) = Threads(2)(each for each in [work])
+    try:
+        _refuse_others(files)
+        for key in _at_hand.keys() - keys:
+            del _at_hand[key]
+        for key, packed in zip(keys, inputs, strict=True):
+            if key not in _at_hand:
+                _at_hand[key] = _unpacked(packed)
+        result = _unpacked(task)()
+        _refuse_others(files)  # a node's own copy can change unseen by the caller
+        packed = _pickled((result, None))
+    except Exception as error:
+        if not isinstance(error, TraceError):
+            error.add_note(f"On the Ray node at {_host()}:\n{traceback.format_exc()}")
+        packed = _pickled((None, error))
     return ray.get_runtime_context().get_node_id(), packed
