@@ -46,9 +46,21 @@ class Histogram:
         )
 
 
-def near(values: pl.Series, lows: pl.Series) -> NDArray[np.float64]:
-    """The values that share a bin with one of `lows`."""
-    return _near(arrays.buffers(values.to_arrow()), lows.to_numpy(writable=True).view(np.int64))
+class Sieve:
+    """Holds the values that share a bin with one of `lows`."""
+
+    def __init__(self, lows: pl.Series) -> None:
+        self._lows, self._held = lows.to_numpy(writable=True).view(np.int64), [np.empty(0)]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._held))
+
+    def add(self, values: pl.Series) -> None:
+        self._held.append(_near(arrays.buffers(values.to_arrow()), self._lows))
+
+    def emptied(self) -> NDArray[np.float64]:
+        held, self._held = self._held, [np.empty(0)]
+        return np.concatenate(held)
 
 
 @step

@@ -19,6 +19,7 @@ from analysis.core.measures import PERCENTS, aggregate, over
 from analysis.core.stream import Keys, Stream, Sum, merging
 
 MOST_SPLIT = 4_000_000  # the bins that one later pass aims to make
+MOST_HELD = 500_000  # the values that a part gathers before it counts them
 _GROUPED_SHIFT = 50  # 4 bins to a doubling
 _BIN, _N, _LOW, _HIGH, _SUM, _VALUE = map(pl.col, ("_bin", "_n", "_low", "_high", "_sum", "_value"))
 _COUNTED = (
@@ -120,9 +121,8 @@ class _Pass:
         if not (self.names or self.within):
             return _histograms(slices, len(self.values))
         sums = self._sums()
-        for data in slices:
-            columns = data.get_columns()[len(self.names) :]
-            queries = [self._binned(data, column, at) for at, column in enumerate(columns)]
+        for some in map(self._grouped, slices) if self.names else self._near(slices):
+            queries = [self._binned(rows, at) for at, rows in enumerate(some)]
             for total, table in zip(sums, pl.collect_all(queries), strict=True):
                 total.add(table)
         return [total.total() for total in sums]
@@ -130,12 +130,21 @@ class _Pass:
     def _sums(self) -> list[Sum]:
         return [Sum(partial(merging, [*self.names, "_bin"], _MERGED)) for _ in self.values]
 
-    def _binned(self, data: pl.DataFrame, column: pl.Series, at: int) -> pl.LazyFrame:
-        if self.names:
-            value = pl.col(column.name).cast(pl.Float64).abs()  # -0.0 has the sign bit
-            rows = data.lazy().select(*self.names, _value=value)
-        else:
-            rows = pl.LazyFrame({"_value": binning.near(column, self.within[at]["_low"])})
+    def _grouped(self, data: pl.DataFrame) -> list[pl.LazyFrame]:
+        values = (pl.col(name).cast(pl.Float64) for name in data.columns[len(self.names) :])
+        return [data.lazy().select(*self.names, _value=v.abs()) for v in values]  # -0.0 has the sign bit
+
+    def _near(self, slices: Iterator[pl.DataFrame]) -> Iterator[list[pl.LazyFrame]]:
+        """Each value's rows that may lie in its bins. They are mostly few, so slices share a query."""
+        sieves = [binning.Sieve(bins["_low"]) for bins in self.within]
+        for data in slices:
+            for sieve, column in zip(sieves, data, strict=True):
+                sieve.add(column)
+            if sum(map(len, sieves)) > MOST_HELD:
+                yield [pl.LazyFrame({"_value": sieve.emptied()}) for sieve in sieves]
+        yield [pl.LazyFrame({"_value": sieve.emptied()}) for sieve in sieves]
+
+    def _binned(self, rows: pl.LazyFrame, at: int) -> pl.LazyFrame:
         if self.within and (self.names or self.their_shift < binning.SHIFT):
             rows = rows.with_columns(_bin(self.their_shift))
             rows = rows.join(self.within[at].lazy(), [*self.names, "_bin"], "semi", nulls_equal=True)

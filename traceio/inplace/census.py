@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from traceio.common.display import progress
@@ -57,13 +59,13 @@ class PartCounts(Tally):
         self.known.update({column.name: column.count() for column in frame})
         self.failed |= not frame["ok"].all()
         lacking = (frame[name].is_null() for name in ("input_tokens", "output_tokens") if name in frame)
-        self.uncounted += pl.select(pl.all_horizontal(frame["ok"], *lacking).sum()).item()
-        self.early += int((times < DATED_FROM_NS).sum())
-        self.out_of_order += int((times[1:] < times[:-1]).sum())
+        self.uncounted += int(reduce(operator.and_, lacking, frame["ok"]).sum())
+        self.early += int(np.count_nonzero(times < DATED_FROM_NS))
+        self.out_of_order += int(np.count_nonzero(times[1:] < times[:-1]))
         self.edges.append((int(times[0]), int(times[-1])))
         self.bounds += [int(times.min()), int(times.max())]
-        if "id" in frame and frame["id"].count():
-            self.ids.append(repeats.Ids.of(frame["id"].drop_nulls()))
+        if "id" in frame and (ids := frame["id"]).count():
+            self.ids.append(repeats.Ids.of(ids.drop_nulls() if ids.has_nulls() else ids))
 
 
 def _count(part: RowGroups) -> Typed:

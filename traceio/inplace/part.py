@@ -30,6 +30,7 @@ Columns = Mapping[str, list[str]]  # role -> the file's columns in which its val
 
 SLICE_ROWS = 500_000
 _GLANCE_ROWS, _FEW_TEXTS = 50_000, 1_000
+_ONE_SUCCESS = pl.Series([True])
 _PARAMETERS = ("parameters", *coerce.PARAMETERS)
 _ROLES = {**SPANS, **dict.fromkeys((*coerce.PARAMETERS, "model_parameters"), _PARAMETERS)}
 
@@ -83,6 +84,7 @@ class RowGroups:
     def slices(self, wanted: Collection[str], checked: bool, noted: bool = False) -> Iterator[Typed]:
         """The rows, with `source_row` counted over all files. Whole numbers as ids stay numbers.
 
+        Of a model that is not `wanted`, the column may only tell where it is null.
         The tallies are whole only if the rows are `checked` and every role is `noted`.
         """
         file, start = self.file, self.start + 1
@@ -91,10 +93,11 @@ class RowGroups:
         others = self._noted(file.columns.keys() - roles) if noted else Tally()
         for table in self._tables(decoded, SLICE_ROWS):
             workers.check()
-            typed = _Slice(file, table, start, decoded).typed(noted)
+            typed = _Slice(file, table, start, decoded).typed(noted, "model" in wanted)
             typed.tally.add(others)
-            yield typed
             start += len(table)
+            del table  # or its memory is still held while the next is decoded
+            yield typed
 
     def _noted(self, roles: set[str]) -> Tally:
         """Which of these roles have a column and a value. The first rows mostly tell."""
@@ -122,13 +125,19 @@ class RowGroups:
                 held: list[pa.RecordBatch] = []
                 for batch in reader.iter_batches(size, self.groups, names, use_threads=False):
                     held.append(batch)
+                    del batch
                     if 2 * sum(map(len, held)) >= size:
-                        yield pa.Table.from_batches(held).combine_chunks()
-                        held = []
+                        yield _drained(held)
                 if held:
-                    yield pa.Table.from_batches(held).combine_chunks()
+                    yield _drained(held)
         except (pa.ArrowException, OSError) as error:
             raise damaged_parquet(file.path) from error
+
+
+def _drained(batches: list[pa.RecordBatch]) -> pa.Table:
+    table = pa.Table.from_batches(batches).combine_chunks()
+    batches.clear()
+    return table
 
 
 def _is_text(kind: pa.DataType) -> bool:
@@ -158,6 +167,7 @@ class _Slice:
     def __init__(self, file: ParquetSource, table: pa.Table, start: int, decoded: Columns) -> None:
         self._file, self._table, self._start, self._decoded = file, table, start, dict(decoded)
         self._layout, self._passed = file.layout, Counter[str]()
+        self._columns = {name: table[name].chunk(0) for name in table.column_names}
         self._combines = bool(file.layout.sums or file.layout.derived)
         if (keep := self._requests()) is None:
             keep = np.ones(len(table), np.bool_)
@@ -167,8 +177,8 @@ class _Slice:
             self._layout = replace(file.layout, format=replace(file.layout.format, skips=()))
         self._places = numbers.chosen(keep)
 
-    def typed(self, noted: bool) -> Typed:
-        own = self._own_columns()
+    def typed(self, noted: bool, model_names: bool) -> Typed:
+        own = self._own_columns(model_names)
         others = {role: names for role, names in self._decoded.items() if role not in own}
         frame, tally = self._compiled(others, noted) or self._general(others)
         tally.read = len(self._table)
@@ -176,21 +186,23 @@ class _Slice:
         self._note(own, tally)
         if frame.width:
             first = self._file.first_row + self._start - 1
-            more = pl.DataFrame({"source_row": numbers.shifted(self._places, first)} | own)
-            more = more if len(more) == len(frame) else more[frame["source_row"]]
-            frame = pl.DataFrame(frame.to_dict() | more.to_dict())
+            more = {"source_row": numbers.shifted(self._places, first)} | own
+            if len(frame) < len(self._places):
+                more = pl.DataFrame(more)[frame["source_row"]].to_dict()
+            frame = frame.drop(*more, strict=False) if "source_row" in frame else frame
+            frame = frame.hstack([column.alias(name) for name, column in more.items()])
         return Typed(frame, tally)
 
     def _plain(self, role: str) -> pa.Array | None:
         """The column, where the role is all of just one."""
         names = self._decoded.get(role, [])
         plain = len(names) == 1 and coerce.fold(names[0]) in self._layout.names(role)
-        return self._table[names[0]].chunk(0) if plain and role not in self._layout.derived else None
+        return self._columns[names[0]] if plain and role not in self._layout.derived else None
 
     def _note(self, plain: Iterable[str], tally: Tally) -> None:
         for role in plain:
             tally.roles.add(role)
-            if self._table[self._decoded[role][0]].null_count < len(self._table):
+            if self._columns[self._decoded[role][0]].null_count < len(self._table):
                 tally.filled.add(role)
 
     def _requests(self) -> numbers.Flags | None:
@@ -206,14 +218,15 @@ class _Slice:
                 self._passed += Counter({skip.reason: numbers.narrow(keep, column.indices, passing)})
         return keep
 
-    def _own_columns(self) -> dict[str, pl.Series]:
+    def _own_columns(self, model_names: bool) -> dict[str, pl.Series]:
         """The typed columns that can make no row a bad one, and need no `Partition`."""
         own, ids, models = {}, self._plain("id"), self._plain("model")
         if ids is not None and pa.types.is_signed_integer(ids.type):
             own["id"] = numbers.picked(ids, self._places)
         if _is_coded(models) and not self._layout.model:
             names = nulled(pl.Series(models.dictionary), self._layout.format.unknown_models)
-            own["model"] = names.gather(numbers.picked(models.indices, self._places))
+            codes = numbers.picked(models.indices, self._places)
+            own["model"] = names.gather(codes) if model_names or names.has_nulls() else codes
         return own
 
     def _compiled(self, decoded: Columns, noted: bool) -> Typed | None:
@@ -232,8 +245,8 @@ class _Slice:
             found, ok = frame.to_dict(), frame["ok"].to_numpy(writable=True)
         else:
             tally, ok = Tally(coerced=Counter({("ok", NO_STATUS): size})), np.ones(size, np.bool_)
-            found = {"ok": pl.repeat(True, size, eager=True)}
-            found |= {"model": pl.repeat(layout.model, size, eager=True)} if layout.model else {}
+            found = {"ok": _ONE_SUCCESS.new_from_index(0, size)}
+            found |= {"model": pl.Series([layout.model]).new_from_index(0, size)} if layout.model else {}
         if (typed := numbers.typed(layout, columns, self._places, ok, tally)) is None:
             return None
         frame = pl.DataFrame(found | typed)

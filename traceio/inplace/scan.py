@@ -59,8 +59,11 @@ class ScanPart:
             if "id" in schema:
                 own = [pl.col("id").cast(pl.String)] if "id" in frame else []
                 frame = frame.with_columns(id=pl.coalesce(*own, pl.col("source_row").cast(pl.String)))
-            frame = frame.match_to_schema(schema, missing_columns="insert", extra_columns="ignore")
-            frame = frame.rename(kept, strict=False)
+            if schema.items() <= frame.schema.items():
+                frame = frame[list(schema)]  # which plans no query
+            else:
+                frame = frame.match_to_schema(schema, missing_columns="insert", extra_columns="ignore")
+            frame = frame.rename(kept, strict=False) if kept else frame
             yield frame.filter(keep) if keep else frame
 
 

@@ -35,4 +35,9 @@ def test_near_values_are_those_in_the_same_bins(seed):
     values = numbers(seed)
     lows = values.drop_nulls().cast(pl.Float64).abs()[::2]
     expected = values.filter(bin_of(values).is_in(bin_of(lows).implode())).cast(pl.Float64)
-    assert binning.near(values, lows).tolist() == expected.to_list()
+    sieve = binning.Sieve(lows)
+    for some in (values[:5000], values.clear(), values[5000:]):
+        sieve.add(some)
+    assert len(sieve) == len(expected)
+    assert sieve.emptied().tolist() == expected.to_list()
+    assert not len(sieve.emptied())

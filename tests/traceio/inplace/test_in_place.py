@@ -90,6 +90,7 @@ def in_place(monkeypatch):
         monkeypatch.setattr(part, "SLICE_ROWS", draw.choice([50, 100, 500]) if draw else 500)
         draw = draw or random.Random(0)
         monkeypatch.setattr(repeats, "BUCKET_ROWS", draw.choice([50, 500]))
+        monkeypatch.setattr(ranks, "MOST_HELD", draw.choice([3, 500]))
         with monkeypatch.context() as patch:
             patch.setattr(opening, "FEWEST_ROWS", 1)
             return traceio.read(source, jobs=draw.choice([1, 3]), **options)
@@ -372,7 +373,7 @@ def test_every_task_and_result_can_be_sent_to_another_process(chutes, in_place, 
 
     pl.read_parquet(chutes).with_columns(pl.col("invocation_id") % 390).write_parquet(chutes)
     theirs = traceio.read(chutes, cache=False)
-    monkeypatch.setattr(traceio.reading, "Threads", lambda jobs: run)
+    monkeypatch.setattr(traceio.reading, "runner", lambda jobs, ray: run)
     ours = in_place(chutes)
     assert ours.quality == theirs.quality
     assert_same_table(analysis.summary(ours, "model"), analysis.summary(theirs, "model"))
