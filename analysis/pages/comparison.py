@@ -126,7 +126,7 @@ def _change(first: float | None, value: float | None, show: Callable[[Any], str]
     if first is None or value is None:
         return None
     if show is percent:
-        return f"{100 * (value - first):+.1f} pt"
+        return f"{100 * (value - first):+.1f} points"
     if not first:
         return None
     change = value / first - 1

@@ -170,10 +170,13 @@ def _grid(frame: pl.DataFrame, figures: bool) -> str:
 
 
 def _width(names: list[str], rows: list[list[str]], numbers: list[bool]) -> float:
-    """In characters, with headings and text wrapped."""
+    """In characters, with headings, text and the last column's unit wrapped."""
     total = 0.0
     for at, name in enumerate(names):
-        longest = max((len(row[at]) for row in rows), default=0)
+        cells = [row[at] for row in rows]
+        if numbers[at] and at == len(names) - 1:
+            cells = " ".join(cells).split()
+        longest = max(map(len, cells), default=0)
         heading = max(map(len, re.split(r"[ _./-]", name)))
         total += max(heading, longest if numbers[at] else min(longest, _WRAPPED_CHARACTERS)) + 1.5
     return total
@@ -210,7 +213,7 @@ dl div:first-child dd::first-letter{text-transform:uppercase}
 @media(max-width:600px){dl{grid-template-columns:1fr;gap:.3rem}dl div{padding:.3rem .8rem}
 dl div:first-child{font-size:1.05rem}nav a{white-space:normal}
 h1{font-size:1.3rem}ul{padding-left:1.2rem}figure{padding:0}
-table{font-size:.78rem}th,td{padding:.2rem .3rem}
+table{font-size:.78rem}th,td{padding:.2rem .3rem}td:last-child{white-space:normal}
 td.t{white-space:normal;overflow-wrap:anywhere;min-width:7em}
 .wide table,.wide tbody{display:block}.wide thead{display:none}
 .wide tr{display:flex;flex-wrap:wrap;border-top:1px solid #c5cbd2;padding:.25rem 0}

@@ -4,12 +4,13 @@ import re
 from html.parser import HTMLParser
 
 import datasets
+import polars as pl
 import pytest
 
 import analysis
 import traceio
 from analysis.pages.findings import clock_step_s
-from analysis.pages.page import Figure
+from analysis.pages.page import Figure, Section, Titled, write_page
 from analysis.pages.reuse_section import reuse_section
 from tests.analysis.cache.traces import make_trace
 from tests.analysis.odd_traces import FULL, KEY, MARKED, TRACES
@@ -138,3 +139,11 @@ def test_traces_side_by_side(run, tiny, tmp_path):
 def test_odd_traces_and_odd_names_side_by_side(tmp_path):
     page = Page(analysis.report({"change": MARKED, "<i>": batches(1), **TRACES}, tmp_path / "a.html"))
     assert not page.tags & {"script", "b", "i"} and all(name in page.text for name in TRACES)
+
+
+@pytest.mark.parametrize(("runs", "cards"), [(2, False), (3, True)])
+def test_two_runs_stay_one_table_on_a_phone(tmp_path, runs, cards):
+    columns = {f"run-{n} (simulated)": ["52.39%"] for n in range(runs)}
+    frame = pl.DataFrame({"": ["Cache hit rate"], **columns, "change": ["-14.65 points"]})
+    page = write_page(tmp_path / "page.html", "", [Section("", [Titled(frame, "", figures=True)])])
+    assert ('class="scroll wide"' in page.read_text()) == cards
