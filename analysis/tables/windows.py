@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-from datetime import UTC, datetime
 from numbers import Real
 
 import numpy as np
@@ -16,6 +15,7 @@ from analysis.core.table import Table
 from analysis.core.timeline import Ints
 from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
+from traceio.common.words import instant
 from traceio.trace import Condition
 
 WINDOW_S = 300
@@ -90,7 +90,8 @@ def _options(
 ) -> str | None:
     if any(map(labels.is_label, rows.series)):  # no option selects a session or a user
         return None
-    words = ["--since", _time(since, rows), "--until", _time(until, rows)]
+    relative = rows.trace.relative_clock
+    words = ["--since", instant(since, relative), "--until", instant(until, relative)]
     if by_model:
         models = window["model"].unique().to_list()
         if any(model != mask_model(model) for model in models):
@@ -102,13 +103,3 @@ def _options(
     if by_status:
         words += ["--only-status", "ok" if window["ok"][0] else "failed"]
     return shlex.join(words)
-
-
-def _time(ns: int, rows: Rows) -> str:
-    """An instant, to the nanosecond, as `--since` and `--until` read it."""
-    relative = rows.trace.relative_clock
-    whole, fraction = divmod(abs(ns) if relative else ns, NS)
-    decimals = f".{fraction:09d}".rstrip("0").rstrip(".")
-    if relative:
-        return f"{'-' if ns < 0 else ''}{whole}{decimals}"
-    return f"{datetime.fromtimestamp(whole, UTC):%Y-%m-%dT%H:%M:%S}{decimals}Z"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from traceio.common.display import format_cell
@@ -34,6 +34,15 @@ def time_of(ms: float) -> str:
     """Milliseconds as people read them."""
     value, unit = (ms, "ms") if ms < 1000 else (ms / 1000, "s")
     return f"{float(f'{value:.4g}'):,.12g} {unit}"
+
+
+def instant(ns: int, relative: bool) -> str:
+    """To the nanosecond, as `--since` and `--until` read it."""
+    whole, fraction = divmod(abs(ns) if relative else ns, 10**9)
+    decimals = f".{fraction:09d}".rstrip("0").rstrip(".")
+    if relative:
+        return f"{'-' if ns < 0 else ''}{whole}{decimals}"
+    return f"{datetime.fromtimestamp(whole, UTC):%Y-%m-%dT%H:%M:%S}{decimals}Z"
 
 
 def cell(value: Any) -> str:

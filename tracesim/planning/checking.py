@@ -6,13 +6,13 @@ import math
 import re
 import shlex
 from dataclasses import replace
-from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
 from replay.backends.engine import usual_share
 from traceio import stored
+from traceio.common.words import instant
 from tracesim.planning.answer import Commands, Stretch
 from tracesim.planning.demand import PlanDemand
 from tracesim.planning.designs import Design
@@ -46,7 +46,7 @@ def write_stretch(best: Design, replicas: int, served: Times, simulator: Simulat
         from_s = _hardest(best, served)
         to_s, rows = min(from_s + _STRETCH_S, to_s), best.demand.rows(from_s, from_s + _STRETCH_S)
         arrivals = plan.workload.lengths["arrival"].filter(plan.to_send())[rows]
-        since, until = (_instant(ns, trace.relative_clock) for ns in (arrivals[0], arrivals[-1] + 1))
+        since, until = (instant(ns, trace.relative_clock) for ns in (arrivals[0], arrivals[-1] + 1))
         trace, settings = trace.select(since=since, until=until), replace(settings, limit=None, all=True)
     stored.convert(trace, file := folder / STRETCH_FILE)
     if isinstance(deployment.profile, Profile):
@@ -126,10 +126,6 @@ def _serve(deployment: Deployment, gpus: int) -> list[str]:
     }
     words += [flag for flag, usual in unusual.items() if not usual]
     return ["vllm", "serve", deployment.measured.model, *words, "--enable-prompt-tokens-details"]
-
-
-def _instant(ns: int, relative: bool) -> str:
-    return f"{Decimal(ns).scaleb(-9):f}" if relative else f"{np.datetime64(ns, 'ns')}Z"
 
 
 def _flags(**values: object) -> list[str]:
