@@ -163,7 +163,7 @@ def _compare(
 
 def _tenfold(results: Results, rows: int) -> tuple[Measured, Measured]:
     """Both tools on a tenth of the rows, then ours on all. Gives ours on all and DuckDB's on the tenth."""
-    tenth = math.ceil(rows / 10 / SHARD_ROWS) * SHARD_ROWS
+    tenth = math.ceil(max(rows / 10, FEWEST_ROWS) / SHARD_ROWS) * SHARD_ROWS  # fewer would take the copy
     small, theirs = _ours(results, tenth), _duckdb(results, tenth)
     _compare(results, "against DuckDB's on the same rows", small, theirs, 3)
     large = _ours(results, 10 * tenth)
