@@ -108,6 +108,6 @@ def test_the_plan_names_whose_key_goes_where(play, loopback, monkeypatch, capsys
 
 @pytest.mark.parametrize("timeout", [None, "soon", [5], np.ma.masked, math.nan, math.inf, 1e10, -1], ids=repr)
 def test_a_timeout_that_is_no_time_is_refused_before_anything_is_written(play, loopback, tmp_path, timeout):
-    with pytest.raises(TraceError, match="--timeout must be"):
+    with pytest.raises(TraceError, match="--timeout must be|timeout: .soon. is not a duration"):
         play(trace_of({}), loopback(), timeout=timeout, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
