@@ -79,7 +79,7 @@ def refusal(error: str) -> Reply:
 def opening_burst(plan: Plan, wanted: NDArray[np.bool_]) -> NDArray[np.intp]:
     """The rows that leave together at the start, for which connections are opened beforehand."""
     opening = np.flatnonzero(wanted)[: plan.facts.concurrency or _SPARE_CONNECTIONS]
-    planned_s = plan.columns["planned_s"].gather(opening)
+    planned_s = plan.columns["planned_s"].gather(opening.tolist())  # an array would load numpy.ma
     return opening[planned_s.eq_missing(planned_s[0]).to_numpy()]
 
 

@@ -86,7 +86,7 @@ def test_nothing_heavy_is_imported_before_the_first_request(loopback, tmp_path):
     code = """
 import os, sys, replay.cli, replay.wire.client
 async def send(*arguments):
-    heavy = {"transformers", "matplotlib", "numba", "pandas", "datasets", "pyarrow.compute", "replay.writing"}
+    heavy = {"transformers", "matplotlib", "numba", "pandas", "datasets", "pyarrow.compute", "numpy.ma", "replay.writing"}
     print(sorted(heavy & set(sys.modules)), flush=True)
     os._exit(0)
 replay.wire.client.Client.send = send

@@ -26,7 +26,7 @@ _HUB_TIMEOUT_S = 3.0
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # ASCII letters after at most one space mark (byte-level BPE's or SentencePiece's). Every tokenizer family
 # spells these as themselves, so none is half a UTF-8 character, a `<0x0A>` byte or an `[unused1]` slot.
-_is_plain = re.compile(r"[Ġ▁]?[A-Za-z]+").fullmatch
+_MARKS = ("Ġ", "▁")
 _Vocab = tuple[Iterable[tuple[str, int]], set[int]]  # each token with its id, and the ids of the added ones
 
 
@@ -89,7 +89,12 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, trust_remote_code: b
             file = _hub_file(name)
         pairs, added = _read_vocab(file) if file and file.is_file() else _ask_vocab(name, trust_remote_code)
         tokens = {
-            i: text for text, i in pairs if isinstance(text, str) and _is_plain(text) and i not in added
+            i: text
+            for text, i in pairs
+            if isinstance(text, str)
+            and (word := text[1:] if text[:1] in _MARKS else text).isascii()
+            and word.isalpha()
+            and i not in added
         }
         if len(tokens) < _FEWEST_IDS:
             raise ValueError(f"only {len(tokens)} of its tokens are plain letters")
