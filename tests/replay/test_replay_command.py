@@ -86,7 +86,8 @@ def test_nothing_heavy_is_imported_before_the_first_request(loopback, tmp_path):
     code = """
 import os, sys, replay.cli, replay.wire.client
 async def send(*arguments):
-    heavy = {"transformers", "matplotlib", "numba", "pandas", "datasets", "pyarrow.compute", "numpy.ma", "replay.writing"}
+    heavy = {"transformers", "matplotlib", "numba", "pandas", "datasets"}
+    heavy |= {"pyarrow.compute", "numpy.ma", "replay.writing"}
     print(sorted(heavy & set(sys.modules)), flush=True)
     os._exit(0)
 replay.wire.client.Client.send = send
@@ -108,6 +109,6 @@ def test_the_plan_names_whose_key_goes_where(play, loopback, monkeypatch, capsys
 
 @pytest.mark.parametrize("timeout", [None, "soon", [5], np.ma.masked, math.nan, math.inf, 1e10, -1], ids=repr)
 def test_a_timeout_that_is_no_time_is_refused_before_anything_is_written(play, loopback, tmp_path, timeout):
-    with pytest.raises(TraceError, match="--timeout must be|timeout: .soon. is not a duration"):
+    with pytest.raises(TraceError, match=r"--timeout must be|timeout: .soon. is not a duration"):
         play(trace_of({}), loopback(), timeout=timeout, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
