@@ -24,7 +24,11 @@ def waits(requests: pl.LazyFrame) -> pl.DataFrame:
     if the two share their id scope. A request that is not among these, as after a selection, gives no row.
     """
     keys = ("source_row", "source_file", "id_scope", "session", "arrival")
-    waiting = requests.select(*keys, id="after").filter(pl.col("id").list.len() > 0).explode("id")
+    waiting = (
+        requests.select(*keys, id="after")
+        .filter(pl.col("id").list.len() > 0)
+        .explode("id", empty_as_null=False)
+    )
     pairs = waiting.join(requests.select(*keys, "id"), on="id", suffix="_to")
     file, scope, session = (pl.col(key).eq_missing(pl.col(f"{key}_to")) for key in keys[1:4])
     reaches = (pl.col("id").str.len_bytes() >= UNIQUE_ID_BYTES) | (scope & pl.col("id_scope").is_not_null())

@@ -78,7 +78,14 @@ def _prefix_hashes(lists: pl.Series) -> tuple[Hashes, NDArray[np.int64], NDArray
     lengths = lists.list.len().fill_null(0).to_numpy().astype(np.int64)
     ends = np.cumsum(lengths)
     starts = ends - lengths
-    ids = lists.filter(lengths > 0).explode().drop_nulls().to_numpy().astype(np.int64).view(np.uint64)
+    ids = (
+        lists.filter(lengths > 0)
+        .explode(empty_as_null=False)
+        .drop_nulls()
+        .to_numpy()
+        .astype(np.int64)
+        .view(np.uint64)
+    )
     depths = (np.arange(len(ids)) - np.repeat(starts, lengths)).view(np.uint64)
     sums = np.zeros(len(ids) + 1, np.uint64)
     np.cumsum(_mix(_mix(ids) + depths), out=sums[1:])

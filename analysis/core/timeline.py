@@ -36,7 +36,7 @@ def spans(kept: Kept, lines_each: int = 1) -> pl.DataFrame:
         number = last.cast(pl.Int64) // step - first.cast(pl.Int64) // step
         period = rows.instant(first.cast(pl.Int64) + index * step)
     limit_lines(whole.select((number + 1).sum()).item() * lines_each, rows)
-    periods = whole.with_columns(period=pl.int_ranges(number + 1)).explode("period")
+    periods = whole.with_columns(period=pl.int_ranges(number + 1)).explode("period", empty_as_null=False)
     return periods.with_columns(period=period).with_columns(**_cut_to_period(rows))
 
 

@@ -296,7 +296,7 @@ def _heatmap(rows: Rows) -> Table:
     covered = ((last - at) // _WEEK_HOURS + 1) * step - before - after
     hours = (
         span.with_columns(at=pl.int_ranges(first, first + cells))
-        .explode("at")
+        .explode("at", empty_as_null=False)
         .select(*rows.keys, *cell(at), hours=(covered / step).round(12))
     )
     result = (

@@ -82,7 +82,11 @@ def _written(folder: Path, tag: str, rows: int) -> tuple[dict[str, list[str]], s
 
 def _text_columns(schema: pl.Schema) -> dict[str, pl.Expr]:
     texts = {name: pl.col(name) for name, dtype in schema.items() if dtype in (pl.String, pl.Categorical)}
-    texts |= {name: pl.col(name).explode() for name, dtype in schema.items() if dtype == pl.List(pl.String)}
+    texts |= {
+        name: pl.col(name).explode(empty_as_null=False)
+        for name, dtype in schema.items()
+        if dtype == pl.List(pl.String)
+    }
     return {name: values.cast(pl.String) for name, values in texts.items() if name != "source_format"}
 
 
@@ -110,7 +114,7 @@ def _strings(trace: Trace) -> Iterator[tuple[str, pl.Series]]:
 
 def _inside(documents: pl.Series) -> pl.Series:
     """The strings of JSON texts, as they are spelled there and as they read."""
-    quoted = documents.str.extract_all(_JSON_STRING).explode().drop_nulls().unique()
+    quoted = documents.str.extract_all(_JSON_STRING).explode(empty_as_null=False).drop_nulls().unique()
     decoded = quoted.filter(quoted.str.contains("\\", literal=True)).str.json_path_match("$")
     strings = pl.concat([quoted.str.strip_prefix('"').str.strip_suffix('"'), decoded])
     return strings.filter(strings.str.len_chars() >= _SHORTEST_TEXT)

@@ -43,7 +43,9 @@ def export_mooncake(trace: Trace, out: Path) -> None:
     if _files_share_ids(trace):
         names["id"] = pl.format("{}:{}", "source_file", "id")
         if "after" in names:
-            after = pl.format("{}:{}", "source_file", pl.col("after").explode()).drop_nulls()
+            after = pl.format(
+                "{}:{}", "source_file", pl.col("after").explode(empty_as_null=False)
+            ).drop_nulls()
             names["after"] = after.implode().over(pl.int_range(pl.len()))
     chain, numbering, start_ns = Chain(), scopes.Numbering(), None
     with (

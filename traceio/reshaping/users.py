@@ -90,7 +90,11 @@ def _renamed(rows: pl.DataFrame, copy: Ints, place: Ints, tag: str) -> pl.DataFr
     mark = pl.when(number > 0).then(pl.format(f"{tag}.{{}}:", number)).otherwise(pl.lit(""))
     copies = rows.with_columns(block_ids=None)[place].with_columns(_copy=copy)
     copies = copies.with_columns(mark.alias("_mark"), _place=PLACE)
-    waits = copies.filter(pl.col("after").list.len() > 0).select("_place", "_mark", "after").explode("after")
+    waits = (
+        copies.filter(pl.col("after").list.len() > 0)
+        .select("_place", "_mark", "after")
+        .explode("after", empty_as_null=False)
+    )
     after = waits.group_by("_place").agg(_after=pl.col("_mark") + pl.col("after"))
     return (
         copies.join(after, "_place", "left", maintain_order="left")

@@ -77,7 +77,7 @@ def test_totals_equal_numpy_on_the_rows(play, loopback):
     ok, summary = run.requests.filter(status="ok"), run.summary
     columns = {name: ok[name] for name in ("ttft_ms", "tpot_ms", "latency_ms", "traced_latency_ms")}
     for name, column in (
-        columns | {"lag_ms": run.requests["lag_ms"], "gap_ms": ok["gaps_ms"].explode()}
+        columns | {"lag_ms": run.requests["lag_ms"], "gap_ms": ok["gaps_ms"].explode(empty_as_null=False)}
     ).items():
         values = column.drop_nulls().to_numpy()
         expected = [len(values), values.mean(), *np.percentile(values, [50, 90, 99, 100])]

@@ -132,7 +132,7 @@ def test_figures_links_sessions_and_scopes_equal_the_sources(seed, tmp_path, mon
     assert after["arrival"].to_physical().to_list() == [(time - start) // step * step for time in ns]
     assert after["think_s"].to_list() == [s // 10 * 10 if step > 1 else s for s in before["think_s"]]
     written = pl.read_parquet(tmp_path / "out/trace")
-    ids = written["block_ids"].explode().drop_nulls().to_list()
+    ids = written["block_ids"].explode(empty_as_null=False).drop_nulls().to_list()
     assert ids == by_first_use(ids)
     assert not re.search("request-|chat-|alice|carol|sk-live|987654321|log0", written.write_json())
 
