@@ -306,7 +306,7 @@ def test_a_model_name_that_looks_like_a_key_is_masked():
         (lambda t: Reuse(t).curve([1.5]), "whole blocks"),
         (lambda t: Reuse(t).needed(90), "such as 0.9"),
         (lambda t: Reuse(t).ttl(float("nan")), "0 or more"),
-        (lambda t: Reuse(t).ttl("60"), "not '60'"),
+        (lambda t: Reuse(t).ttl("soon"), "'soon' is not a duration"),
         (lambda t: Reuse(t).needed("0.9"), "not '0.9'"),
         (lambda t: Reuse(t).prefixes(2.5), "whole number"),
         (lambda t: Reuse(t).engine(9, block_size=2.5), "whole number"),

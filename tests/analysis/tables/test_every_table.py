@@ -62,7 +62,7 @@ def test_load_warns_of_rows_that_the_selection_hides():
         (lambda t: analysis.latency(t, groups=["m"]), "map names to models"),
         (lambda t: analysis.latency(t, groups={"a": [3]}), "map names to models"),
         (lambda t: analysis.latency(t, groups={"rest": "m"}), "another name"),
-        (lambda t: analysis.latency(t, table="within", within_s="soon"), "limits"),
+        (lambda t: analysis.latency(t, table="within", within_s="soon"), "not a duration"),
         (lambda t: analysis.latency(t, within_s=[1]), "goes with table='within'"),
         (lambda t: analysis.arrivals(t, table="burstiness", window_s=10), "goes with table='busiest'"),
         (lambda t: analysis.arrivals(t, table="peaks", top=3), "'busiest' or 'idle'"),

@@ -1,12 +1,13 @@
 """A value is found under any of its names, in any row and in any container, and keeps its own unit."""
 
 import random
-import uuid
 from datetime import timedelta
 
 import datasets
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -143,11 +144,10 @@ def test_a_swissai_model_is_whatever_was_typed(tmp_path):
     assert table(write(tmp_path / "t", [swiss(0, model="None")]))["model"].to_list() == ["None"]
 
 
-@pytest.mark.parametrize("kind", [uuid.UUID, bytes])
+@pytest.mark.parametrize("kind", [pa.uuid(), pa.binary()], ids=str)
 def test_binary_ids(tmp_path, kind):
-    raw = [bytes([255 - n]) * 16 for n in (0, 1, 1)]
-    ids = [uuid.UUID(bytes=value) for value in raw] if kind is uuid.UUID else raw
-    pd.DataFrame({"id": ids, "arrival": AT, "model": b"m"}).to_parquet(tmp_path / "log")
+    ids = pa.array([bytes([255 - n]) * 16 for n in (0, 1, 1)], kind)
+    pq.write_table(pa.table({"id": ids, "arrival": [AT] * 3, "model": [b"m"] * 3}), tmp_path / "log")
     assert table(tmp_path / "log").select("id", "model").rows() == [("ff" * 16, "m"), ("fe" * 16, "m")]
 
 
