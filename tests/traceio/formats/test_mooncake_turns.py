@@ -221,8 +221,9 @@ def test_an_export_keeps_sessions_and_links(copies, tmp_path):
     trace = traceio.read([written(tmp_path / f"{n}.jsonl", *DELAYED) for n in range(copies)])
     export_mooncake(trace, tmp_path / "out.jsonl")
     again = traceio.read(tmp_path / "out.jsonl")
-    for name in ("session", "think_s"):
-        assert column(again, name) == column(trace, name)
+    assert column(again, "think_s") == column(trace, "think_s")
+    assert links.session_numbers(again.requests).tolist() == links.session_numbers(trace.requests).tolist()
+    assert (column(again, "session") == column(trace, "session")) == (copies == 1)
     place = {source_row: at for at, source_row in enumerate(column(trace, "source_row"))}
     waits = {(place[row], place[after]) for row, after in links.waits(trace.requests).iter_rows()}
     assert set(links.waits(again.requests).iter_rows()) == waits
