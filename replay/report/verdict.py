@@ -9,6 +9,7 @@ from replay.store.summary import CacheTotals, Side, Summary
 from traceio.common.words import number, percent, plural, time_of
 
 _FEWEST = 10  # requests, to tell whether a queue grows
+_HELD_BACK_MS = 1000  # of lag at p99: the backlog was then in the client
 
 
 def pace(summary: Summary) -> str | None:
@@ -21,7 +22,12 @@ def pace(summary: Summary) -> str | None:
         return "no" if found.overloaded else "not always"
     if "timeout" in summary.failures:
         return "not always"
-    return "yes" if summary.requests.ok >= _FEWEST else None
+    return "yes" if summary.requests.ok >= _FEWEST and not _held_back_ms(summary) else None
+
+
+def _held_back_ms(summary: Summary) -> float:
+    lag_ms = summary.lag_ms.p99 or 0
+    return lag_ms if lag_ms > _HELD_BACK_MS else 0
 
 
 def verdict(summary: Summary) -> str:
@@ -40,6 +46,10 @@ def verdict(summary: Summary) -> str:
         text = "no backlog built up" if requests.failed else "kept up: no backlog built up"
     elif summary.plan.concurrency:
         text = f"ran {summary.plan.concurrency:,} at a time, with no clock to keep up with"
+    elif lag_ms := _held_back_ms(summary):
+        text = (
+            f"the CLIENT fell behind, by {time_of(lag_ms)} at p99, so the server did not get the trace's load"
+        )
     else:
         text = "too few requests to tell if it keeps up" if found else "whether it kept up was not measured"
     if requests.failed:

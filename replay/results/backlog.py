@@ -19,6 +19,7 @@ _FEWEST = 10  # requests in a backlog
 # The share of a replica's requests, and of the time of its arrivals, that makes a backlog an overload:
 _UNCLEARED = 0.2  # if the last arrival still meets it
 _CLEARED = 0.5
+_GROWTH = 2  # of the median wait, from the first third of those that waited to a later one
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,17 @@ class Backlogs:
     longest_wait_s: float = 0.0
 
 
-def backlogs(replica: Array, sent_s: Array, ready_s: Array, queue_s: Array) -> Backlogs:
-    """The arrays go by request, in the order sent. `ready_s` is when the scheduler could first see it."""
+def backlogs(
+    replica: Array, sent_s: Array, ready_s: Array, queue_s: Array, crowded: Array | bool = False
+) -> Backlogs:
+    """The arrays go by request, in the order sent. `ready_s` is when the scheduler could first see it.
+
+    A request that is `crowded` met a queue, even if the one ahead of it had left.
+    """
     rows = pl.LazyFrame({"replica": replica, "sent": sent_s, "ready": ready_s, "queue": queue_s})
+    rows = rows.with_columns(crowded=crowded)
     sent, admitted = pl.col("sent"), pl.col("ready") + pl.col("queue")
-    fresh = (sent > admitted.shift().over("replica")).fill_null(True)
+    fresh = (sent > admitted.shift().over("replica")).fill_null(True) & ~pl.col("crowded")
     stretches = (
         rows.group_by("replica", fresh.cum_sum().over("replica").alias("number"))
         .agg(pl.len(), first=sent.min(), last=sent.max(), wait=(admitted - sent).max())
@@ -81,7 +88,7 @@ def queueing(rows: pl.LazyFrame, speed: float | None) -> Queueing | None:
             times.filter(replica=replica, part=part).select("sent_s", queue=queue).collect(engine="streaming")
         )
         sent_s, queue_s = (column.to_numpy() for column in own.sort("sent_s", maintain_order=True))
-        found = backlogs(np.zeros(size, np.int8), sent_s, sent_s, queue_s)
+        found = backlogs(np.zeros(size, np.int8), sent_s, sent_s, queue_s, _crowded(sent_s, queue_s))
         overloaded |= bool(found.overloaded)
         joined += found.share * size
         queued += int(np.count_nonzero(queue_s))
@@ -91,3 +98,18 @@ def queueing(rows: pl.LazyFrame, speed: float | None) -> Queueing | None:
     overloaded |= bool(speed and timed_out)
     # No speed is sure to spread out a burst, so only a queue that lasts gets one.
     return Queueing(overloaded, share, speed if overloaded else None)
+
+
+def _crowded(sent_s: Array, queue_s: Array) -> Array | bool:
+    """The requests that arrived while many waited. It finds the queue of a server that lets some go first.
+
+    Long prompts keep many waiting with no queue too, so this counts only where the waits grow.
+    """
+    waits = queue_s[queue_s > 0]
+    if len(waits) < _FEWEST:
+        return False
+    first, *later = map(np.median, np.array_split(waits, 3))
+    if max(later) < _GROWTH * first:
+        return False
+    came, left = (np.searchsorted(np.sort(times), sent_s, "right") for times in (sent_s, sent_s + queue_s))
+    return came - left > _FEWEST

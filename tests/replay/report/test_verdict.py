@@ -53,6 +53,13 @@ def test_one_overloaded_replica_is_found_among_calm_ones():
     assert queueing(rows, 0.5).suggested_pace == 0.5
 
 
+def test_a_queue_that_some_requests_pass_is_found():
+    growing = [20.0 if n % 3 == 0 else 20.0 * n for n in range(600)]
+    assert queueing(table_of(growing), None).overloaded
+    long_prompts = [20.0 if n % 3 == 0 else 2000.0 + n % 7 * 300 for n in range(600)]
+    assert queueing(table_of(long_prompts), None) == CALM
+
+
 def test_a_queue_that_ends_in_timeouts_is_an_overload():
     fault = pl.when(pl.col("ttft_ms").is_null()).then(pl.lit("timeout"))
     assert queueing(table_of([20.0, 700.0, 1400.0, *[None] * 50], fault=fault), 0.1).overloaded
@@ -69,6 +76,7 @@ def test_the_verdict_claims_no_more_than_the_run_shows(calm):
         ({"requests": counted(ok=0, failed=3)}, "NO request succeeded"),
         ({"requests": counted(ok=3)}, "too few requests"),
         ({"plan": replace(calm.plan, concurrency=8)}, "8 at a time"),
+        ({"lag_ms": Spread(90, p99=8000, max=9000)}, "CLIENT fell behind, by 8 s"),
         ({"backlog": Queueing(False, 0.25, None)}, "25.0% of requests joined a backlog"),
     ]:
         said = verdict(replace(calm, **change))
