@@ -177,16 +177,25 @@ class Demand:
             )
         elif (files := self.rows.select(scopes.SCOPE.n_unique()).item()) > 1:
             parts = "files" if files == self.rows["source_file"].n_unique() else "scopes"
-            notes.append(
-                f"Ids match only within each of the {files:,} {parts}. "
-                "If they are pieces of one log, add --shared-ids."
-            )
+            notes.append(f"Ids match only within each of the {files:,} {parts}.")
+            if not self.trace.derived:  # whose scopes use the same ids for different blocks
+                notes.append("If they are pieces of one log, add --shared-ids.")
         if self.guessed_lengths:
             notes.append(
                 f"The length of {plural(self.guessed_lengths, 'request')} is unknown or does not fit the "
                 "ids, so those blocks count as full in the token figures."
             )
         return " ".join(notes)
+
+    @property
+    def coverage_note(self) -> str:
+        """For a share that is shown without its table's account of the rows."""
+        if not self.without_ids:
+            return ""
+        return (
+            f"Reuse is that of the {plural(self.rows.height, 'request')} with block ids, and leaves out the "
+            f"tokens of the other {self.without_ids:,}."
+        )
 
     @property
     def sizing_note(self) -> str:

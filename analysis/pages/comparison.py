@@ -58,6 +58,7 @@ def comparison(traces: Mapping[str, Trace], kv: Kv) -> list[Section]:
         for name, trace in traces.items()
         for text in (
             derivation(trace.derived),
+            name in studies and studies[name]._demand.coverage_note,
             trace.selection and f"Selected by {', '.join(trace.selection)}.",
         )
         if text

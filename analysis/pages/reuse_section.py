@@ -124,11 +124,12 @@ def headlines(study: Reuse, totals: Table) -> list[str]:
     size = f"{most['capacity_tokens']:,} tokens"
     if study.bytes_per_token is not None:
         size += f", {words.number(most['capacity_gib'])} GiB at {study.bytes_per_token:,} bytes a token"
+    notes = filter(None, (study._demand.coverage_note, study._demand.sizing_note))
     return [
         f"A prefix cache can save at most {row['prefix_token_rate']:.1%} of the prompt tokens by reusing "
         "earlier prompts. "
         f"An LRU cache of {most['capacity_blocks']:,} blocks ({size}) gets 90% of the possible hits. "
-        f"Running requests and their outputs need room on top. {study._demand.sizing_note}".strip(),
+        f"Running requests and their outputs need room on top. {' '.join(notes)}".strip(),
         f"{row['repeat_requests']:,} of {row['requests']:,} requests repeat an earlier prompt whole.",
     ]
 

@@ -136,6 +136,18 @@ def test_traces_side_by_side(run, tiny, tmp_path):
         analysis.report(TRACES["one row"], tiny, against=traceio.read(tiny))
 
 
+def test_a_share_of_only_the_requests_with_block_ids_says_so(tmp_path):
+    with_ids = trace_of(
+        [{"at": n * NS, "input_tokens": 16, "block_ids": [1]} for n in range(2)], block_size=16
+    )
+    both = with_ids.mix(trace_of([{"at": n * NS, "input_tokens": 900} for n in range(3)]))
+    said = "the 2 requests with block ids, and leaves out the tokens of the other 3"
+    assert (
+        said in reuse_section(both).blocks[0][0] and "block ids" not in reuse_section(with_ids).blocks[0][0]
+    )
+    assert said in Page(analysis.report({"a": with_ids, "b": both}, tmp_path / "a.html")).text
+
+
 def test_odd_traces_and_odd_names_side_by_side(tmp_path):
     page = Page(analysis.report({"change": MARKED, "<i>": batches(1), **TRACES}, tmp_path / "a.html"))
     assert not page.tags & {"script", "b", "i"} and all(name in page.text for name in TRACES)
