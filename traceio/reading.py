@@ -101,6 +101,8 @@ def read(
                 trace = dataclasses.replace(trace, files=tuple(path.absolute() for path in paths))
         _tell(trace)
     if shared_ids:
+        if trace.derived and trace.requests.select(pl.n_unique("id_scope")).collect().item() > 1:
+            note(f"The scopes of {trace.name} may give different blocks one id: --shared-ids inflates reuse.")
         trace = stored.with_shared_ids(trace)
     if not keep_duplicates:
         return trace

@@ -288,7 +288,7 @@ class Trace:
         shift = duration_given(shift_s, "shift_s")
         changes = Changes(users, speed, prompts, outputs, prefixes, *limits, common, shift, seed)
         changed = changes.apply(self._to_reshape())
-        return self._derive(changed) if changed else self
+        return self._derive(changed, self.quality.notes) if changed else self
 
     def mix(self, *others: Trace) -> Trace:
         """These traces as one that starts when this one does. They share no prefix and no session.
@@ -302,6 +302,7 @@ class Trace:
             raise TraceError("mix takes one or more traces, as in a.mix(traceio.read(source)).")
         return self._derive(
             mixed([part._to_reshape() for part in parts]),
+            [text for part in parts for text in part.quality.notes],
             synthetic=any(part.synthetic for part in parts),
             records_failures=any(part.records_failures for part in parts),
             files=tuple(file for part in parts for file in part.files),
@@ -325,7 +326,7 @@ class Trace:
             self.selection,
         )
 
-    def _derive(self, new: Requests, **facts: Any) -> Trace:
+    def _derive(self, new: Requests, notes: Sequence[str], **facts: Any) -> Trace:
         """The new rows are a whole source of their own."""
         rows = new.rows.with_columns(
             source_row=pl.int_range(pl.len()), reused_buckets=pl.lit(None, pl.Int64)
@@ -335,7 +336,7 @@ class Trace:
             self,
             requests=rows.lazy(),
             quality=Quality(
-                len(rows), len(rows), unknown=unknown, own_ids=len(rows), notes=self.quality.notes
+                len(rows), len(rows), unknown=unknown, own_ids=len(rows), notes=list(dict.fromkeys(notes))
             ),
             selection=(),
             selected_by=frozenset(),

@@ -38,6 +38,8 @@ def mixed(parts: Sequence[Requests]) -> Requests:
                 f"In a replay of the mix, the turns of {part.name} wait for each other. "
                 "To keep their traced times, as when it is replayed alone, give --turns clock."
             )
+    if sum(any_row(part.rows, pl.col("body").is_not_null()) for part in parts) > 1:
+        note("Prompts that are text are replayed as they are, so equal ones hit each other across the parts.")
     made = f"from a mix of {' and '.join(part.described() for part in parts)}"
     return Requests(rows.lazy(), " + ".join(names), format, block_size, parts[0].timed, key, (made,))
 

@@ -169,12 +169,28 @@ def test_the_parts_of_a_mix_share_no_user():
     assert Counter(row["user"] for row in rows_of(trace.mix(trace))) == {"1:1": 2, "2:1": 2, None: 2}
 
 
+def test_nothing_advises_joining_the_ids_of_a_mix(capsys):
+    both = chat(5).mix(chat(5, seed=1))
+    assert "2 scopes" in (said := analysis.reuse(both).note) and "--shared-ids" not in said
+    traceio.read(both, shared_ids=True)
+    assert "--shared-ids inflates reuse" in capsys.readouterr().err
+
+
+def test_a_mix_keeps_the_caveats_of_every_part():
+    a, b = chat(5), chat(5)
+    a.quality.notes.append("Both.")
+    b.quality.notes.extend(["Both.", "Lengths are estimates."])
+    assert a.mix(b).reshape(speed=2).quality.notes == ["Both.", "Lengths are estimates."]
+
+
 def test_text_is_not_dropped_unsaid(capsys):
     text = {"at": 0, "body": "{}", "input_tokens": 16}
     with pytest.raises(TraceError, match="bucketize"):
         chat(5).mix(trace_of([text])).reshape(users=2)
     trace_of([text, text | {"block_ids": [1]}], block_size=16).reshape(users=2)
     assert "1 request with text and no block ids" in capsys.readouterr().err
+    trace_of([text]).mix(trace_of([text]))
+    assert "hit each other across the parts" in capsys.readouterr().err
 
 
 def test_a_share_that_whole_sessions_cannot_meet_is_told(capsys):
