@@ -12,6 +12,7 @@ import tracesim
 from replay.generate.settings import GenerationSettings
 from replay.planning.settings import Settings
 from traceio import TraceError
+from tracesim.planning.question import PlanQuestion
 from tracesim.slo import parse_slo
 
 ROWS = {"timestamp": range(0, 4_000_000, 100_000), "input_length": 512, "output_length": 5}
@@ -47,6 +48,14 @@ def test_a_unit_or_a_time_span_gives_what_its_seconds_give(name, trace, tmp_path
     assert found == [expected] * 3 and other != expected
     with pytest.raises(TraceError, match=f"{name}: '2 weeks' is not a duration"):
         USES[name](trace, "2 weeks", tmp_path)
+
+
+def test_numpys_values_are_exact():
+    frame = pl.DataFrame({"timestamp": [0, 600_000], "input_length": 512, "output_length": 5})
+    study = analysis.Reuse(traceio.read(frame.with_columns(hash_ids=[1])))
+    assert study.ttl(np.float32(600))["hits"][0] == 1
+    window = np.timedelta64(10**9, "ns")
+    assert PlanQuestion(profile="any", slo="ttft_p99=2s", window=window, options={}).goal.window_s == 1
 
 
 def test_limits_in_milliseconds_take_units_too():

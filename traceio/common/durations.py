@@ -42,11 +42,16 @@ def parse_duration(text: str, unit: str = "s") -> float:
     raise ValueError(f"{text[:60]!r} is not a duration such as 250ms, 90s, 5m, 2h or 30d")
 
 
+def unwrapped(value: Any) -> Any:
+    """A NumPy scalar as Python's. A span in nanoseconds would pass for a whole number."""
+    if getattr(value, "ndim", None) != 0:
+        return value
+    return (value.astype("timedelta64[us]") if value.dtype.kind == "m" else value).item()
+
+
 def duration_given(value: Any, name: str, unit: str = "s") -> Any:
     """A Python argument in `unit`s, if it is a text or a time span. The caller checks anything else."""
-    if getattr(getattr(value, "dtype", None), "kind", "") == "m":  # NumPy's, which pass for whole numbers
-        value = value.astype("timedelta64[us]").item()
-    if isinstance(value, timedelta):
+    if isinstance(value := unwrapped(value), timedelta):
         return value / timedelta(seconds=float(_SECONDS[unit]))
     try:
         return parse_duration(value, unit) if isinstance(value, str) else value

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from traceio.common.durations import duration_given
+from traceio.common.durations import duration_given, unwrapped
 
 
 def make_plain(settings: Any, durations: Collection[str] = ()) -> None:
@@ -20,4 +20,4 @@ def make_plain(settings: Any, durations: Collection[str] = ()) -> None:
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+    return unwrapped(value)
