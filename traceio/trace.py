@@ -185,7 +185,7 @@ class Trace:
         trace, arrival = self, pl.col("arrival")
         if model is not None:
             names = sorted({model} if isinstance(model, str) else set(model))
-            shown = " or ".join(map(mask_model, names))
+            shown = " or ".join(map(self._shown_model, names))
             trace = trace._narrowed(Condition.MODEL, shown, names, pl.col("model").is_in(names))
         if status is not None:
             if status not in ("ok", "failed"):
@@ -402,6 +402,11 @@ class Trace:
         marks += self.selection
         return printable(f"<Trace {self.name}: {', '.join(marks)}>")
 
+    def _shown_model(self, name: str | None) -> str:
+        from traceio.formats.known import FORMATS
+
+        return mask_model(name, self.format in FORMATS and FORMATS[self.format].models_are_ids)
+
     def _by_model(self) -> pl.DataFrame:
         """Each model's requests, as `len`, and how many of them `failed`."""
         counts = self.requests.group_by("model").agg(pl.len(), failed=(~pl.col("ok")).sum())
@@ -411,7 +416,9 @@ class Trace:
         quality = self.quality
         models = self._by_model()
         named = models.drop_nulls("model").sort(["len", "model"], descending=[True, False])
-        busiest = [f"{mask_model(name)[:80]} ({count:,})" for name, count, _ in named.head(5).iter_rows()]
+        busiest = [
+            f"{self._shown_model(name)[:80]} ({count:,})" for name, count, _ in named.head(5).iter_rows()
+        ]
         facts = {
             "Format": self.format + (", synthetic data" if self.synthetic else ""),
             "Derived": "; ".join(self.derived),

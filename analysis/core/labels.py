@@ -48,14 +48,15 @@ def bounded(rows: Stream, name: str) -> tuple[Stream, str]:
     return rows.with_column(key, folded), note
 
 
-def shown(frame: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, str]]:
+def shown(frame: pl.DataFrame, trace: Trace) -> tuple[pl.DataFrame, dict[str, str]]:
     """Key-like models and kept values masked, and each kept key under its own name where that is free."""
     renamed = {}
     for key in frame.columns:
         if key == "model" or key.startswith(_KEPT):
             text = pl.col(key).cast(pl.String)
             values = frame.select(text.unique().drop_nulls()).to_series()
-            frame = frame.with_columns(text.replace({value: mask_model(value) for value in values}))
+            mask = trace._shown_model if key == "model" else mask_model
+            frame = frame.with_columns(text.replace({value: mask(value) for value in values}))
             if (name := key.removeprefix(_KEPT)) not in (*frame.columns, "period"):
                 renamed[key] = name
     return frame.rename(renamed), renamed

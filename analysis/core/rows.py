@@ -16,7 +16,6 @@ from analysis.core import labels
 from analysis.core.measures import ARRIVAL, NS, aggregate, count, partition, percentiles
 from analysis.core.stream import Deferred, Keys, Stream, TooManyLines
 from analysis.core.table import Table
-from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.common.words import derivation
 from traceio.trace import Trace
@@ -159,7 +158,7 @@ class Rows:
                 found = [m for m in models if m == pattern or fnmatchcase(m.lower(), pattern.lower())]
                 member = dict.fromkeys(found, name) | member
                 if not found and not {"*", "?"} & set(pattern):  # a mistyped name would join the rest unseen
-                    absent.append(mask_model(pattern))
+                    absent.append(self.trace._shown_model(pattern))
         group = pl.col("model").replace_strict(member, default="rest", return_dtype=pl.String)
         unmatched = [name for name in groups if name not in member.values()]
         notes = {"No model falls in the group": unmatched, "No selected model is named": absent}
@@ -302,7 +301,7 @@ class Kept:
         if not self.used:
             frame, note = frame.clear(), self._why_none()
         keys = [key for key in rows.keys if key in frame.columns]
-        frame, renamed = labels.shown(frame.select(*keys, pl.exclude(keys)))
+        frame, renamed = labels.shown(frame.select(*keys, pl.exclude(keys)), rows.trace)
         remarks = [
             *filter(None, (note.strip(), rows.note, self._selection(), derivation(rows.trace.derived)))
         ]

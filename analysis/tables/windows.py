@@ -13,7 +13,6 @@ from analysis.core.measures import ARRIVAL, NS, over, seconds
 from analysis.core.rows import PERIODS, Rows, whole_number
 from analysis.core.table import Table
 from analysis.core.timeline import Ints
-from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.common.words import instant
 from traceio.trace import Condition
@@ -94,7 +93,7 @@ def _options(
     words = ["--since", instant(since, relative), "--until", instant(until, relative)]
     if by_model:
         models = window["model"].unique().to_list()
-        if any(model != mask_model(model) for model in models):
+        if any(model != rows.trace._shown_model(model) for model in models):
             if rows.trace.requests.select(pl.col("model").is_not_null().any()).collect().item():
                 return None
             models = []  # the trace names no model, so the times alone select these rows

@@ -1,12 +1,13 @@
 """How requests reach their servers: how many are started, who sends, the router, headers and models."""
 
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from analysis.routing.rules import ROUTERS, rule_of
-from traceio.common.display import mask_model
+from traceio.common.display import looks_like_key, printable
 from traceio.common.errors import TraceError
 from traceio.common.scalars import make_plain
 from traceio.common.words import plural
@@ -80,6 +81,13 @@ class Delivery:
         return {
             "headers": sorted(self.headers) or None,
             "session_header": self.session_header,
-            "model_map": sorted(f"{mask_model(name)}={to}" for name, to in self.model_map.items()) or None,
+            "model_map": sorted(f"{_journalled(name)}={to}" for name, to in self.model_map.items()) or None,
             **({"workers": self.workers} if self.has_workers else {}),
         }
+
+
+def _journalled(model: str) -> str:
+    """A resumed run compares this text with its journal's, so the label must stay as it is."""
+    if looks_like_key(model):
+        return f"(masked key {zlib.crc32(model.encode(errors='replace')):08x})"
+    return printable(model)

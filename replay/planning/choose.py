@@ -7,7 +7,6 @@ import polars as pl
 
 from replay.planning.sessions import SessionRows, common_clock, turns_wait
 from replay.planning.settings import Settings
-from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.common.words import duration
 from traceio.trace import Trace
@@ -88,11 +87,12 @@ def _by_arrival(trace: Trace, settings: Settings) -> Choice:
     if settings.all or trace.selection or len(first) <= DEFAULT_ROWS:
         rule = "all that the selection holds" if trace.selection else "the whole trace"
         return Choice(trace.requests.select(_KEYS).collect(engine="streaming"), rule)
-    return _default_cut(trace.requests.filter(UNUSABLE.is_null()), trace.timed)
+    return _default_cut(trace)
 
 
-def _default_cut(usable: pl.LazyFrame, timed: bool) -> Choice:
+def _default_cut(trace: Trace) -> Choice:
     """The busiest model's consecutive requests whose span is nearest to five minutes."""
+    usable = trace.requests.filter(UNUSABLE.is_null())
     models = usable.group_by("model").len().collect(engine="streaming")
     model = models.sort("len", "model", descending=[True, False], nulls_last=True)["model"][0]
     rows = usable.filter(pl.col("model").eq_missing(pl.lit(model, pl.String)))
@@ -104,9 +104,9 @@ def _default_cut(usable: pl.LazyFrame, timed: bool) -> Choice:
     kept = f"all {count:,}" if whole else f"{count:,} consecutive ones"
     rule = f"cut from {models['len'].sum():,} usable to {kept}"
     if len(models) > 1:
-        name = "unnamed" if model is None else mask_model(model)[:80]
+        name = "unnamed" if model is None else trace._shown_model(model)[:80]
         rule += f" of the busiest model ({name})"
-    if timed and not whole:
+    if trace.timed and not whole:
         rule += f" whose span, {duration(spans_s[start])}, is nearest 5 min"
     return Choice(frame[np.arange(start, start + count)], rule + "; --all replays every row")
 

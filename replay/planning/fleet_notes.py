@@ -6,7 +6,6 @@ import polars as pl
 
 from analysis.routing.rules import CACHE_AWARE, KV_AWARE, ROUND_ROBIN, SESSION, rule_of
 from replay.planning.plan import Plan
-from traceio.common.display import mask_model
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
 from traceio.trace import Trace
@@ -48,10 +47,9 @@ def mapping_notes(
             "model"
         ]
         if unknown := model_map.keys() - set(known):
-            names = ", ".join(mask_model(name)[:80] for name in known.sort().head(10)) or "none"
-            raise TraceError(
-                f"--map-model: no request is of {mask_model(min(unknown))!r}. The trace names {names}."
-            )
+            names = ", ".join(trace._shown_model(name)[:80] for name in known.sort().head(10)) or "none"
+            absent = trace._shown_model(min(unknown))
+            raise TraceError(f"--map-model: no request is of {absent!r}. The trace names {names}.")
     models = plan.workload.lengths["model"].filter(plan.columns["skip"].is_null()).cast(pl.String)
     if model_map:
         served = (

@@ -135,7 +135,7 @@ class Journalled:
             streamed = result.gaps_us if result and not result.error and result.first_s is not None else None
             gaps_us.fromlist(streamed or [])
             sizes.append(None if streamed is None else len(streamed))
-        rows = planned_columns(planned)
+        rows = planned_columns(planned, self._plan.workload.trace)
         schema = {name: dtype for name, dtype in COLUMNS.items() if name not in rows.columns}
         if self._by_workers:
             schema["worker"] = pl.Int64

@@ -12,7 +12,8 @@ import polars as pl
 from replay.results.audit import SIZING, Audit
 from replay.results.facts import RunFacts
 from traceio.common.atomic import replacing
-from traceio.common.display import mask_model, progress
+from traceio.common.display import progress
+from traceio.trace import Trace
 
 COLUMNS: dict[str, Any] = {
     "id": pl.String,
@@ -35,9 +36,9 @@ COLUMNS: dict[str, Any] = {
 _EACH_ITS_OWN = re.compile("id|source_row|.*_m?s")
 
 
-def planned_columns(batch: pl.DataFrame) -> pl.DataFrame:
+def planned_columns(batch: pl.DataFrame, trace: Trace) -> pl.DataFrame:
     """What one of `Plan.batches` settles of the table. A row that is not skipped is pending."""
-    masks = {name: mask_model(name) for name in batch["model"].drop_nulls().unique()}
+    masks = {name: trace._shown_model(name) for name in batch["model"].drop_nulls().unique()}
     return batch.select(
         *("id", "source_row", "planned_s", "requested_output", *SIZING),
         *(("session", "session_number", "turn") if "turn" in batch.columns else ()),

@@ -80,7 +80,7 @@ def test_a_plan_needs_no_backend_and_explains_its_own_cuts(tmp_path, monkeypatch
     with Workload(trace, choose(trace, settings), lambda body: (None, False), keep=True) as workload:
         plan = make_plan(workload, settings, concurrency_for(trace, settings), context=100)
         batches = (
-            planned_columns(batch).with_columns(
+            planned_columns(batch, trace).with_columns(
                 pl.col("status").replace("pending", "ok"), sent_input="length"
             )
             for batch in plan.batches()

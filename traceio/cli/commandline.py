@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from traceio.common import interrupts
-from traceio.common.display import mask_model, note
+from traceio.common.display import note
 from traceio.common.errors import TraceError
 from traceio.common.words import plural
 from traceio.formats.known import FORMATS
@@ -168,7 +168,7 @@ def _report_selection(whole: Trace, trace: Trace) -> None:
         note(f"Selected {trace.num_requests:,} requests and left out {trace.left_out:,} ({selection}).")
         return
     models = whole._by_model().drop_nulls("model").sort("len", "model", descending=[True, False])["model"]
-    named = ", ".join(map(mask_model, models[:5])) + (", ..." if len(models) > 5 else "")
+    named = ", ".join(map(whole._shown_model, models[:5])) + (", ..." if len(models) > 5 else "")
     raise TraceError(
         f"No request of {whole.name} is left by the selection ({selection}). It has {whole.describe_span()}"
         + (f", and the models {named}." if named else ", and names no model.")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import sys
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from traceio.common import interrupts
 
@@ -32,13 +33,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def mask_model(name: str | None) -> str:
-    """A model name fit to show. One that looks like a key becomes a label that tells it from others."""
+def mask_model(name: str | None, is_id: bool = False) -> str:
+    """A model name fit to show. An id is random by nature, so only a key's prefix speaks against one."""
     if name is None:
         return "(unknown)"
-    if looks_like_key(name):
-        return f"(masked key {zlib.crc32(name.encode(errors='replace')):08x})"
-    return printable(name)
+    is_key = _KEY_PREFIX.search(name) if is_id else looks_like_key(name)
+    return key_label(name) if is_key else printable(name)
+
+
+def key_label(key: str) -> str:
+    """Long enough to keep millions of keys apart."""
+    return f"(masked key {xxhash.xxh3_64_hexdigest(key.encode(errors='replace'))})"
 
 
 def looks_like_key(text: str) -> bool:

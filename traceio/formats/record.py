@@ -113,6 +113,7 @@ class Format:
     id_scope: Literal["file", "session", "trace"] = "file"  # within which block ids match
     covered_by_ids: tuple[str, ...] = ("token_count", "input_tokens")  # a row's first known count must fit
     unknown_models: Collection[str] = coerce.NULL_WORDS
+    models_are_ids: bool = False  # such as UUIDs, which elsewhere are masked as keys
     models_by_file: Mapping[str, str] = field(default_factory=dict)  # the start of a file's name -> its model
     fails_without_output: bool = False  # with no status column, 0 output tokens mark a failure
     rows_are_prompts: bool = False

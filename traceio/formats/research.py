@@ -26,6 +26,7 @@ CHUTES = Format(
         "output_tokens": "ot",
         "cached_tokens": "ct",
     },
+    models_are_ids=True,
     skips=(Skip("not a generation", "function_name", unless=_GENERATIONS),),
 )
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
-import xxhash
 
 from traceio import scopes
-from traceio.common.display import looks_like_key
+from traceio.common.display import key_label, looks_like_key
 from traceio.common.errors import TraceError
 from traceio.formats import doubts
 from traceio.formats.record import COUNTS, DURATIONS, SPANS, TIMES, BadRow, Layout, helper, kept_role
@@ -367,10 +366,9 @@ def _total(terms: Sequence[str], read: Callable[[str], pl.Series]) -> pl.Series:
 
 
 def _masked(users: pl.Series) -> pl.Series:
-    """No key gets into the table. A label is long enough to keep millions of users apart."""
+    """No key gets into the table."""
     keys = list(filter(looks_like_key, users.drop_nulls().unique()))
-    labels = [f"(masked key {xxhash.xxh3_64_hexdigest(key.encode())})" for key in keys]
-    return users.replace(keys, labels) if keys else users
+    return users.replace(keys, list(map(key_label, keys))) if keys else users
 
 
 def _rounded(ids: pl.Series) -> pl.Series:

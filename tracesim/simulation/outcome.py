@@ -52,7 +52,7 @@ class Finished:
             sent = batch["skip"].is_null()
             times = columns_of(self.requests[done : done + int(sent.sum())])
             places = pl.select(pl.when(sent).then(sent.cum_sum() - 1)).to_series()
-            rows = planned_columns(batch).drop("requested_output")
+            rows = planned_columns(batch, self.plan.workload.trace).drop("requested_output")
             yield rows.with_columns(pl.col("status").replace("pending", "ok")).hstack(times[places])
             done += len(times)
 

@@ -1,11 +1,13 @@
 """The files of serving stacks, benchmark tools and research groups."""
 
 import json
+import zlib
 from pathlib import Path
 
 import polars as pl
 import pytest
 
+import analysis
 import traceio
 from tests.traceio.formats.agent_rows import hits
 from tests.traceio.reader_rows import refusal, table, write
@@ -132,6 +134,22 @@ def test_chutes_keeps_only_generations():
     row = {"chute_id": "m", "started_at": "1970-01-02", "it": 9, "ot": 2, "ct": 4, "user_id": 7}
     rows = table(pl.DataFrame([row | {"function_name": name} for name in ("chat_stream", "get_models")]))
     assert rows.select("model", "input_tokens", "cached_tokens", "user").rows() == [("m", 9, 4, "7")]
+
+
+def test_model_ids_of_chutes_are_shown_and_those_of_other_logs_masked_apart(tmp_path):
+    ids = ["47074405-f330-4a2f-afc8-a4aef1b8bffd", "e87e109e-f1bd-4dde-a094-b7aa99ad8d70"]
+    assert zlib.crc32(ids[0].encode()) == zlib.crc32(ids[1].encode())
+    row = {"function_name": "chat", "started_at": "1970-01-02", "it": 9, "ot": 2}
+    trace = traceio.read(pl.DataFrame([row | {"chute_id": name} for name in (*ids, "sk-" + "a" * 30)]))
+    traceio.convert(trace, tmp_path / "t.parquet")
+    for same in (trace, traceio.read(tmp_path / "t.parquet"), traceio.read(trace.requests)):
+        *shown, key = analysis.tokens(same, "model", table="totals")["model"]
+        assert shown == ids and key.startswith("(masked key ")
+    assert trace.select(model=ids[0]).selection == (f"model {ids[0]}",)
+    assert ids[0] in trace._repr_html_()
+    log = traceio.read(trace.requests.select("arrival", "model", "input_tokens", "output_tokens"))
+    labels = analysis.tokens(log, "model", table="totals")["model"]
+    assert labels.n_unique() == 3 and labels.str.starts_with("(masked key ").all()
 
 
 def test_a_filtered_scan_of_chutes_is_a_trace():
