@@ -119,6 +119,8 @@ class RowGroups:
             known = footer(file.path, file.stamp)
             schema = known.schema.to_arrow_schema()
             coded = [n for role in few for n in columns.get(role, ()) if _is_text(schema.field(n).type)]
+            # Named here, they get codes of 32 bits. Those of the file may be too few for two row groups.
+            coded += [name for name in names if pa.types.is_dictionary(schema.field(name).type)]
             with pq.ParquetFile(
                 file.path, metadata=known, read_dictionary=coded, pre_buffer=False, buffer_size=1 << 20
             ) as reader:

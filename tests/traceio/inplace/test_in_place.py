@@ -11,6 +11,8 @@ from collections import Counter
 from datetime import datetime, timedelta
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -230,6 +232,22 @@ def test_compiled_numbers_are_those_of_the_copy(tmp_path, in_place, monkeypatch,
         selected = (trace.select(since=theirs.requests.collect()["arrival"][1]) for trace in (ours, theirs))
         assert_frame_equal(*(trace.requests for trace in selected), check_exact=True)
     assert took[True] > took[False] > 0
+
+
+@pytest.mark.parametrize("column", ["model", "team"])
+def test_row_groups_may_have_more_categories_together_than_their_codes_hold(column, tmp_path, in_place):
+    """As where pandas frames are appended to a file, each with categories of its own."""
+
+    def group(first):
+        names = pa.array([f"n{first + n}" for n in range(100)]).dictionary_encode()
+        rows = {"arrival": [datetime(2025, 1, 1)] * 100, "input_tokens": range(first, first + 100)}
+        codes = names.cast(pa.dictionary(pa.int8(), pa.string()))
+        return pa.table(rows | {"output_tokens": [1] * 100, column: codes})
+
+    pq.write_table(pa.concat_tables(map(group, (0, 100))), path := tmp_path / "t.parquet", row_group_size=100)
+    trace = in_place(path, keep_columns=() if column == "model" else column)
+    totals = analysis.tokens(trace, column, table="totals")
+    assert dict(totals.select(column, "input_tokens").rows()) == {f"n{n}": n for n in range(200)}
 
 
 def test_a_summary_takes_two_passes_after_the_first(chutes, in_place, monkeypatch):
