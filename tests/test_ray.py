@@ -308,6 +308,20 @@ def test_a_wait_ends_when_no_node_with_a_cpu_is_left(monkeypatch):
         cluster.fetch(ray, object())
 
 
+def test_no_result_takes_the_place_of_a_task_that_could_not_be_sent(monkeypatch):
+    def send(task):
+        if task() == 1:
+            raise OSError("the object store is full")
+        return remote.Sent(task(), 0)
+
+    link = mock.Mock(cpus=1, pack=lambda task: task, send=send, receive=lambda sent: sent.answer)
+    monkeypatch.setattr(remote, "Link", lambda *_: link)
+    results = remote.OnRay("auto")(partial(int, number) for number in range(4))
+    assert next(results) == 0
+    with pytest.raises(OSError, match="is full"):
+        next(results)
+
+
 def test_without_the_extra_the_error_has_the_install_line(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setitem(sys.modules, "ray.exceptions", None)

@@ -69,14 +69,13 @@ class OnRay:
             sent: deque[Sent] = deque()
             with closing(Threads(2)(partial(link.pack, task) for task in tasks)) as parcels:
                 while True:
-                    while len(sent) < most and sum(each.size for each in sent) < _BYTES_AHEAD:
+                    while not failure and len(sent) < most and sum(one.size for one in sent) < _BYTES_AHEAD:
                         try:
                             sent.append(link.send(next(parcels)))
                         except StopIteration:
                             break
                         except Exception as error:  # it comes after the results so far
                             failure = error
-                            break
                     if not sent:
                         break
                     yield link.receive(sent[0])
