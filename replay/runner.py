@@ -288,7 +288,8 @@ class Replay:
         journal: Journal,
     ) -> None:
         history = History(journal.path, len(plan.columns))
-        wanted, first_part = plan.to_send() & (~history.settled | history.lost), not history.parts
+        wanted = plan.to_send() & (~history.settled | history.lost)
+        first_part = all(part.sent_nothing for part in history.parts)
         del history
         if journal.resumed:
             self._note(f"Resuming: {wanted.sum():,} of {plan.facts.requests:,} requests are left.")

@@ -171,9 +171,10 @@ class Sender:
 
     def _build(self, row: Row) -> Built:
         built = self.builder.build(row)
-        return (
-            built._replace(routable=self.routing.routable(row)) if self.routing and not built.error else built
-        )
+        if not self.routing:
+            return built
+        routable = Routable(0, session=row.session) if built.error else self.routing.routable(row)
+        return built._replace(routable=routable)
 
     async def _send(self, job: Built, due: float | None) -> float | None:
         if self._origin is None:

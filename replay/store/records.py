@@ -91,6 +91,7 @@ class End(msgspec.Struct, tag="end"):
     down_s: list[float] = []  # when the server was found unable to serve
     replicas: list[ReplicaEnd] = []
     workers: list[WorkerFacts] = []
+    sent_nothing: bool = False  # it ended before its workers began, so the next part takes its place
 
 
 Record = Start | Result | End
@@ -138,6 +139,10 @@ class Part:
         self.shares = [Share(server, start.cache_known) for server in (start.server, *start.others)]
         self.end: End | None = None
 
+    @property
+    def sent_nothing(self) -> bool:
+        return self.end is not None and self.end.sent_nothing
+
     def finish(self, end: End) -> None:
         self.end = end
         alone = [ReplicaEnd(None, end.counters, end.down_s)]
@@ -165,6 +170,8 @@ class History:
         for offset, record in read_records(path, Record):
             if isinstance(record, Start):
                 self._reopen_victims()
+                if self.parts and self.parts[-1].sent_nothing:
+                    self.parts.pop()
                 self.parts.append(Part(record))
             elif not self.parts or (isinstance(record, Result) and not self._fits(record)):
                 raise TraceError(f"{path}: damaged at byte {offset:,}. Start again in another folder.")

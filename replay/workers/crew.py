@@ -46,8 +46,9 @@ _decode_result = msgspec.json.Decoder(Result).decode
 class _Hand:
     """Our side of one worker."""
 
-    def __init__(self, number: int, channel: Channel, rows: int) -> None:
+    def __init__(self, number: int, channel: Channel, rows: int, sent_by_all: NDArray[np.int64]) -> None:
         self.number, self.channel, self.rows = number, channel, rows
+        self.sent_by_all, self.sent = sent_by_all, np.zeros_like(sent_by_all)  # to each replica
         self.offset, self.in_flight = Offset(), 0
         self.ready: say.Ready | None = None
         self.last: say.Last | None = None
@@ -63,9 +64,12 @@ class _Hand:
                 return self.answer.result()
         raise Halted(f"Worker {self.number} is gone: it has not answered for {SILENT_S} s.")
 
+    def ping(self) -> say.Ping:
+        return say.Ping((self.sent_by_all - self.sent).tolist())
+
     async def compare_clocks(self) -> None:
-        asked = perf_counter()
-        if gained := self.offset.add(asked, *await self.ask(say.Ping())):
+        ping, asked = self.ping(), perf_counter()
+        if gained := self.offset.add(asked, *await self.ask(ping)):
             self.line.send(say.Shift(gained))
 
     def gone(self) -> Halted:
@@ -87,6 +91,21 @@ class _Hand:
         )
 
 
+class _Queue:
+    """A replica's wait for first tokens, as far as the results show it. A worker sees only its own share."""
+
+    since_s = until_s = -math.inf
+
+    def age_s(self, result: Result, seen_s: float | None) -> float | None:
+        """Of the queue that it joined. `seen_s` is its worker's view."""
+        if seen_s is None or result.sent_s < self.since_s:
+            return seen_s
+        if result.sent_s >= self.until_s:
+            self.since_s = result.sent_s
+        self.until_s = max(self.until_s, result.first_s or result.end_s)
+        return max(seen_s, result.sent_s - self.since_s)
+
+
 @dataclass(eq=False)
 class Crew(Sender):
     channels: Sequence[Channel] = ()
@@ -97,6 +116,11 @@ class Crew(Sender):
         self._routed: dict[int, Routed] = {}  # by row
         self._chores: set[asyncio.Future[None]] = set()
         self._epoch = time.time() - perf_counter()
+        self._queues = [_Queue() for _ in self.backends]
+
+    def run(self) -> None:
+        self._record(End(INTERRUPTED))  # so that kill -9 leaves word that nothing was sent
+        super().run()
 
     def _send_part(self, stack: ExitStack) -> None:
         turns = self.plan.turns.left(self.wanted[self.plan.to_send()]) if self.plan.turns else None
@@ -124,14 +148,14 @@ class Crew(Sender):
         self._takers = map(int, takers[concurrency or len(takers) :])
         burst = owners[np.searchsorted(np.flatnonzero(self.wanted), opening_burst(self.plan, self.wanted))]
         first_s = self.plan.columns["planned_s"][int(self.wanted.argmax())] or 0.0
+        sent = np.zeros(len(self.backends), np.int64)
         for number, rows in enumerate(np.bincount(owners).tolist()):
-            self._hands.append(hand := _Hand(number, self.channels[number], rows))
+            self._hands.append(hand := _Hand(number, self.channels[number], rows, sent))
             assignment = say.Assignment(
                 worker=number,
                 builder=self.builder,
                 timeout_s=self.settings.timeout,
                 rows=rows,
-                scale=len(owners) / rows,
                 first_s=first_s,
                 turns=turns.of_sessions(of_session == number) if turns else None,
                 places=int((takers[:concurrency] == number).sum()) if concurrency else None,
@@ -189,7 +213,7 @@ class Crew(Sender):
 
     async def _start(self) -> None:
         for hand in self._hands:
-            await hand.ask(say.Ping())  # answered once it has loaded; a busy machine would blur the next ones
+            await hand.ask(hand.ping())  # answered once it has loaded; a busy machine would blur the next
         for hand in self._hands:
             for _ in range(WINDOW):
                 await hand.compare_clocks()
@@ -264,8 +288,10 @@ class Crew(Sender):
             case say.FirstToken(row):
                 assert self._router
                 self._router.first_token(self._routed[row])
-            case say.Pong(at, in_flight):
+            case say.Pong(at, in_flight, sent):
                 self._count(hand, in_flight)
+                hand.sent_by_all += sent - hand.sent
+                hand.sent[:] = sent
                 hand.answer.set_result((at, now))
             case say.Ready():
                 hand.answer.set_result(report)
@@ -282,7 +308,7 @@ class Crew(Sender):
 
     def _done(self, hand: _Hand, report: say.Done) -> None:
         result = _decode_result(report.result)
-        self._watch.add(result, report.number, report.queue_age_s)
+        self._watch.add(result, report.number, self._queues[result.replica].age_s(result, report.queue_age_s))
         replica = self._replicas[result.replica]
 
         def release(waited: bool) -> None:
@@ -311,4 +337,5 @@ class Crew(Sender):
         end.longest_stall_s = max((last.longest_stall_s for last in lasts), default=0.0)
         end.cpu_share = max((last.cpu_share for last in lasts), default=0.0)
         end.workers = [hand.facts(self._epoch) for hand in self._hands if hand.ready]
+        end.sent_nothing = not end.workers
         super()._record(end)

@@ -24,7 +24,6 @@ class Assignment:
     builder: RequestMaker
     timeout_s: float
     rows: int
-    scale: float  # all the rows, over this worker's
     first_s: float  # the planned time at which the clock starts
     turns: Turns | None
     places: int | None  # its part of a concurrency, at the start
@@ -38,6 +37,8 @@ class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
 
 class Ping(Message):
     """Answered by `Pong`."""
+
+    others: list[int]  # how many requests the other workers have sent to each replica
 
 
 class Connect(Message):
@@ -85,6 +86,7 @@ class Stop(Message):
 class Pong(Message):
     at: float
     in_flight: int
+    sent: list[int]  # to each replica
 
 
 class Ready(Message):

@@ -62,7 +62,7 @@ class Worker:
     def __init__(self, mine: say.Assignment, row_at: Callable[[int], Row], replicas: "array[int]") -> None:
         self._mine, self._row_at, self._replicas = mine, row_at, replicas
         self._backends = mine.builder.backends
-        self._sent = [0] * len(self._backends)
+        self._sent, self._others = [0] * len(self._backends), [0] * len(self._backends)
         self._in_flight, self._origin, self._all_there = 0, 0.0, True
         self._answers: dict[int, asyncio.Future[Any]] = {}  # by row
         self._pulse = Pulse()
@@ -116,8 +116,9 @@ class Worker:
                 case say.Routes() | say.Checked():
                     if not (answer := self._answers.pop(order.row)).done():
                         answer.set_result(order)
-                case say.Ping():
-                    self._line.send(say.Pong(perf_counter(), self._in_flight), at_once=True)
+                case say.Ping(others):
+                    self._line.send(say.Pong(perf_counter(), self._in_flight, self._sent), at_once=True)
+                    self._others = others
                 case say.Shift(seconds):
                     self._source.start += seconds
                     self._origin += seconds
@@ -139,23 +140,25 @@ class Worker:
 
     async def _send(self, job: _Job, due: float | None) -> float | None:
         (row, built, replica), line, on_first = job, self._line, None
+        origin = self._origin  # a correction that comes later would move the sending
         if replica == UNROUTED or not self._all_there:
             line.send(say.Route(row))
             routes: say.Routes = await self._answer(row)
             replica = routes.replica
             on_first = partial(line.send, say.FirstToken(row)) if routes.tell_first else None
         self._in_flight += 1
-        number = self._sent[replica] = self._sent[replica] + 1
+        self._sent[replica] += 1
+        number = self._sent[replica] + self._others[replica]
         if built.error is None:
             backend = self._backends[replica]
             reply = await backend.send(built.api, built.body, built.keep_text, built.header, on_first)
         else:
             reply = refusal(built.error)
         self._in_flight -= 1
-        result = Result.of(row, reply, self._origin, due, True, replica)
+        result = Result.of(row, reply, origin, due, True, replica)
         result.worker = self._mine.worker
         stored = msgspec.Raw(say.encode(result))
-        line.send(say.Done(stored, round(number * self._mine.scale), reply.queue_age_s, self._in_flight))
+        line.send(say.Done(stored, number, reply.queue_age_s, self._in_flight))
         if result.blames_server and (await self._answer(row)).waited:
             return None  # the wait for the check is not the next turn's lag
         return reply.ended_at

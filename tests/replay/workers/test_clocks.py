@@ -39,12 +39,15 @@ def test_the_true_offset_is_within_the_uncertainty_however_uneven_the_delays(see
 def test_offset_and_drift_are_corrected_and_reported(play, loopback, monkeypatch, rate):
     monkeypatch.setattr(launch, "PROGRAM", SKEW.format(rate=rate) + launch.PROGRAM)
     monkeypatch.setattr("replay.workers.crew.PING_EVERY_S", 0.02)
-    server, span_s = loopback(), 3 if rate else 0.3
+    span_s = 3 if rate else 0.3
+    server = loopback(script={2: {"ttft_s": span_s * 0.8}})  # the clocks drift while this one is in flight
     run = play(trace_of(*({"at": n * span_s / 30} for n in range(31))), server, workers=2)
     # Left alone, the fast clocks would be 150 ms early by the end.
     transit_s = np.array(server.arrivals()) - np.sort(run.requests["sent_s"].to_numpy())
     assert abs(np.median(transit_s[:7]) - np.median(transit_s[-7:])) < 0.05
     assert run.requests["sent_s"].max() < span_s + 1
+    due_s = run.requests["sent_s"] - run.requests["lag_ms"] / 1000
+    assert due_s.to_list() == pytest.approx(run.requests["planned_s"].to_list(), abs=0.04)
     for one in run.summary["workers"]:
         assert 100_000 - 50 < one["clock_offset_ms"] < 160_000
         assert one["clock_drift_ms"] == pytest.approx(rate * span_s * 1000, rel=0.5, abs=1)

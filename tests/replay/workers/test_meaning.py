@@ -155,3 +155,25 @@ def test_what_workers_cannot_do_is_refused(tmp_path, options, words):
     with pytest.raises(TraceError, match=words):
         replay.run(trace_of({}), out=tmp_path / "out", tokenizer=NO_TOKENIZER, **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_row_that_cannot_be_sent_takes_no_turn_from_those_without_a_session(play, loopback):
+    rows = [{"body": json.dumps({"messages": 3}), "session": "a"}, *[{}] * 3]
+    urls = [loopback().url for _ in range(2)]
+    for workers in (1, 2):
+        run = play(trace_of(*rows), urls, router="session", concurrency=1, workers=workers)
+        assert run.requests["replica"].to_list() == [1, 0, 1, 0]
+
+
+def test_slow_prompts_are_no_queue_because_their_worker_has_sent_more_than_another(play, loopback):
+    quick = [*[{"session": "a"}] * 60, {"session": "b", "at": 1}]
+    slow = [{"session": "a", "at": 1.4 + n * 0.4, "output_tokens": 7} for n in range(6)]
+    server = loopback(when={'"max_tokens":7': {"ttft_s": 1.4}})
+    run = play(trace_of(*quick, *slow, *[{"session": "b", "at": 4.9}] * 60), server, workers=2)
+    assert run.summary["backlog"] == {"overloaded": False, "backlog_share": 0, "suggested_pace": None}
+
+
+def test_a_queue_is_seen_by_a_worker_that_had_nothing_in_it(play, loopback):
+    server = loopback(slots=1, ttft_s=0.01, script={1: {"ttft_s": 2.5}})
+    run = play(trace_of(*({"at": n * 0.1} for n in range(8))), server, workers=3)
+    assert run.summary["backlog"]["backlog_share"] == 7 / 8

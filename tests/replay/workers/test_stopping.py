@@ -94,10 +94,15 @@ def test_all_workers_leave_a_dead_replica(play, loopback):
     assert set(run.requests["replica"][12:]) == {1}
 
 
-def test_a_worker_that_cannot_start_is_named(play, loopback, monkeypatch):
-    monkeypatch.setattr("replay.workers.launch.PROGRAM", "raise SystemExit(7)")
-    with pytest.raises(TraceError, match=r"Worker \d is gone: it ended with status 7"):
-        play(trace_of({}, {}), loopback(), workers=2)
+def test_a_worker_that_cannot_start_is_named_and_costs_the_run_nothing(play, loopback, tmp_path):
+    trace, server, out = mooncake(tmp_path / "trace.jsonl", 4), loopback(cached="prefix"), tmp_path / "out"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("replay.workers.launch.PROGRAM", "raise SystemExit(7)")
+        with pytest.raises(TraceError, match=r"Worker \d is gone: it ended with status 7"):
+            play(trace, server, out=out, concurrency=1, workers=2)
+    run = play(trace, server, out=out, concurrency=1, resume=True)
+    assert run.requests.select("part", "predicted_cached").rows() == [(0, 0), *[(0, 512)] * 3]
+    assert run.summary["metrics"]["agrees"] and "parts" not in " ".join(run.summary["notes"])
 
 
 def test_inside_a_running_loop_as_in_jupyter(play, loopback):
