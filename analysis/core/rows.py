@@ -256,8 +256,10 @@ class Kept:
         unknown = column.null_count().cast(pl.Int64).alias("unknown")
         summed = pl.when(column.count() > 0).then(column.sum()).alias("sum")
         for value in values:  # one column in memory at a time
-            data = self.frame.select(*keys, _value=value.cast(pl.Float64)).collect()
-            results.append(aggregate(data.lazy(), data.columns[:-1], known, unknown, summed, *rest).collect())
+            # In one piece, so that the last digits of a sum do not depend on how the rows were cut.
+            data = self.frame.select(*keys, _value=value.cast(pl.Float64)).collect().rechunk()
+            lines = aggregate(data.lazy(), data.columns[:-1], known, unknown, summed, *rest)
+            results.append(lines.collect(engine="in-memory"))
         return results
 
     def percentiles(self, seconds: pl.Expr, also: Keys = ()) -> pl.DataFrame:

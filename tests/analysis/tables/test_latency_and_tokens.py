@@ -1,8 +1,10 @@
 """Every latency and token table against plain NumPy."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 from pytest import approx
 
@@ -29,6 +31,13 @@ def test_summary(by):
             values = [row[line["measure"]] for row in rows if row[line["measure"]] is not None]
             check_percentiles(line, values, "")
             assert (line["sum"], line["unknown"]) == (approx(sum(values)), len(rows) - len(values))
+
+
+def test_a_summary_is_the_same_to_the_last_digit_however_the_rows_are_cut():
+    rows = TRACE.requests.collect().sample(20_000, with_replacement=True, seed=0)
+    rows = rows.with_columns(latency_s=np.random.default_rng(0).lognormal(0, 3, len(rows)))
+    cuts = (pl.concat(rows.iter_slices(size), rechunk=False) for size in (20_000, 7001, 999, 130))
+    assert len({str(analysis.summary(replace(TRACE, requests=cut.lazy())).rows()) for cut in cuts}) == 1
 
 
 @every_grouping
