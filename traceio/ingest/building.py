@@ -158,7 +158,6 @@ class Build:
         options, name, origin = self._options, into.name, into.origin
 
         def watch(data: bytes) -> None:
-            self._content.update(data)
             watched.saw(data)
             advance(len(data))
 
@@ -174,7 +173,7 @@ class Build:
             yield *framebatches.read(watch_frames(framebatches.slices(source)), name, options), "row"
             return
         try:
-            self._files.append(watched := WatchedFile(source, name))
+            self._files.append(watched := WatchedFile(source, name, self._content))
             file = source.open("rb")
         except OSError as error:
             raise TraceError(f"Cannot open {name}: {error.strerror}.") from error

@@ -21,17 +21,17 @@ def changed_while_read(name: str) -> TraceError:
 
 
 class WatchedFile:
-    """Make it before opening the file, and show it every byte that is read."""
+    """Make it before opening the file, and show it every byte that is read. Those go on into `content`."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, content: xxhash.xxh3_128) -> None:
         self._path, self.name = path, name
         self._stamp, self._first_size = cache.stamp(path), path.stat().st_size
-        self._seen, self._size = xxhash.xxh3_128(), 0
+        self._content, self._before, self._seen, self._size = content, content.copy(), content.digest(), 0
         self.may_grow, self.cut_off = True, False
 
     def saw(self, data: bytes) -> None:
-        self._seen.update(data)
-        self._size += len(data)
+        self._content.update(data)
+        self._seen, self._size = self._content.digest(), self._size + len(data)
 
     def whole_lines(self, text: Iterator[bytes], skip_bad: bool) -> Iterator[bytes]:
         """The text, less a last line that is still being written or, with `skip_bad`, is cut off."""
@@ -64,9 +64,9 @@ class WatchedFile:
         raise changed_while_read(self.name)
 
     def _starts_as_read(self) -> bool:
-        now, left = xxhash.xxh3_128(), self._size
+        now, left = self._before.copy(), self._size
         with self._path.open("rb") as file:
             while data := file.read(min(left, textfile.CHUNK_BYTES)):
                 now.update(data)
                 left -= len(data)
-        return now.digest() == self._seen.digest()
+        return now.digest() == self._seen

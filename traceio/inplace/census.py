@@ -135,7 +135,7 @@ class Census(building.Build):
     def _hashing(self, path: Path, name: str, steps: int) -> Iterator[None]:
         """Take a file into the fingerprint in step with its parts, so that the disk gives each byte once."""
         try:
-            self._files.append(watched := WatchedFile(path, name))
+            self._files.append(watched := WatchedFile(path, name, self._content))
             watched.may_grow, size, buffer = False, path.stat().st_size, memoryview(bytearray(_HASHED_BYTES))
             with path.open("rb", buffering=0) as file:
                 for step in range(1, steps + 1):

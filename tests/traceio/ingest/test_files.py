@@ -70,6 +70,18 @@ def test_a_live_log_is_read_up_to_its_last_whole_line(tmp_path, meanwhile, unfin
     assert len(table(path)) == 202
 
 
+@pytest.mark.parametrize("grown", [0, 1])
+def test_any_file_of_several_may_grow_after_it_is_read(tmp_path, monkeypatch, grown):
+    paths, check = [write(tmp_path / f"{n}.jsonl", ROWS[n::2]) for n in (0, 1)], WatchedFile.refuse_rewritten
+
+    def grow_and_check(self):
+        write(paths[grown], [*ROWS[grown::2], mooncake(200)])
+        check(self)
+
+    monkeypatch.setattr(WatchedFile, "refuse_rewritten", grow_and_check)
+    assert len(table(paths)) == 200
+
+
 def test_a_torn_archive_gives_its_whole_rows_with_skip_bad(tmp_path):
     csv = "timestamp_s,output_tokens,input_tokens\n0,1,1000\n1,1,1000\n2,1,1000\n"
     for text in (csv, lines(ROWS[:3])):
