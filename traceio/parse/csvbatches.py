@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from traceio.common.errors import TraceError
@@ -21,6 +22,10 @@ from traceio.parse import csvlines, textfile, unfolding
 from traceio.parse.batch import HEAD_ROWS, Batch, Parse, cut, first_known, from_rows, gather, parsed
 from traceio.parse.textfile import Block
 from traceio.values import coerce
+
+# Quotes, comments, the marks of a blank row, and what only Python strips as white space.
+_SPECIAL = b'"#`\x1a\x1c\x1d\x1e\x1f'
+_AS_ZLIB = (b"x^", b"x\x01")  # polars would decompress a text that starts so
 
 
 def read(
@@ -112,18 +117,20 @@ class _Table:
 
     def _regular(self, block: Block, layout: Layout) -> Batch | None:
         data, mark, width = block.text(), self._delimiter.encode(), len(self.names)
-        if layout.has_prompts or not data or b'"' in data or b"#" in data or not data.isascii():
+        if layout.has_prompts or not _is_plain(data):
             return None
         if data.count(mark) != (width - 1) * len(block.numbers):
             return None
         try:
             schema = {str(at): pl.String for at in range(width)}
-            frame = pl.read_csv(data, has_header=False, separator=self._delimiter, schema=schema)
+            # At the very end of a text, polars overlooks a spare delimiter, which may balance a short row.
+            ended = data if data.endswith(b"\n") else data + b"\n"
+            frame = pl.read_csv(ended, has_header=False, separator=self._delimiter, schema=schema)
         except pl.exceptions.PolarsError:
             return None
         cells = frame.select(pl.all().str.strip_chars().replace("", None))
         odd = pl.all_horizontal(pl.all().is_null()) | (
-            pl.first().str.to_lowercase() == self._header[0].lower()
+            pl.first().fill_null("").str.to_lowercase() == self._header[0].lower()
         )
         if len(frame) != len(block.numbers) or cells.select(odd.any()).item():
             return None
@@ -175,6 +182,17 @@ class _Table:
             key: (cell if name == "prompt" else cell.strip()) or None
             for key, name, cell in zip(self._header, self.names, cells, strict=True)
         }
+
+
+def _is_plain(data: bytes) -> bool:
+    """Whether polars and `csv` make the same of each byte."""
+    if not data or not data.isascii() or data.startswith(_AS_ZLIB) or any(byte in data for byte in _SPECIAL):
+        return False
+    if b"\r" not in data:
+        return True
+    codes = np.frombuffer(data, np.uint8)
+    following = codes[1:][codes[:-1] == ord("\r")]
+    return bool(((following == ord("\n")) | (following == ord("\r"))).all())
 
 
 def _typed(row: dict[str, Any], decimal: str | None) -> dict[str, Any]:

@@ -227,6 +227,27 @@ def test_regular_csv_equals_plain_parsing(tmp_path_factory, rows):
     read_both_ways(write(tmp_path_factory.getbasetemp() / "rows.csv", text), csvbatches._Table, "_regular")
 
 
+HEADER = "id,arrival_s,input_tokens,output_tokens\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "skipped"),
+    [
+        (HEADER + "a,0,5,6\nb,1,7\nc,2,8,9,", [("a", 5), ("c", 8)], {"wrong field count": 1}),
+        (f"{HEADER[2:]}a,0,5,6\n{HEADER[2:]}b,1,7,8\n", [("0", 5), ("1", 7)], {}),
+        (HEADER + "x^1,0,5,6\nx^2,1,7,8\n", [("x^1", 5), ("x^2", 7)], {}),
+        (HEADER + "a,0,5,6\n\x1a,,,\n", [("a", 5)], {}),
+        (HEADER + "a,0,5,6\nb\x1f,1,7,8\n", [("a", 5), ("b", 7)], {}),
+        (HEADER + "a,0,5,6\nb\rc,1,7,8\n", [("a", 5)], {"not CSV": 1}),
+    ],
+    ids=["short and long", "joined pandas files", "like zlib", "DOS end", "separator", "lone return"],
+)
+def test_csv_that_only_looks_regular(tmp_path, text, rows, skipped):
+    trace = traceio.read(write(tmp_path / "t.csv", text), skip_bad=True)
+    assert trace.requests.select("id", "input_tokens").collect().rows() == rows
+    assert trace.quality.skip_reasons == skipped
+
+
 @pytest.mark.parametrize("disk", ["roomy", "full", "full late"])
 @pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize("instants", [1, 40, 3000])
@@ -286,8 +307,12 @@ def test_compiled_id_parser_takes_exactly_the_plain_lists():
 
 @pytest.mark.parametrize(
     ("module", "content"),
-    [(jsonbatches, [swiss(0), swiss(1)]), (csvbatches, "arrival_s,input_tokens\n0,20\n1,21\n")],
-    ids=["json", "csv"],
+    [
+        (jsonbatches, [swiss(0), swiss(1)]),
+        (csvbatches, "arrival_s,input_tokens\n0,20\n1,21\n"),
+        (csvbatches, ",arrival_s,input_tokens\r\n0,0,20\r\r\n1,1,21"),
+    ],
+    ids=["json", "csv", "csv from Windows"],
 )
 def test_ordinary_rows_take_the_fast_path(tmp_path, monkeypatch, module, content):
     """Without this, the comparisons above could be of the plain way with itself."""
