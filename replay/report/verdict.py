@@ -22,7 +22,12 @@ def pace(summary: Summary) -> str | None:
         return "no" if found.overloaded else "not always"
     if "timeout" in summary.failures:
         return "not always"
-    return "yes" if summary.requests.ok >= _FEWEST and not _held_back_ms(summary) else None
+    whole_load = not (_held_back_ms(summary) or _lost_a_worker(summary))
+    return "yes" if summary.requests.ok >= _FEWEST and whole_load else None
+
+
+def _lost_a_worker(summary: Summary) -> bool:
+    return any(one.silent_ms for one in summary.workers)
 
 
 def _held_back_ms(summary: Summary) -> float:
@@ -46,6 +51,8 @@ def verdict(summary: Summary) -> str:
         text = "no backlog built up" if requests.failed else "kept up: no backlog built up"
     elif summary.plan.concurrency:
         text = f"ran {summary.plan.concurrency:,} at a time, with no clock to keep up with"
+    elif _lost_a_worker(summary):
+        text = "a WORKER fell silent, so the server did not get the trace's load"
     elif lag_ms := _held_back_ms(summary):
         text = (
             f"the CLIENT fell behind, by {time_of(lag_ms)} at p99, so the server did not get the trace's load"
@@ -133,6 +140,7 @@ def passed(summary: Summary) -> list[str]:
         f"token counts ({counts})": as_sent,
         "cached tokens as predicted": summary.cache.matched == ok,
         "the server's /metrics totals": summary.metrics and summary.metrics.agrees,
-        "requests sent on time": summary.lag_ms.count and not is_late(summary.lag_ms),
+        "requests sent on time": summary.lag_ms.count
+        and not (is_late(summary.lag_ms) or _lost_a_worker(summary)),
     }
     return [name for name, held in checks.items() if held]

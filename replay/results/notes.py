@@ -110,6 +110,13 @@ def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
             f"The client was a bottleneck: {', and '.join(signs)}. Its delays can show in the timings; "
             f"lower the load, or give {cure}. With cores to spare, raise --workers."
         )
+    for one in summary.workers:
+        if one.silent_ms:
+            yield (
+                f"Worker {one.worker} was silent for {one.silent_ms / 1000:,.0f} s before the run stopped. "
+                "The server lacked its share of the load meanwhile, and --resume sends that share by itself, "
+                "so TTFT and latency can be too low. For figures to quote, run again in a new folder."
+            )
     if (unsure_ms := max((one.clock_uncertainty_ms for one in summary.workers), default=0)) > _UNSURE_MS:
         yield (
             f"The workers' clocks are known only within {unsure_ms:,.1f} ms, so lag and the order of "

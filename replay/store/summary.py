@@ -254,6 +254,7 @@ class WorkerFacts(Struct, kw_only=True):
     clock_uncertainty_ms: float  # of its corrected times
     cpu_share: float | None = None
     longest_stall_ms: float | None = None
+    silent_ms: float | None = None  # how long the part went on without word of it, if it never came back
 
 
 class TurnTotals(Struct):

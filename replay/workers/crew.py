@@ -38,6 +38,7 @@ PING_EVERY_S = 0.25
 SILENT_S = 120  # a worker that says nothing for so long is given up
 _LEAD_S = 0.05  # for every worker to hear of the start
 _STOPPING_S = 2.0
+_MISSED_S = 1.0  # of silence, after which the server has lacked a worker's load
 _FRAME_ROWS = 64
 
 _decode_result = msgspec.json.Decoder(Result).decode
@@ -50,6 +51,7 @@ class _Hand:
         self.number, self.channel, self.rows = number, channel, rows
         self.sent_by_all, self.sent = sent_by_all, np.zeros_like(sent_by_all)  # to each replica
         self.offset, self.in_flight = Offset(), 0
+        self.heard_at = self.silent_s = 0.0
         self.ready: say.Ready | None = None
         self.last: say.Last | None = None
         self.line: say.Line
@@ -88,6 +90,7 @@ class _Hand:
             clock_uncertainty_ms=offset.uncertainty * 1000,
             cpu_share=last.cpu_share or None if last else None,
             longest_stall_ms=last.longest_stall_s * 1000 if last else None,
+            silent_ms=self.silent_s * 1000 if self.silent_s > _MISSED_S else None,
         )
 
 
@@ -235,6 +238,7 @@ class Crew(Sender):
 
     async def _stop(self) -> None:
         """Results that are on their way still reach the journal."""
+        stopped_at = perf_counter()
         for hand in self._hands:
             hand.line.send(say.Stop(), at_once=True)
         with suppress(TimeoutError):
@@ -243,6 +247,7 @@ class Crew(Sender):
                     await asyncio.sleep(0.005)
         for hand in self._hands:
             hand.line.close()
+            hand.silent_s = 0.0 if hand.last else stopped_at - hand.heard_at
         await asyncio.sleep(0)  # sockets close on the loop's next turn
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:
@@ -263,7 +268,7 @@ class Crew(Sender):
             self._fail(hand.gone())
 
     def _hear(self, hand: _Hand, reports: list[say.Report]) -> None:
-        now = perf_counter()
+        now = hand.heard_at = perf_counter()
         try:
             if results := [one.result for one in reports if type(one) is say.Done]:
                 self.journal.append_lines(b"\n".join([*results, b""]))

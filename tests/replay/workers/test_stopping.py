@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 
 import replay
+from replay.report.verdict import pace, verdict
+from replay.store.folder import summary_of
+from replay.workers import launch
 from tests.replay.planning.test_turns import chains
 from tests.replay.replaying import NO_TOKENIZER, finish, mooncake, start, trace_of, wait_for
 from traceio import TraceError
@@ -103,6 +106,34 @@ def test_a_worker_that_cannot_start_is_named_and_costs_the_run_nothing(play, loo
     run = play(trace, server, out=out, concurrency=1, resume=True)
     assert run.requests.select("part", "predicted_cached").rows() == [(0, 0), *[(0, 512)] * 3]
     assert run.summary["metrics"]["agrees"] and "parts" not in " ".join(run.summary["notes"])
+
+
+# As a node that loses its power, worker 1 closes nothing.
+FALLS_SILENT = """
+import os, signal
+from replay.workers.worker import Worker
+send = Worker._send
+async def freezing(self, job, due):
+    if job.row == 3:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return await send(self, job, due)
+Worker._send = freezing
+serve("""
+
+
+def test_no_server_has_kept_up_with_a_load_that_a_silent_worker_halved(play, loopback, tmp_path):
+    trace, out = trace_of(*({"at": n * 0.05} for n in range(40))), tmp_path / "out"
+    server = loopback(slots=1, ttft_s=0.09)  # enough for every other request
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "PROGRAM", launch.PROGRAM.replace("\nserve(", FALLS_SILENT))
+        patch.setattr("replay.workers.crew.SILENT_S", 10)
+        with pytest.raises(TraceError, match="Worker 1 is gone: it has not answered"):
+            play(trace, server, out=out, workers=2)
+    summary = summary_of(play(trace, server, out=out, resume=True))
+    assert summary.requests.ok == 40 and pace(summary) is None
+    assert verdict(summary) == "a WORKER fell silent, so the server did not get the trace's load"
+    assert [(one.silent_ms or 0) >= 10_000 for one in summary.workers] == [False, True]
+    assert any(text.startswith("Worker 1 was silent for 1") for text in summary.notes)
 
 
 def test_inside_a_running_loop_as_in_jupyter(play, loopback):
