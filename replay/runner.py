@@ -318,6 +318,8 @@ class Replay:
         if not history.parts:
             raise KeyboardInterrupt  # it came before the first request
         finished = bool(history.settled[plan.to_send()].all())
+        if finished and history.lost.any() and history.stopped not in (None, INTERRUPTED):
+            self._note(f"{history.stopped} Some failed requests were not sent again.")
         ends = [part.end or End() for part in history.parts]
         rows = Journalled(plan, prompts, history)
         facts = RunFacts(
@@ -332,7 +334,7 @@ class Replay:
             replicas=rows.replicas(),
             cache_salt=journal.notes["cache_salt"],
             trace_offset=plan.trace_offset(),
-            stopped=None if finished else ends[-1].stopped or INTERRUPTED,
+            stopped=None if finished else history.stopped or INTERRUPTED,
             ends=ends,
             resendable=int(history.lost.sum()),
             prediction=rows.predictor.prediction,

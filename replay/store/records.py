@@ -180,6 +180,10 @@ class History:
             else:
                 self._add(offset, record)
         self._reopen_victims()
+        # Why the latest attempt ended early, even if it sent nothing and so is no part.
+        self.stopped = end.stopped if self.parts and (end := self.parts[-1].end) else None
+        if len(self.parts) > 1 and self.parts[-1].sent_nothing:
+            self.parts.pop()
 
     def results(self, rows: NDArray[np.integer[Any]]) -> Iterator[Result | None]:
         return read_at(self._path, self._offsets[rows].tolist(), Record)

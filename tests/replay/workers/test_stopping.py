@@ -108,6 +108,18 @@ def test_a_worker_that_cannot_start_is_named_and_costs_the_run_nothing(play, loo
     assert run.summary["metrics"]["agrees"] and "parts" not in " ".join(run.summary["notes"])
 
 
+def test_a_resume_whose_workers_cannot_start_says_so_and_leaves_the_figures(play, loopback, tmp_path, capsys):
+    trace, out = trace_of(*[{}] * 6), tmp_path / "out"
+    server = loopback(script={2: {"fault": "cut", "after": 1}})
+    before = play(trace, server, out=out, concurrency=1).summary
+    assert before["finished"] and before["resendable"] == 1 and before["metrics"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("replay.workers.launch.PROGRAM", "raise SystemExit(7)")
+        after = play(trace, server, out=out, concurrency=1, workers=2, resume=True).summary
+    assert after | {"settings": 0} == before | {"settings": 0}
+    assert "Worker 0 is gone: it ended with status 7." in capsys.readouterr().err
+
+
 # As a node that loses its power, worker 1 closes nothing.
 FALLS_SILENT = """
 import os, signal
