@@ -19,6 +19,7 @@ DUMMY_WEIGHTS = "The weights are dummy: counts, caching and timing are real, the
 _LATE_MS = 10
 _UNSURE_MS = 2
 _BUSY_SHARE = 0.9
+_EMPTY_SHARE = 0.02
 _EXCESS_POINTS = 1
 
 
@@ -110,6 +111,12 @@ def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
             f"The client was a bottleneck: {', and '.join(signs)}. Its delays can show in the timings; "
             f"lower the load, or give {cure}. With cores to spare, raise --workers."
         )
+    if (empty := _empty_share(summary)) > _EMPTY_SHARE:
+        yield (
+            f"The places of --concurrency stood empty {empty:.0%} of the time on their way between workers, "
+            f"so fewer than {summary.plan.concurrency:,} requests were in flight, and the rates can be too "
+            "low by as much. One process refills a place at once."
+        )
     for one in summary.workers:
         if one.silent_ms:
             yield (
@@ -127,6 +134,14 @@ def _load(summary: Summary, ends: Sequence[End]) -> Iterator[str]:
             f"{plural(failed, 'request')} failed in the client, not the server, for lack of files or ports. "
             "Raise the hard limit (ulimit -Hn), or lower the load."
         )
+
+
+def _empty_share(summary: Summary) -> float:
+    """Where requests take the places of a concurrency, only those that waited for a worker have a lag."""
+    plan, lag = summary.plan, summary.lag_ms
+    if not (plan.concurrency and summary.duration_s) or (plan.sessions and plan.sessions.wait):
+        return 0.0
+    return (lag.mean or 0) * lag.count / 1000 / (plan.concurrency * summary.duration_s)
 
 
 def unmeasured_note(goodput: Goodput) -> str:

@@ -9,6 +9,7 @@ import pytest
 import replay
 from replay.report.terminal import detail_lines
 from replay.store.folder import summary_of
+from replay.workers import launch
 from tests.replay.planning.test_turns import chains
 from tests.replay.replaying import NO_TOKENIZER, blocks, trace_of
 from tests.replay.sending.test_dependent import times
@@ -177,3 +178,25 @@ def test_a_queue_is_seen_by_a_worker_that_had_nothing_in_it(play, loopback):
     server = loopback(slots=1, ttft_s=0.01, script={1: {"ttft_s": 2.5}})
     run = play(trace_of(*({"at": n * 0.1} for n in range(8))), server, workers=3)
     assert run.summary["backlog"]["backlog_share"] == 7 / 8
+
+
+# Each free place takes 5 ms longer to arrive, as over a network. That is too little to count as late.
+FAR_AWAY = """
+import asyncio
+from replay.sending.sources import SharedLoop
+admit = SharedLoop.admit
+SharedLoop.admit = lambda self, at_s: asyncio.get_running_loop().call_later(0.005, admit, self, at_s)
+serve("""
+
+
+def test_places_that_stand_empty_between_workers_are_told(play, loopback, monkeypatch):
+    def told(run):
+        return [text for text in run.summary["notes"] if "stood empty" in text]
+
+    trace, server = trace_of(*[{}] * 40), loopback(ttft_s=0.02)
+    monkeypatch.setattr(launch, "PROGRAM", launch.PROGRAM.replace("\nserve(", FAR_AWAY))
+    run = play(trace, server, concurrency=2, workers=2)
+    empty = run.requests["lag_ms"].sum() / 1000 / run.summary["duration_s"] / 2
+    assert len(told(run)) == 1 and f"stood empty {empty:.0%} of the time" in told(run)[0]
+    assert not told(play(trace, server, concurrency=2))
+    assert not told(play(trace_of({}, {}), server, concurrency=2, workers=2))
