@@ -28,7 +28,7 @@ from traceio.ingest.watching import changed_while_read
 from traceio.trace import SCHEMA, Trace
 
 # Raise this when a change to the reader changes what some source gives, so that older copies go unused.
-_READER_VERSION = 10
+_READER_VERSION = 11
 _NOTED_ROWS = 10
 
 
