@@ -12,6 +12,7 @@ import json
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
 import click
 import polars as pl
@@ -93,17 +94,19 @@ def speed(rows: int, configs: tuple[str, ...]) -> None:
         ):
             seconds[way], run = read(way, path, rows)
             results.show(label, f"{seconds[way]:.2f} s (whole process {run})")
-        with scratch() as cache:
-            first, second = summary(path, rows, cache), summary(path, rows, cache)
-        results.show("first summary, whole process", first)
-        results.show("second summary, whole process", second)
+        pairs = []
+        for _ in range(3):  # these runs are short, so one stall of the machine would decide a ratio
+            with scratch() as cache:
+                pairs.append((summary(path, rows, cache), summary(path, rows, cache)))
+            results.show("first and second summary, whole processes", "; ".join(map(str, pairs[-1])))
+        first_s, second_s = (median(run.wall_s for run in runs) for runs in zip(*pairs, strict=True))
         results.at_least(
             f"{config}: row-by-row / load_dataset",
             seconds["row-by-row"] / seconds["ours"],
             LOAD_TARGETS[config],
         )
-        results.at_least(f"{config}: pandas / first summary", seconds["pandas"] / first.wall_s, 6)
-        results.at_least(f"{config}: pandas / second summary", seconds["pandas"] / second.wall_s, 15)
+        results.at_least(f"{config}: pandas / median first summary", seconds["pandas"] / first_s, 6)
+        results.at_least(f"{config}: pandas / median second summary", seconds["pandas"] / second_s, 15)
     results.finish()
 
 
