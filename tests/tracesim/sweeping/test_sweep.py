@@ -160,17 +160,17 @@ def test_a_sweep_outlives_its_server_and_makes_the_cut_run_anew(sweep, loopback,
 
 
 def test_an_interrupted_sweep_resumes_to_the_same_result(sweep, monkeypatch, tmp_path):
-    whole, make = sweep(STEADY, speeds=[5, 11], out=tmp_path / "whole"), runs.OnProfile.make
+    whole, run = sweep(STEADY, speeds=[5, 11], out=tmp_path / "whole"), runs.Simulator.run
 
-    def interrupted(self, load, path, *rest):
-        made = make(self, load, path, *rest)
-        if load["speed"] == 11:
+    def interrupted(self, path):
+        made = run(self, path)
+        if self.settings.speed == 11:
             (path / "summary.json").unlink()
             raise KeyboardInterrupt
         return made
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runs.OnProfile, "make", interrupted)
+        patch.setattr(runs.Simulator, "run", interrupted)
         sweep(STEADY, speeds=[5, 11])
     kept = tmp_path / "sweep/simulated/speed-5/summary.json"
     before = kept.stat().st_mtime_ns
