@@ -118,7 +118,7 @@ def test_same_result(tmp_path, text, change):
         (CSV.replace("\n9.25,", '\n9.25,"'), "line 11: a quote opens here and never closes"),
         (CSV.replace("\n9.25,", "\n9,25,"), "line 11: the row has 5 fields and the header 4"),
         (CSV.replace("Model", "request tokens"), "two columns are named"),
-        (gzip.compress(JSONL.encode())[:-30], "cut off or damaged"),
+        (gzip.compress(JSONL.encode(), mtime=0)[:-30], "cut off or damaged"),
         (zstd(JSONL.encode())[:-30], "cut off or damaged"),
         (JSONL.encode("cp1252"), "save the file as UTF-8"),
     ],
