@@ -1,6 +1,7 @@
 """Fixtures that several test folders share."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,12 @@ def private_cache(tmp_path_factory):
         patch.setenv("DATASYS_TRACE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("DATASYS_TRACE_DIR", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background job ignores Ctrl-C, and so would every process that the tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

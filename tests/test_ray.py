@@ -259,7 +259,6 @@ def two_tasks(folder, ray, patch):
 
 
 def convert_for_ever(address):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with in_turns(address, partial(stay, Path.cwd())):
         sys.argv = ["datasys-trace", "convert", "log.parquet", "-o", "out.parquet", "--ray", address]
         _datasys_trace_cli.main()

@@ -103,10 +103,9 @@ def test_only_vllms_own_words_can_refuse_a_block_size(command, tmp_path):
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_us(command, tmp_path, sent):
     program = f"""
-import pathlib, signal
+import pathlib
 from replay.backends import engine
 from replay.backends import launch
-signal.signal(signal.SIGINT, signal.default_int_handler)
 launch._GRACE_S = 0.2
 fitted = engine.fit(engine.Engine(model="slow", vllm_command={command!r}), 16, [])
 with launch.serve(fitted, pathlib.Path({str(tmp_path)!r}) / "vllm.log"):

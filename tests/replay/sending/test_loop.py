@@ -95,11 +95,9 @@ def test_inside_a_running_loop_results_and_interrupts_come_through():
         with pytest.raises(KeyboardInterrupt):
             run_sync(interrupted())
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     loop = asyncio.new_event_loop()
     try:
         loop.run_until_complete(notebook_cell())
     finally:
         loop.close()
-        signal.signal(signal.SIGINT, before)
     assert cleaned == [True]

@@ -27,7 +27,7 @@ def times_sent(*servers):
 def test_a_stopped_run_resumes_with_each_request_once(play, loopback, tmp_path, how, status):
     path, out = mooncake(tmp_path / "trace.jsonl", 12, gap_ms=50), tmp_path / "out"
     server = loopback(cached="prefix", script={4: {"fault": "hang"}, 9: {"fault": "hang"}})
-    process = start(path, "--url", server.url, "--out", out, preexec_fn=_hear_interrupts)
+    process = start(path, "--url", server.url, "--out", out)
     wait_for(
         lambda: server.stats()["requests"] == 12 and (out / "journal.jsonl").read_text().count("\n") == 12
     )
@@ -49,10 +49,6 @@ def test_a_stopped_run_resumes_with_each_request_once(play, loopback, tmp_path, 
     assert run.requests["predicted_cached"].to_list() == [0, 512, 512, 512] + [None] * 8
     assert run.summary["finished"] and run.summary["metrics"] is None
     assert any("not those of an unbroken run" in note for note in run.summary["notes"])
-
-
-def _hear_interrupts():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores them
 
 
 @pytest.mark.parametrize("load", [{"concurrency": 3}, {"speed": 1}])

@@ -55,15 +55,7 @@ def swallow_ctrl_c():
         signal.raise_signal(signal.SIGINT)
 
 
-@pytest.fixture
-def ctrl_c():
-    """A shell starts its background jobs with the signal ignored."""
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, earlier)
-
-
-def test_a_swallowed_ctrl_c_leaves_the_old_file(ctrl_c, tmp_path):
+def test_a_swallowed_ctrl_c_leaves_the_old_file(tmp_path):
     (out := tmp_path / "out").write_text("old")
 
     @click.command()
@@ -75,7 +67,7 @@ def test_a_swallowed_ctrl_c_leaves_the_old_file(ctrl_c, tmp_path):
     assert (status_of(command), out.read_text(), list(tmp_path.iterdir())) == (130, "old", [out])
 
 
-def test_a_swallowed_ctrl_c_ends_the_work_at_its_next_step(ctrl_c):
+def test_a_swallowed_ctrl_c_ends_the_work_at_its_next_step():
     done = []
 
     @click.command()
@@ -90,7 +82,7 @@ def test_a_swallowed_ctrl_c_ends_the_work_at_its_next_step(ctrl_c):
     assert (status_of(command), done) == (130, [0, 1])
 
 
-def test_ctrl_c_that_a_library_turns_into_another_error_is_no_traceback(ctrl_c):
+def test_ctrl_c_that_a_library_turns_into_another_error_is_no_traceback():
     @click.command()
     def command():
         swallow_ctrl_c()
@@ -99,7 +91,7 @@ def test_ctrl_c_that_a_library_turns_into_another_error_is_no_traceback(ctrl_c):
     assert status_of(command) == 130
 
 
-def test_results_are_saved_in_answer_to_ctrl_c(ctrl_c, tmp_path):
+def test_results_are_saved_in_answer_to_ctrl_c(tmp_path):
     @click.command()
     def command():
         try:
@@ -116,7 +108,6 @@ def test_ctrl_c_is_heard_once_polars_has_set_its_own_handler(tmp_path):
     code = """
 import contextlib, signal, click
 from traceio.cli.commandline import run_command
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @click.command()
 def command():
