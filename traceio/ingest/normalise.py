@@ -15,10 +15,11 @@ from traceio.common.errors import TraceError
 from traceio.formats import doubts
 from traceio.formats.record import COUNTS, DURATIONS, SPANS, TIMES, BadRow, Layout, helper, kept_role
 from traceio.formats.table import SourceFormat
+from traceio.ingest.blockchecks import check_blocks
 from traceio.ingest.tally import MAX_LISTED, NO_KEY, NO_STATUS, TIMELESS, Tally
 from traceio.parse.batch import Batch, first_known
 from traceio.swissai.locate import SYNTHETIC_SUFFIX
-from traceio.values import blockcounts, coerce, parameters, vectors
+from traceio.values import coerce, parameters, vectors
 
 _NULL_WORD_BYTES = 8  # with spaces around it
 _FLOAT_BYTES = 60  # more than any program writes for a number with an exponent
@@ -63,7 +64,7 @@ class Normaliser:
             if role in raw
         )
         compare_columns(layout, raw, frame, tally)
-        self._check_blocks(frame)
+        check_blocks(self._name, layout, frame, batch.faults, tally, self._where)
         if layout.format.rows_are_prompts:
             missing = raw["body"].is_null().arg_true() if "body" in raw else range(len(batch))
             for row in missing:
@@ -273,54 +274,6 @@ class Normaliser:
         self._tally.coerced.update(kinds)
         return columns
 
-    def _check_blocks(self, frame: pl.DataFrame) -> None:
-        size, faults = self._layout.block_size, self._batch.faults
-        if "block_ids" not in frame or frame["block_ids"].null_count() == len(frame):
-            return
-        self._tally.has_block_ids = True
-        counted = frame.with_row_index("row").with_columns(ids=pl.col("block_ids").list.len().cast(pl.Int64))
-        for role, expected, what in (
-            ("total_buckets", pl.col("ids"), "lists"),
-            ("block_size", size, "is read with"),
-        ):
-            if role in frame and size:
-                odd = counted.select("row", role, expected=expected).filter(
-                    pl.col(role) != pl.col("expected")
-                )
-                for row, stated, found in odd.iter_rows():
-                    faults.setdefault(
-                        row, BadRow(f"bad {role}", f"{role} is {stated}, but the row {what} {found}")
-                    )
-        roles = self._layout.format.covered_by_ids
-        lengths = [pl.col(role) for role in roles if role in frame] or [pl.lit(None, pl.Int64)]
-        sized = (
-            counted.select("row", "ids", tokens=pl.coalesce(lengths)).drop_nulls().filter(pl.col("ids") > 0)
-        )
-        if size is None:
-            if counted["ids"].sum():
-                raise TraceError(f"{self._name} has block ids but no block size. {_advice(sized)}.")
-            return
-        misfits = sized.filter(~blockcounts.fits(pl.col("tokens"), pl.col("ids"), size))
-        # Short prompts fit any size and empty ones none, so only the others speak for or against this one.
-        against = (misfits["tokens"] > 0).sum()
-        if against > (sized["ids"] > 1).sum() / 2:
-            row, ids, tokens = misfits.filter(pl.col("tokens") > 0).row(0)
-            advice = _advice(sized, "block_size" in frame)
-            self._tally.wrong_size = f"{self._where(row)}: {_misfit(ids, tokens, size)}. {advice}."
-        elif len(sized):
-            self._tally.wrong_size = ""
-        if misfits.is_empty():
-            return
-        # Advice that fits one row only is worth giving once.
-        other_size = blockcounts.fitting_size(misfits["tokens"][:1], misfits["ids"][:1])
-        hint = f" (--block-size {other_size} fits this row, but not the others)" if other_size else ""
-        hint = self._tally.size_hint = "" if "block_size" in frame else hint
-        for row, ids, tokens in misfits.iter_rows():
-            faults.setdefault(
-                row, BadRow("block ids do not fit the length", _misfit(ids, tokens, size) + hint)
-            )
-            hint = ""
-
     def _used(self, frame: pl.DataFrame) -> pl.DataFrame:
         tally, faults = self._tally, self._batch.faults
         if self._refusals:
@@ -388,16 +341,3 @@ def _json_value(name: str, column: pl.Series, decimal: str | None) -> vectors.Co
 
     whole = column.cast(pl.String).cast(pl.Int64, strict=False).cast(pl.String)
     return vectors.complete(column, whole, spell, pl.String)
-
-
-def _misfit(ids: int, tokens: int, size: int) -> str:
-    needed = blockcounts.needed(tokens, size)
-    return f"{ids:,} block ids for {tokens:,} tokens, where blocks of {size} need {needed:,}"
-
-
-def _advice(sized: pl.DataFrame, stated: bool = False) -> str:
-    if size := blockcounts.fitting_size(sized["tokens"], sized["ids"]):
-        return f"Correct the rows' block_size: {size} fits" if stated else f"--block-size {size} fits"
-    if (sized["tokens"] > 0).any():
-        return "No block size fits: every whole block needs an id"
-    return "Give --block-size"
