@@ -29,7 +29,7 @@ class WatchedFile:
         self._content, self._before, self._seen, self._size = content, content.copy(), content.digest(), 0
         self.may_grow, self.cut_off = True, False
 
-    def saw(self, data: bytes) -> None:
+    def saw(self, data: bytes | memoryview) -> None:
         self._content.update(data)
         self._seen, self._size = self._content.digest(), self._size + len(data)
 

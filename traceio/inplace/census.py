@@ -140,7 +140,7 @@ class Census(building.Build):
             with path.open("rb", buffering=0) as file:
                 for step in range(1, steps + 1):
                     while file.tell() * steps < size * step and (count := file.readinto(buffer)):
-                        self._content.update(buffer[:count])
+                        watched.saw(buffer[:count])
                     yield
         except OSError as error:
             raise TraceError(f"Cannot open {name}: {error.strerror}.") from error
